@@ -1,0 +1,18 @@
+# Everything that is not a Python package: the compiler, the shader compiler and Vulkan itself.
+# PyTorch is the tests' reference; it comes from here because this build carries no CUDA.
+name: gpulab
+channels: [conda-forge]
+dependencies:
+  - python=3.12
+  - pip
+  - cxx-compiler
+  - cmake
+  - ninja
+  - patchelf
+  - fmt
+  - glslang
+  - libvulkan-headers
+  - libvulkan-loader
+  - mesa-lavapipe
+  - vulkan-validation-layers
+  - pytorch-cpu

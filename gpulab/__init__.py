@@ -1,0 +1,104 @@
+"""gpulab: build a neural network on any Vulkan GPU, and see inside it."""
+
+from gpulab import autograd, nn, optim
+from gpulab.capturing import capture
+from gpulab.dtypes import DType, bfloat16, bool, float16, float32, int32
+from gpulab.errors import CaptureError, DeviceError, LimitError, OutOfMemoryError, ReleasedError, ShaderError
+from gpulab.graph import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from gpulab.ops import inplace as _inplace
+from gpulab.ops import subscripts as _subscripts
+from gpulab.ops.activations import relu, sigmoid, tanh
+from gpulab.ops.creation import (
+    arange,
+    as_tensor,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from gpulab.ops.elementwise import (
+    abs,
+    add,
+    ceil,
+    clamp,
+    clone,
+    cos,
+    div,
+    eq,
+    erf,
+    exp,
+    expm1,
+    floor,
+    floor_divide,
+    ge,
+    gt,
+    isfinite,
+    isinf,
+    isnan,
+    le,
+    log,
+    log1p,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    lt,
+    masked_fill,
+    maximum,
+    minimum,
+    mul,
+    ne,
+    neg,
+    pow,
+    reciprocal,
+    remainder,
+    round,
+    rsqrt,
+    sign,
+    sin,
+    sqrt,
+    square,
+    sub,
+    where,
+)
+from gpulab.ops.joining import cat, repeat_interleave, stack, tril, triu
+from gpulab.ops.products import matmul, outer
+from gpulab.ops.random import (
+    fork_rng,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+    set_rng_state,
+)
+from gpulab.ops.reductions import all, amax, amin, any, argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
+from gpulab.ops.shapes import (
+    chunk,
+    flatten,
+    movedim,
+    narrow,
+    permute,
+    reshape,
+    split,
+    squeeze,
+    transpose,
+    unbind,
+    unflatten,
+    unsqueeze,
+)
+from gpulab.runtime.device import counters, device_info, devices, empty_cache, fusion, shutdown, use_device
+from gpulab.tensors.tensor import Tensor
+from gpulab.tensors.transfer import synchronize

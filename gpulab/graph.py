@@ -1,0 +1,164 @@
+"""The history that ops record for backward, and the modes that govern it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.runtime import device as runtime
+from gpulab.runtime.origin import current_origin
+from gpulab.tensors.mapping import apply
+from gpulab.tensors.tensor import Shape, Tensor
+
+Outputs = TypeVar("Outputs", bound=Tensor | Sequence[Tensor])
+
+_order = itertools.count()
+
+
+class Mode(threading.local):
+    recording = True
+    autocast: DType | None = None
+
+
+mode = Mode()
+
+
+class Edge(NamedTuple):
+    """Where an input's gradient goes: to an output of a node, or to a leaf."""
+
+    target: Node | Tensor
+    output: int
+    shape: Shape
+    dtype: DType
+
+
+class Node:
+    """One op in the history."""
+
+    __slots__ = (
+        "backward",
+        "edges",
+        "hooks",
+        "name",
+        "order",
+        "origin",
+        "outputs",
+        "saved",
+        "uses_float16",
+        "versions",
+    )
+
+    def __init__(
+        self, name: str, edges: list[Edge | None], backward: Callable[..., Any], saved: Sequence[Any], outputs: int
+    ) -> None:
+        self.name, self.edges, self.outputs = name, edges, outputs
+        self.backward: Callable[..., Any] | None = backward
+        # Detached, because an op that saves its own output would otherwise form a cycle and outstay its use.
+        self.saved = [x.detach() if isinstance(x, Tensor) else x for x in saved]
+        self.versions = [x.storage.version if isinstance(x, Tensor) else 0 for x in saved]
+        self.order = next(_order)
+        self.origin = current_origin()
+        self.hooks: dict[object, tuple[int, Callable[[Tensor], Tensor | None]]] | None = None
+        self.uses_float16: bool = mode.autocast is dtypes.float16 or any(
+            isinstance(edge.target, Node) and edge.target.uses_float16 for edge in edges if edge
+        )
+
+    @property
+    def place(self) -> str:
+        return f"{self.name} at {self.origin.file}:{self.origin.line}"
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backward>"
+
+
+def edge_to(x: Any) -> Edge | None:
+    if isinstance(x, Tensor) and x.requires_grad:
+        return Edge(x.node or x, x.output, x.shape, x.dtype)
+    return None
+
+
+def needs_gradient(*inputs: Any) -> bool:
+    """Whether an op on these inputs will be recorded."""
+    return mode.recording and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+
+
+def record(
+    name: str, outputs: Outputs, inputs: Sequence[Any], backward: Callable[..., Any], saved: Sequence[Any] = ()
+) -> Outputs:
+    """Notes that `outputs` were made from `inputs`, and returns them.
+
+    `backward(*output_gradients, *saved)` returns an entry for each input: its gradient, None, or a function that
+    makes it and is called only if it is needed. With several outputs, the gradient of an unused one is None. A
+    gradient may have any floating type and the broadcast shape. It runs without recording or autocast, and gets its
+    tensors only through `saved`, where changes in place are caught.
+    """
+    if not mode.recording:
+        return outputs
+    edges = [edge_to(x) for x in inputs]
+    if any(edges):
+        results = (outputs,) if isinstance(outputs, Tensor) else outputs
+        node = Node(name, edges, backward, saved, len(results))
+        for position, result in enumerate(results):
+            if result.dtype.is_floating_point:
+                result.node, result.output, result._requires_grad = node, position, True
+    return outputs
+
+
+@contextmanager
+def set_grad_enabled(enabled: bool) -> Iterator[None]:
+    """Turns the recording of history on or off, as a context or a decorator."""
+    before, mode.recording = mode.recording, enabled
+    try:
+        yield
+    finally:
+        mode.recording = before
+
+
+def no_grad() -> Any:
+    """Inside it, as a context or a decorator, ops record no history."""
+    return set_grad_enabled(False)
+
+
+def enable_grad() -> Any:
+    """Records history again inside `no_grad`."""
+    return set_grad_enabled(True)
+
+
+def is_grad_enabled() -> bool:
+    return mode.recording
+
+
+@contextmanager
+def autocast(enabled: bool = True, dtype: DType | None = None) -> Iterator[None]:
+    """Inside it, products and convolutions run in half precision, with float32 sums and float32 weights.
+
+    The type is bfloat16, unless the device's matrix units take only float16. Then `backward` scales the loss, and the
+    optimisers skip a step whose gradients overflowed, all on the device.
+    """
+    if dtype is None:
+        info = runtime.current().info
+        only_float16 = info.matrix_shape("float16") and not info.matrix_shape("bfloat16")
+        dtype = dtypes.float16 if only_float16 else dtypes.bfloat16
+    elif dtype not in (dtypes.float16, dtypes.bfloat16):
+        raise TypeError(f"autocast: the type must be float16 or bfloat16, not {dtype}")
+    before, mode.autocast = mode.autocast, dtype if enabled else None
+    try:
+        yield
+    finally:
+        mode.autocast = before
+
+
+def product_operands(op: str, *tensors: Tensor) -> list[Tensor]:
+    """The operands of a product in the one type that it runs in, with no history. Under autocast that is half."""
+    dtype = tensors[0].dtype
+    for x in tensors:
+        if not x.dtype.is_floating_point:
+            raise TypeError(f"{op}: needs floating-point tensors, got {x.dtype}; convert with float()")
+        dtype = dtypes.promote(dtype, x.dtype)
+    dtype = mode.autocast or dtype
+    return [x.detach() if x.dtype is dtype else apply("copy", x, dtype=dtype, name="cast") for x in tensors]

@@ -1,0 +1,5 @@
+"""The layers' operations as plain functions, under PyTorch's names."""
+
+from gpulab.ops.activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, swiglu, tanh
+from gpulab.ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
+from gpulab.ops.products import linear

@@ -1,0 +1,177 @@
+"""New tensors, and the way back to NumPy."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.tensors import transfer
+from gpulab.tensors.mapping import apply, copy, fill, positions
+from gpulab.tensors.tensor import Shape, Tensor, allocate, method
+
+
+def integers(op: str, values: tuple[Any, ...]) -> Shape:
+    """Sizes or axes given one by one or as a sequence."""
+    if len(values) == 1 and isinstance(values[0], (tuple, list)):
+        values = tuple(values[0])
+    try:
+        return tuple([operator.index(value) for value in values])
+    except TypeError:
+        raise TypeError(f"{op}: expected whole numbers, got {values}") from None
+
+
+def as_shape(op: str, size: tuple[Any, ...]) -> Shape:
+    shape = integers(op, size)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{op}: a size cannot be negative, got {shape}")
+    return shape
+
+
+def dtype_of_number(op: str, value: Any) -> DType:
+    if isinstance(value, (bool, np.bool_)):
+        return dtypes.bool
+    if isinstance(value, numbers.Integral):
+        return dtypes.int32
+    if isinstance(value, numbers.Real):
+        return dtypes.float32
+    raise TypeError(f"{op}: expected a tensor or a number, got {type(value).__name__}")
+
+
+def tensor(data: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """A copy on the GPU of a number, nested lists, a NumPy array, a pandas table or a CPU PyTorch tensor.
+
+    float64 becomes float32 and int64 becomes int32; an integer that does not fit is an error.
+    """
+    out = copy(data, dtype) if isinstance(data, Tensor) else transfer.upload(*transfer.as_array(data, dtype))
+    return out.requires_grad_(requires_grad)
+
+
+def as_tensor(data: Any, dtype: DType | None = None) -> Tensor:
+    """`data` itself if it is a tensor of the right type, and otherwise a tensor of its values."""
+    return data.to(dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)
+
+
+def full(size: Any, fill_value: float, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """A tensor with every element set to `fill_value`."""
+    natural = dtype_of_number("full", fill_value)
+    return fill(allocate(as_shape("full", (size,)), dtype or natural), fill_value).requires_grad_(requires_grad)
+
+
+def zeros(*size: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """A tensor of zeros."""
+    return full(as_shape("zeros", size), 0.0, dtype, requires_grad)
+
+
+def ones(*size: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """A tensor of ones."""
+    return full(as_shape("ones", size), 1.0, dtype, requires_grad)
+
+
+def empty(*size: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """A tensor whose values are whatever was in its memory."""
+    return allocate(as_shape("empty", size), dtype or dtypes.float32).requires_grad_(requires_grad)
+
+
+def full_like(x: Tensor, fill_value: float, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """`full` with x's shape and type."""
+    return full(x.shape, fill_value, dtype or x.dtype, requires_grad)
+
+
+def zeros_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """`zeros` with x's shape and type."""
+    return full_like(x, 0, dtype, requires_grad)
+
+
+def ones_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """`ones` with x's shape and type."""
+    return full_like(x, 1, dtype, requires_grad)
+
+
+def empty_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """`empty` with x's shape and type."""
+    return empty(x.shape, dtype=dtype or x.dtype, requires_grad=requires_grad)
+
+
+def arange(start: float, end: float | None = None, step: float = 1, dtype: DType | None = None) -> Tensor:
+    """The numbers from `start` up to but not including `end`, `step` apart."""
+    start, end = (0, start) if end is None else (start, end)
+    if step == 0:
+        raise ValueError("arange: the step cannot be zero")
+    whole = all(dtype_of_number("arange", value) is not dtypes.float32 for value in (start, end, step))
+    exact = dtypes.int32 if whole else dtypes.float32
+    count = max(0, math.ceil((end - start) / step))
+    if whole and count:
+        transfer.as_array([start, start + (count - 1) * step])  # refuses what int32 cannot hold
+    offsets = apply("mul", positions((count,)), step, dtype=exact, name="arange")
+    return apply("add", offsets, start, dtype=dtype or exact, kinds=(exact.kind,) * 3, name="arange")
+
+
+def linspace(start: float, end: float, steps: int, dtype: DType | None = None) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`."""
+    return tensor(np.linspace(start, end, steps), dtype)
+
+
+def eye(n: int, m: int | None = None, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+    """Ones on the diagonal and zeros elsewhere."""
+    shape = as_shape("eye", (n, n if m is None else m))
+    row, column = positions(shape, (1, 0)), positions(shape, (0, 1))
+    out = apply("eq", row, column, dtype=dtype or dtypes.float32, kinds=("int", "int", "bool"), name="eye")
+    return out.requires_grad_(requires_grad)
+
+
+@method
+def numpy(x: Tensor) -> np.ndarray:
+    """A copy of the values, once everything that they depend on has run. bfloat16 comes as float32."""
+    values = transfer.download(x)
+    return values.astype(np.float32) if x.dtype is dtypes.bfloat16 else values
+
+
+@method
+def item(x: Tensor) -> Any:
+    """The one element, as a Python number."""
+    if x.numel() != 1:
+        raise ValueError(f"item: needs exactly one element, but the shape is {x.shape}")
+    return numpy(x).item()
+
+
+@method
+def tolist(x: Tensor) -> Any:
+    """The values as nested lists."""
+    return numpy(x).tolist()
+
+
+def _as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    if copy is False:
+        raise ValueError("a tensor's values are on the GPU, so NumPy can only have a copy")
+    return np.asarray(numpy(x), dtype)
+
+
+def _from_pickle(values: np.ndarray, dtype: DType, requires_grad: bool, kind: type[Tensor]) -> Tensor:
+    out = tensor(values, dtype, requires_grad)
+    out.__class__ = kind
+    return out
+
+
+def _deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
+    out = tensor(x, requires_grad=x.requires_grad)
+    out.__class__ = type(x)
+    return out
+
+
+method(_as_array, "__array__")
+method(_deep_copy, "__deepcopy__")
+method(lambda x: (_from_pickle, (numpy(x), x.dtype, x.requires_grad, type(x))), "__reduce__")
+method(lambda x: float(item(x)), "__float__")
+method(lambda x: int(item(x)), "__int__")
+method(lambda x: bool(item(x)), "__bool__")
+method(lambda x: operator.index(item(x)), "__index__")
+method(lambda x, spec: format(item(x), spec) if spec else repr(x), "__format__")
+method(lambda x, *size, dtype=None: zeros(*size, dtype=dtype or x.dtype), "new_zeros")
+method(lambda x, *size, dtype=None: ones(*size, dtype=dtype or x.dtype), "new_ones")
+method(lambda x, size, value, dtype=None: full(size, value, dtype or x.dtype), "new_full")

@@ -1,0 +1,301 @@
+"""Element-wise arithmetic, comparisons, logic and casts, with broadcasting. The maths is in `shaders_glsl/functions`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpulab import dtypes
+from gpulab.dtypes import KIND_RANK, DType
+from gpulab.graph import needs_gradient, record
+from gpulab.ops.creation import dtype_of_number, tensor, zeros_like
+from gpulab.tensors.mapping import apply, copy
+from gpulab.tensors.tensor import Tensor, method
+
+Operand = Tensor | float
+
+
+def operands(op: str, *values: Any) -> tuple[list[Any], DType]:
+    """The values as tensors and numbers, and the type of their result.
+
+    As in PyTorch, a number or a zero-dimensional tensor counts only if it is of a higher kind (bool, int, float).
+    """
+    found = [tensor(value) if isinstance(value, (np.ndarray, list, tuple)) else value for value in values]
+    by_priority: list[DType | None] = [None, None, None]
+    for value in found:
+        is_tensor = isinstance(value, Tensor)
+        priority, dtype = (0 if value.shape else 1, value.dtype) if is_tensor else (2, dtype_of_number(op, value))
+        by_priority[priority] = dtypes.promote(by_priority[priority] or dtype, dtype)
+    return found, max([dtype for dtype in by_priority if dtype], key=lambda dtype: KIND_RANK[dtype.kind])
+
+
+def floating(dtype: DType) -> DType:
+    return dtype if dtype.is_floating_point else dtypes.float32
+
+
+def gradient(function: str, g: Tensor, *arguments: Operand) -> Tensor:
+    """`op_<function>` of a result's gradient and what the forward op saved."""
+    return apply(function, g, *arguments, dtype=g.dtype)
+
+
+def unary(name: str, x: Tensor, *settings: float, uses: str | None = "input", on_integers: bool = False) -> Tensor:
+    """`op_<name>(x, *settings)`. Its gradient is `op_<name>_grad` of what it `uses`: the input, the output or None."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; convert it with gl.tensor")
+    out = apply(name, x, *settings, dtype=x.dtype if on_integers and x.dtype is dtypes.int32 else floating(x.dtype))
+    if uses is None:  # flat wherever it has a slope at all
+        return record(name, out, (x,), lambda g: (zeros_like(g),))
+    saved = x if uses == "input" else out
+    return record(name, out, (x,), lambda g, kept: (gradient(f"{name}_grad", g, kept, *settings),), (saved,))
+
+
+def _unary(name: str, summary: str, uses: str | None, on_integers: bool = False) -> Callable[[Tensor], Tensor]:
+    def op(x: Tensor) -> Tensor:
+        return unary(name, x, uses=uses, on_integers=on_integers)
+
+    return _named(op, name, summary)
+
+
+def _named(op: Any, name: str, summary: str) -> Any:
+    op.__name__ = op.__qualname__ = name
+    op.__doc__ = summary
+    return method(op)
+
+
+exp = _unary("exp", "e to the power of each element.", "output")
+expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.", "output")
+log = _unary("log", "The natural logarithm: -inf at zero, NaN below.", "input")
+log1p = _unary("log1p", "log(1 + x), accurate near zero.", "input")
+sqrt = _unary("sqrt", "The square root.", "output")
+rsqrt = _unary("rsqrt", "One over the square root.", "output")
+reciprocal = _unary("reciprocal", "One over each element.", "output")
+sin = _unary("sin", "The sine.", "input")
+cos = _unary("cos", "The cosine.", "input")
+erf = _unary("erf", "The error function.", "input")
+abs = _unary("abs", "The absolute value.", "input", on_integers=True)
+square = _unary("square", "Each element times itself.", "input", on_integers=True)
+sign = _unary("sign", "-1, 0 or 1.", None, on_integers=True)
+floor = _unary("floor", "Rounds down.", None, on_integers=True)
+ceil = _unary("ceil", "Rounds up.", None, on_integers=True)
+round = _unary("round", "Rounds to the nearest whole number, halves to the even one.", None, on_integers=True)
+
+
+def _arithmetic(name: str, *values: Any, to_float: bool = False) -> tuple[Any, ...]:
+    """The result of `op_<name>`, then the operands that it took."""
+    found, dtype = operands(name, *values)
+    dtype = floating(dtype) if to_float else dtype
+    kind = "int" if dtype is dtypes.bool else dtype.kind
+    return apply(name, *found, dtype=dtype, kinds=(kind,) * (len(found) + 1)), *found
+
+
+@method
+def neg(x: Tensor) -> Tensor:
+    """Minus x."""
+    return record("neg", _arithmetic("neg", x)[0], (x,), lambda g: (neg(g),))
+
+
+@method
+def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
+    """a + alpha * b."""
+    out, a, b = _arithmetic("add", a, b if alpha == 1 else b * alpha)
+    return record("add", out, (a, b), lambda g: (g, g))
+
+
+@method
+def sub(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
+    """a - alpha * b."""
+    out, a, b = _arithmetic("sub", a, b if alpha == 1 else b * alpha)
+    return record("sub", out, (a, b), lambda g: (g, lambda: neg(g)))
+
+
+@method
+def mul(a: Operand, b: Operand) -> Tensor:
+    """a * b."""
+    out, a, b = _arithmetic("mul", a, b)
+    saved = a if needs_gradient(b) else None, b if needs_gradient(a) else None
+    return record("mul", out, (a, b), lambda g, a, b: (lambda: mul(g, b), lambda: mul(g, a)), saved)
+
+
+@method
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """a / b, or rounded down with `rounding_mode="floor"`."""
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    if rounding_mode is not None:
+        raise ValueError(f"div: rounding_mode must be None or 'floor', not {rounding_mode!r}")
+    out, a, b = _arithmetic("div", a, b, to_float=True)
+
+    def backward(g: Tensor, a: Operand, b: Operand) -> tuple[Any, ...]:
+        return lambda: div(g, b), lambda: gradient("divisor_grad", g, a, b)
+
+    return record("div", out, (a, b), backward, (a if needs_gradient(b) else None, b))
+
+
+@method
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """a // b. An integer divided by zero gives zero."""
+    return _arithmetic("floor_divide", a, b)[0]
+
+
+@method
+def remainder(a: Operand, b: Operand) -> Tensor:
+    """a % b, with the sign of b."""
+    out, a, b = _arithmetic("remainder", a, b)
+    return record("remainder", out, (a, b), lambda g, a, b: (g, lambda: -g * floor_divide(a, b)), (a, b))
+
+
+@method
+def pow(base: Operand, exponent: Operand) -> Tensor:
+    """base ** exponent."""
+    if type(exponent) is int and exponent == 2 and isinstance(base, Tensor):
+        return square(base)
+    out, base, exponent = _arithmetic("pow", base, exponent)
+
+    def backward(g: Tensor, *saved: Operand) -> tuple[Any, ...]:
+        return lambda: gradient("base_grad", g, *saved), lambda: gradient("exponent_grad", g, *saved)
+
+    return record("pow", out, (base, exponent), backward, (base, exponent))
+
+
+def _extreme(name: str, a: Operand, b: Operand) -> Tensor:
+    def backward(g: Tensor, a: Operand, b: Operand) -> tuple[Any, ...]:
+        a, b = (a, b) if name == "maximum" else (b, a)
+        return lambda: gradient("larger_grad", g, a, b), lambda: gradient("larger_grad", g, b, a)
+
+    out, a, b = _arithmetic(name, a, b)
+    return record(name, out, (a, b), backward, (a, b))
+
+
+@method
+def maximum(a: Operand, b: Operand) -> Tensor:
+    """The larger of each pair, or NaN if either is."""
+    return _extreme("maximum", a, b)
+
+
+@method
+def minimum(a: Operand, b: Operand) -> Tensor:
+    """The smaller of each pair, or NaN if either is."""
+    return _extreme("minimum", a, b)
+
+
+@method
+def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """x limited to [min, max]."""
+    if min is None and max is None:
+        raise ValueError("clamp: give min, max or both")
+    ends = (-math.inf, math.inf) if x.dtype.is_floating_point else (-(2**31), 2**31 - 1)
+    out, x, min, max = _arithmetic("clamp", x, ends[0] if min is None else min, ends[1] if max is None else max)
+
+    def backward(g: Tensor, x: Tensor, low: Operand, high: Operand) -> tuple[Any, ...]:
+        return (
+            lambda: gradient("clamp_grad", g, x, low, high),
+            lambda: where((x < low) & lt(low, high), g, 0),
+            lambda: where((x > high) | lt(high, low), g, 0),
+        )
+
+    return record("clamp", out, (x, min, max), backward, (x, min, max))
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    """a where the condition holds and b elsewhere."""
+    (condition,), kind = operands("where", condition)
+    if kind is not dtypes.bool:
+        raise TypeError(f"where: the condition must be bool, got {kind}")
+    (a, b), dtype = operands("where", a, b)
+    out = apply("where", condition, a, b, dtype=dtype, kinds=("bool", *(dtype.kind,) * 3))
+    return record("where", out, (a, b), lambda g, c: (lambda: where(c, g, 0), lambda: where(c, 0, g)), (condition,))
+
+
+@method
+def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """x with `value` wherever the mask is true."""
+    if not isinstance(value, Tensor) and not x.dtype.is_floating_point:
+        value = x.dtype.numpy.type(value).item()
+    return to(where(mask, value, x), x.dtype)
+
+
+def _test(name: str, summary: str, kind: str | None = None) -> Callable[..., Tensor]:
+    """An op with a bool result, whose operands are compared in their common kind or taken as `kind`."""
+
+    def op(*values: Operand) -> Tensor:
+        if len(values) != arity:
+            raise TypeError(f"{name}: takes {arity} arguments, got {len(values)}")
+        found, dtype = operands(name, *values)
+        if dtype.itemsize == 2:  # a number is compared as the tensor's type holds it
+            found = [value if isinstance(value, Tensor) else float(dtype.numpy.type(value)) for value in found]
+        kinds = [kind or ("float" if dtype.is_floating_point else "int")] * arity
+        return apply(name, *found, dtype=dtypes.bool, kinds=(*kinds, "bool"))
+
+    arity = 1 if name.startswith("is") or name.endswith("_not") else 2
+    return _named(op, name, summary)
+
+
+eq = _test("eq", "a == b.")
+ne = _test("ne", "a != b.")
+lt = _test("lt", "a < b.")
+le = _test("le", "a <= b.")
+gt = _test("gt", "a > b.")
+ge = _test("ge", "a >= b.")
+isnan = _test("isnan", "Whether each element is NaN.", "float")
+isinf = _test("isinf", "Whether each element is infinite.", "float")
+isfinite = _test("isfinite", "Whether each element is neither NaN nor infinite.", "float")
+logical_and = _test("logical_and", "Whether both are non-zero.", "bool")
+logical_or = _test("logical_or", "Whether either is non-zero.", "bool")
+logical_xor = _test("logical_xor", "Whether exactly one is non-zero.", "bool")
+logical_not = _test("logical_not", "Whether each element is zero.", "bool")
+
+
+def _bitwise(name: str) -> Callable[..., Tensor]:
+    def op(*values: Operand) -> Tensor:
+        found, dtype = operands(name, *values)
+        if dtype.is_floating_point:
+            raise TypeError(f"bitwise_{name}: needs bool or int32 tensors, got {dtype}")
+        return apply(f"{'logical' if dtype is dtypes.bool else 'bitwise'}_{name}", *found, dtype=dtype)
+
+    return op
+
+
+@method
+def to(x: Tensor, dtype: DType) -> Tensor:
+    """x in another type, or x itself if it has that type."""
+    if not isinstance(dtype, DType):
+        raise TypeError(f"to: expected a type such as gl.float32, got {dtype!r}; tensors are always on the device")
+    return x if dtype is x.dtype else record("cast", apply("copy", x, dtype=dtype, name="cast"), (x,), lambda g: (g,))
+
+
+@method
+def clone(x: Tensor) -> Tensor:
+    """A contiguous copy."""
+    return record("clone", copy(x), (x,), lambda g: (g,))
+
+
+def _operator(op: Callable[..., Tensor], reflected: bool = False) -> Callable[..., Any]:
+    def call(x: Tensor, other: Any) -> Any:
+        if not isinstance(other, (Tensor, int, float, np.ndarray, np.generic, list, tuple)):
+            return NotImplemented
+        return op(other, x) if reflected else op(x, other)
+
+    call.__name__ = op.__name__
+    return call
+
+
+for _name, _op in {
+    **{"add": add, "sub": sub, "mul": mul, "truediv": div, "floordiv": floor_divide, "mod": remainder, "pow": pow},
+    **{"and": _bitwise("and"), "or": _bitwise("or"), "xor": _bitwise("xor")},
+}.items():
+    method(_operator(_op), f"__{_name}__")
+    method(_operator(_op, reflected=True), f"__r{_name}__")
+for _op in (eq, ne, lt, le, gt, ge):
+    method(_operator(_op), f"__{_op.__name__}__")
+for _name, _dtype in zip(("float", "half", "bfloat16", "int", "bool"), dtypes.BY_NAME.values(), strict=True):
+    method(lambda x, dtype=_dtype: to(x, dtype), _name)
+method(lambda x: to(x, dtypes.int32), "long")
+method(lambda x, other: to(x, other.dtype), "type_as")
+method(lambda x, condition, other: where(condition, x, other), "where")
+method(neg, "__neg__")
+method(lambda x: x, "__pos__")
+method(abs, "__abs__")
+method(_bitwise("not"), "__invert__")

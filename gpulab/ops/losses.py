@@ -1,0 +1,129 @@
+"""Loss functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpulab import dtypes
+from gpulab.graph import needs_gradient, record
+from gpulab.ops.activations import softplus
+from gpulab.ops.creation import as_tensor
+from gpulab.ops.shapes import reshaped
+from gpulab.tensors.launch import fits_binding, launch, team_launch
+from gpulab.tensors.mapping import apply
+from gpulab.tensors.tensor import Tensor, allocate, narrowed
+
+
+def _reduce(op: str, losses: Tensor, reduction: str) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def _same_shape(op: str, prediction: Tensor, target: Any) -> tuple[Tensor, Tensor]:
+    """Both in float32. Broadcasting [n, 1] against [n] is a classic silent mistake, so it is refused."""
+    target = as_tensor(target)
+    if prediction.shape != target.shape:
+        raise ValueError(f"{op}: the input has shape {prediction.shape}, but the target has {target.shape}")
+    return prediction.float(), target.float()
+
+
+def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    """The squared error."""
+    input, target = _same_shape("mse_loss", input, target)
+    return _reduce("mse_loss", (input - target).square(), reduction)
+
+
+def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    """The absolute error."""
+    input, target = _same_shape("l1_loss", input, target)
+    return _reduce("l1_loss", (input - target).abs(), reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """The cross-entropy of sigmoid(input) against targets in [0, 1], without overflow."""
+    input, target = _same_shape("binary_cross_entropy_with_logits", input, target)
+    positive = target * softplus(-input)
+    losses = (1 - target) * softplus(input) + (positive if pos_weight is None else positive * pos_weight)
+    return _reduce("binary_cross_entropy_with_logits", losses if weight is None else losses * weight, reduction)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Softmax cross-entropy, in float32. Classes lie along axis 1 of the logits, or along their only axis.
+
+    The target holds class labels, or probabilities in the logits' shape. A label out of range raises IndexError at
+    the next read, and no weight is updated from it.
+    """
+    target = as_tensor(target)
+    if not input.ndim or not input.dtype.is_floating_point:
+        raise TypeError(
+            f"cross_entropy: needs floating-point logits with a class axis, got {input.dtype} {input.shape}"
+        )
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"cross_entropy: label_smoothing must be between 0 and 1, got {label_smoothing}")
+    logits = input if input.ndim <= 2 else input.movedim(1, -1)
+    classes = logits.shape[-1]
+    if not classes or (weight is not None and weight.shape != (classes,)):
+        raise ValueError(f"cross_entropy: logits of shape {input.shape} need classes, and one weight for each")
+    if target.dtype.is_floating_point and target.shape == input.shape:
+        wanted = (target if input.ndim <= 2 else target.movedim(1, -1)) * (1 - label_smoothing)
+        return _reduce("cross_entropy", _against(logits, wanted + label_smoothing / classes, weight), reduction)
+    if target.dtype is not dtypes.int32 or target.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"cross_entropy: logits of shape {input.shape} need int32 labels of shape {logits.shape[:-1]}, "
+            f"got {target.dtype} {target.shape}"
+        )
+    counted = target != ignore_index
+    if weight is None:
+        losses, shares = _from_labels(logits, target, ignore_index, label_smoothing), counted
+    else:
+        shares = weight[target.clamp(0, classes - 1)] * counted
+        losses = (1 - label_smoothing) * shares * _from_labels(logits, target, ignore_index, 0.0)
+        if label_smoothing:
+            losses = losses + counted * _against(logits, label_smoothing / classes, weight)
+    if reduction == "mean":
+        return losses.sum() / shares.sum()
+    return _reduce("cross_entropy", losses, reduction)
+
+
+def _against(logits: Tensor, probabilities: Tensor | float, weight: Tensor | None) -> Tensor:
+    surprise = logits.float().logsumexp(-1, keepdim=True) - logits
+    return (surprise * probabilities * (1.0 if weight is None else weight)).sum(-1)
+
+
+def _from_labels(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float) -> Tensor:
+    shape, dtype, rows, classes = logits.shape, logits.dtype, labels.numel(), logits.shape[-1]
+    losses = allocate(labels.shape, dtypes.float32)
+    unscaled = allocate((rows, classes), dtypes.float32) if needs_gradient(logits) else None
+    operands = {"logits": reshaped(logits, (rows, classes)), "gradient": unscaled}
+    operands |= {"labels": reshaped(labels, (rows,)), "losses": reshaped(losses, (rows,))}
+    step = max(rows, 1)
+    while step > 1 and not fits_binding(*(narrowed(x, 0, 0, step) for x in operands.values() if x is not None)):
+        step = math.ceil(step / 2)
+    for first in range(0, rows, step):
+        count = min(step, rows - first)
+        groups, defines = team_launch(count, classes)
+        launch(
+            "loss/cross_entropy", "cross_entropy", (groups,), 5 * count * classes, rows=count, classes=classes,
+            ignore_index=ignore_index, smoothing=float(smoothing), **defines,
+            **{name: narrowed(x, 0, first, count) for name, x in operands.items() if x is not None},
+        )  # fmt: skip
+
+    def backward(g: Tensor, unscaled: Tensor) -> tuple[Tensor]:
+        return (reshaped(apply("scale_gradient", unscaled, reshaped(g, (rows, 1)), dtype=dtype), shape),)
+
+    return record("cross_entropy", losses, (logits,), backward, (unscaled,))

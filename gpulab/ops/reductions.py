@@ -1,0 +1,269 @@
+"""Reductions over any axes. Sums are float32 or int32, and are added in a fixed order."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.graph import record
+from gpulab.ops.creation import integers
+from gpulab.ops.elementwise import floating, maximum, minimum, where
+from gpulab.ops.shapes import reshaped
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import fits_binding, launch, power_of_two_above, team_launch
+from gpulab.tensors.mapping import apply, copy, fill, positions
+from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, expanded, method, narrowed, permuted
+
+Dim = int | Sequence[int] | None
+
+_OPERATIONS = {"sum": 0, "amax": 1, "amin": 2}
+_MOST_TURNS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
+
+
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def axes_of(op: str, dim: Dim, shape: Shape) -> tuple[int, ...]:
+    """The axes that `dim` names, in order. None names them all."""
+    axes = [] if dim is None else [axis_index(op, each, shape) for each in integers(op, (dim,))]
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"{op}: {dim} names an axis of shape {shape} twice")
+    return tuple(sorted(axes)) if axes and shape else tuple(range(len(shape)))
+
+
+def kept_shape(shape: Shape, axes: Sequence[int], keepdim: bool = True) -> Shape:
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape) if keepdim or axis not in axes])
+
+
+def reduce(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: str | None = None) -> Tensor:
+    """Fills `out` with the sum, amax or amin of x over some axes, with no history."""
+    name, size = name or operation, math.prod([x.shape[axis] for axis in axes])
+    if size == 0 and operation != "sum" and out.numel():
+        raise ValueError(f"{name}: axes {tuple(axes)} of shape {x.shape} are empty, so there is no answer")
+    if 0 in x.shape:
+        return fill(out, 0)
+    if size == 1:
+        return copy(reshaped(x, out.shape), out=out, name=name)
+    exact = dtypes.float32 if x.dtype.is_floating_point else dtypes.int32
+    if not fits_binding(x, out):
+        return _reduce_halves(operation, x, axes, out, name, exact)
+
+    info = runtime.current().info
+    reduced = sorted(axes, key=lambda axis: -x.strides[axis])
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    count = x.numel() // size
+    innermost = builtins.min(
+        (axis for axis in range(x.ndim) if x.shape[axis] > 1), key=lambda axis: x.strides[axis] or math.inf
+    )
+    if innermost in axes:
+        groups, defines = team_launch(count, size, each=32)
+        shader, x, per_turn = "reduce/rows", permuted(x, others + reduced), 4 * defines["TEAM"]
+        defines["rows"] = count
+    else:
+        threads, quads = builtins.min(256, info.threads), -(-count // 4)
+        lines = builtins.min(power_of_two_above(-(-size // 4)), 1 if info.is_software else 32)
+        while lines > 1 and quads * lines > info.cores * 4096:
+            lines //= 2
+        across = builtins.min(threads // lines, power_of_two_above(quads))
+        shader, x, per_turn = "reduce/columns", permuted(x, reduced + others), threads // across
+        groups, defines = -(-quads // across), {"THREADS": threads, "ACROSS": across, "columns": count}
+
+    turns = -(-size // per_turn)
+    parts = builtins.max(builtins.min(turns // 16, -(-8 * info.cores // groups)), -(-turns // _MOST_TURNS))
+    span = -(-turns // parts) * per_turn
+    parts = -(-size // span)
+    partial = out if parts == 1 else allocate((count, parts) if innermost in axes else (parts, count), exact)
+    launch(
+        shader, name, (groups, parts), x.numel(), x=x, y=partial, size=size, parts=parts, span=span,
+        VALUE=exact.kind, IS_FLOAT=exact.is_floating_point, OPERATION=_OPERATIONS[operation],
+        UNROLL=4 if turns > 1 and not info.is_software else 1, **defines,
+    )  # fmt: skip
+    return out if parts == 1 else reduce(operation, partial, [int(innermost in axes)], out, name)
+
+
+def _reduce_halves(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: str, exact: DType) -> Tensor:
+    """For a tensor that is too large for one binding."""
+    axis = builtins.max(range(x.ndim), key=lambda axis: (x.shape[axis] - 1) * (x.strides[axis] or 1))
+    shape, half = kept_shape(x.shape, axes), x.shape[axis] // 2
+    results = allocate((2, *shape), exact) if axis in axes else reshaped(out, shape)
+    for i, place in enumerate([(0, half), (half, x.shape[axis] - half)]):
+        target = narrowed(results, 0, i, 1) if axis in axes else narrowed(results, axis, *place)
+        reduce(operation, narrowed(x, axis, *place), axes, target, name)
+    return reduce(operation, results, [0], out, name) if axis in axes else out
+
+
+def reduced(operation: str, x: Tensor, axes: Sequence[int], dtype: DType, keepdim: bool = True) -> Tensor:
+    """`reduce` into a new tensor."""
+    return reduce(operation, x, axes, allocate(kept_shape(x.shape, axes, keepdim), dtype))
+
+
+@method
+def sum(x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
+    """The sum over some axes, or over all."""
+    x = x.to(dtype) if dtype is not None and dtype.kind != x.dtype.kind else x
+    axes, shape = axes_of("sum", dim, x.shape), x.shape
+    out = reduced("sum", x, axes, dtype or (dtypes.int32 if x.dtype is dtypes.bool else x.dtype), keepdim)
+    return record("sum", out, (x,), lambda g: (expanded(reshaped(g, kept_shape(shape, axes)), shape),))
+
+
+@method
+def sum_to_size(x: Tensor, *size: Any, dtype: DType | None = None) -> Tensor:
+    """Undoes a broadcast from `size`, by summing."""
+    shape = integers("sum_to_size", size)
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    if len(padded) != x.ndim or builtins.any(new not in (1, old) for old, new in zip(x.shape, padded, strict=True)):
+        raise ValueError(f"sum_to_size: shape {x.shape} is not a broadcast of {shape}")
+    axes = [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]
+    return (sum(x, axes, dtype=dtype) if axes else x).reshape(shape)
+
+
+def _count(x: Tensor, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+@method
+def mean(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """The mean over some axes, or over all."""
+    total = sum(x, dim, keepdim, dtypes.float32)
+    return (total / _count(x, axes_of("mean", dim, x.shape))).to(floating(x.dtype))
+
+
+@method
+def var(
+    x: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Tensor:
+    """The variance, around the mean so that a large offset costs no accuracy. It divides by n - correction."""
+    exact, correction = x.float(), int(unbiased) if correction is None else correction
+    # The deviations sum to zero, so no gradient flows through the mean.
+    squares = sum((exact - mean(exact.detach(), dim, keepdim=True)).square(), dim, keepdim)
+    return (squares / builtins.max(_count(x, axes_of("var", dim, x.shape)) - correction, 0)).to(floating(x.dtype))
+
+
+@method
+def std(
+    x: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Tensor:
+    """The square root of `var`."""
+    return safe_root(var(x.float(), dim, unbiased, keepdim, correction=correction), 2).to(floating(x.dtype))
+
+
+def safe_root(x: Tensor, degree: float) -> Tensor:
+    """A root whose gradient at zero is zero, as those of `std` and `norm` are."""
+    zero = x == 0
+    inside = where(zero, 1.0, x)
+    return where(zero, 0.0, inside.sqrt() if degree == 2 else inside ** (1 / degree))
+
+
+@method
+def norm(x: Tensor, p: float = 2, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """The p-norm over some axes, or over all."""
+    if math.isinf(p):
+        return (amax if p > 0 else amin)(x.abs(), dim, keepdim)
+    exact = x.float()
+    if p in (0, 1):
+        total = sum(exact.abs() if p else exact != 0, dim, keepdim, dtypes.float32)
+    else:
+        total = safe_root(sum(exact.square() if p == 2 else exact.abs() ** p, dim, keepdim), p)
+    return total.to(floating(x.dtype))
+
+
+def _attains(x: Tensor, extreme: Tensor) -> Tensor:
+    kind = "float" if x.dtype.is_floating_point else "int"
+    return apply("attains", x, extreme, dtype=dtypes.bool, kinds=(kind, kind, "bool"))
+
+
+def _extreme(op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
+    axes = axes_of(op, dim, x.shape)
+
+    def backward(g: Tensor, x: Tensor, out: Tensor) -> tuple[Tensor]:
+        shape = kept_shape(x.shape, axes)
+        ties = reduced("sum", _attains(x, reshaped(out, shape)), axes, dtypes.int32)
+        return (where(_attains(x, reshaped(out, shape)), reshaped(g, shape) / ties, 0),)
+
+    out = reduced(op, x, axes, x.dtype, keepdim)
+    return record(op, out, (x,), backward, (x, out))
+
+
+@method
+def amax(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """The largest element over some axes, or NaN if there is one. Ties share the gradient."""
+    return _extreme("amax", x, dim, keepdim)
+
+
+@method
+def amin(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """The smallest element over some axes, or NaN if there is one. Ties share the gradient."""
+    return _extreme("amin", x, dim, keepdim)
+
+
+def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extremes:
+    axes, shape = axes_of(op, dim, x.shape), x.shape
+    along = positions(shape) if dim is None else positions(shape, tuple(int(a in axes) for a in range(x.ndim)))
+    values = reduce(f"a{op[-3:]}", x, axes, allocate(kept_shape(shape, axes), x.dtype), op)
+    kinds = ("bool", "int", "int", "int")
+    candidates = apply("where", _attains(x, values), along, 2**31 - 1, dtype=dtypes.int32, kinds=kinds)
+    indices = reduce("amin", candidates, axes, allocate(kept_shape(shape, axes, keepdim), dtypes.int32), op)
+
+    def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
+        g, indices = (reshaped(each, kept_shape(shape, axes)) for each in (g, indices))
+        return (where(apply("eq", along, indices, dtype=dtypes.bool, kinds=("int", "int", "bool")), g, 0),)
+
+    return Extremes(record(op, reshaped(values, indices.shape), (x,), backward, (indices,)), indices)
+
+
+@method
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first position of the largest element along an axis, or in the flattened tensor."""
+    return _first_extreme("argmax", x.detach(), dim, keepdim).indices
+
+
+@method
+def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first position of the smallest element along an axis, or in the flattened tensor."""
+    return _first_extreme("argmin", x.detach(), dim, keepdim).indices
+
+
+@method
+def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The largest element; with an axis, its values and indices; with a tensor, `maximum`."""
+    if isinstance(dim, Tensor):
+        return maximum(x, dim)
+    return amax(x) if dim is None else _first_extreme("max", x, dim, keepdim)
+
+
+@method
+def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The smallest element; with an axis, its values and indices; with a tensor, `minimum`."""
+    if isinstance(dim, Tensor):
+        return minimum(x, dim)
+    return amin(x) if dim is None else _first_extreme("min", x, dim, keepdim)
+
+
+@method
+def any(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """Whether any element is non-zero."""
+    return sum(x.bool(), axes_of("any", dim, x.shape), keepdim) != 0
+
+
+@method
+def all(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """Whether every element is non-zero."""
+    return sum(x.logical_not(), axes_of("all", dim, x.shape), keepdim) == 0
+
+
+@method
+def logsumexp(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    axes, exact = axes_of("logsumexp", dim, x.shape), x.float()
+    if not _count(x, axes):
+        return sum(exact, axes, keepdim).log().to(floating(x.dtype))
+    top = reduced("amax", x, axes, dtypes.float32)
+    top = where(top.isfinite(), top, 0.0)
+    out = sum((exact - top).exp(), axes, keepdim=True).log() + top
+    return out.reshape(kept_shape(x.shape, axes, keepdim)).to(floating(x.dtype))

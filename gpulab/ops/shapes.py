@@ -1,0 +1,252 @@
+"""Views: other shapes of the same memory, made without a dispatch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpulab.graph import mode, record
+from gpulab.ops.creation import integers, zeros
+from gpulab.ops.elementwise import clone
+from gpulab.runtime.views import regroup
+from gpulab.tensors.mapping import apply, copy, fill
+from gpulab.tensors.tensor import (
+    Shape,
+    Tensor,
+    allocate,
+    axis_index,
+    collapsed,
+    contiguous_strides,
+    dense_strides,
+    expanded,
+    method,
+    narrowed,
+    permuted,
+    strided,
+)
+
+
+def as_view(name: str, x: Tensor, view: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+    """Gives a view of x its history. It remembers its base, so that a change in place of either reaches the other."""
+    return _link(x, record(name, view, (x,), lambda g: (backward(g),)))
+
+
+def _link(x: Tensor, view: Tensor) -> Tensor:
+    if mode.recording:
+        view.base = x if x.base is None else x.base
+        view.base_node = view.base.node
+    return view
+
+
+def region_finder(base: Tensor, view: Tensor) -> tuple[Callable[..., Tensor], Callable[[Tensor], Tensor]]:
+    """One function that allocates a tensor laid out like `base`, and one that finds in it what `view` is in `base`."""
+    layout, region = (base.shape, base.strides), (view.shape, view.strides, view.offset - base.offset)
+    return lambda dtype: allocate(layout[0], dtype, layout[1]), lambda twin: strided(twin, *region)
+
+
+@method
+def refresh_view_history(view: Tensor) -> None:
+    """Ties a view to its base again, after the base was changed in place."""
+    base = view.base
+    assert base is not None
+    distinct = tuple(1 if stride == 0 else size for size, stride in zip(view.shape, view.strides, strict=True))
+    make_twin, find = region_finder(base, strided(view, distinct, view.strides))
+
+    def backward(g: Tensor) -> tuple[Tensor]:
+        twin = fill(make_twin(g.dtype), 0)
+        copy(g.sum_to_size(distinct), out=find(twin))
+        return (twin,)
+
+    view.base_node, view.node, view._requires_grad = base.node, None, False
+    before, mode.recording = mode.recording, True
+    record("view", view, (base,), backward)
+    mode.recording = before
+
+
+def _new_shape(op: str, x: Tensor, sizes: tuple[Any, ...]) -> Shape:
+    shape = integers(op, sizes)
+    known = -math.prod(shape)
+    if shape.count(-1) == 1 and known > 0:
+        shape = tuple([x.numel() // known if size == -1 else size for size in shape])
+    if math.prod(shape) != x.numel() or min(shape, default=0) < 0:
+        raise ValueError(f"{op}: cannot turn shape {x.shape} into {integers(op, sizes)}")
+    return shape
+
+
+def _reshaped_view(x: Tensor, shape: Shape) -> Tensor | None:
+    if x.is_contiguous():
+        return strided(x, shape, contiguous_strides(shape))
+    groups = regroup(collapsed(x.shape, x.strides), shape)
+    if groups is None or any(len(dims) > 1 for dims in groups):
+        return None
+    return strided(x, shape, tuple([dims[0][1] if dims else 1 for dims in groups]))
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`reshape` with no checks and no history."""
+    view = _reshaped_view(x, shape)
+    return strided(copy(x), shape, contiguous_strides(shape)) if view is None else view
+
+
+@method
+def reshape(x: Tensor, *shape: Any) -> Tensor:
+    """The same elements in another shape, where one size may be -1. It is a view if the strides allow."""
+    old, new = x.shape, _new_shape("reshape", x, shape)
+    view = _reshaped_view(x, new)
+    return reshape(clone(x), new) if view is None else as_view("reshape", x, view, lambda g: reshaped(g, old))
+
+
+@method
+def view(x: Tensor, *shape: Any) -> Tensor:
+    """`reshape` that never copies."""
+    if _reshaped_view(x, _new_shape("view", x, shape)) is None:
+        raise ValueError(f"view: strides {x.strides} of shape {x.shape} do not allow it; use reshape")
+    return reshape(x, *shape)
+
+
+@method
+def contiguous(x: Tensor) -> Tensor:
+    """x itself if it lies in row-major order, and otherwise a copy that does."""
+    return x if x.is_contiguous() else clone(x)
+
+
+@method
+def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Joins a run of axes into one."""
+    first, last = axis_index("flatten", start_dim, x.shape), axis_index("flatten", end_dim, x.shape)
+    if first > last:
+        raise ValueError(f"flatten: axis {start_dim} comes after axis {end_dim} in shape {x.shape}")
+    return reshape(x, *x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+
+
+@method
+def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Splits one axis into several."""
+    axis = axis_index("unflatten", dim, x.shape)
+    sizes = _new_shape("unflatten", strided(x, x.shape[axis : axis + 1], (1,)), (sizes,))
+    return reshape(x, *x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+@method
+def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    """Removes axes of size one: all, or those among `dim`."""
+    axes = range(x.ndim) if dim is None else [axis_index("squeeze", d, x.shape) for d in integers("squeeze", (dim,))]
+    return reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
+
+
+@method
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    """Adds an axis of size one."""
+    axis = axis_index("unsqueeze", dim, (*x.shape, 1))
+    return reshape(x, *x.shape[:axis], 1, *x.shape[axis:])
+
+
+@method
+def permute(x: Tensor, *dims: Any) -> Tensor:
+    """The axes in another order."""
+    order = [axis_index("permute", dim, x.shape) for dim in integers("permute", dims)]
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"permute: {tuple(order)} is not an order of the axes of shape {x.shape}")
+    return as_view("permute", x, permuted(x, order), lambda g: permuted(g, sorted(order, key=order.__getitem__)))
+
+
+@method
+def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swaps two axes."""
+    a, b = axis_index("transpose", dim0, x.shape), axis_index("transpose", dim1, x.shape)
+    return permute(x, [b if axis == a else a if axis == b else axis for axis in range(x.ndim)])
+
+
+@method
+def movedim(x: Tensor, source: int, destination: int) -> Tensor:
+    """Moves one axis to another place."""
+    order = list(range(x.ndim))
+    moved, place = axis_index("movedim", source, x.shape), axis_index("movedim", destination, x.shape)
+    if order:
+        order.insert(place, order.pop(moved))
+    return permute(x, order)
+
+
+@method
+def expand(x: Tensor, *sizes: Any) -> Tensor:
+    """x repeated along axes of size one and new leading axes, without a copy. A size of -1 stays as it is."""
+    wanted = integers("expand", sizes)
+    own = (1,) * (len(wanted) - x.ndim) + x.shape
+    shape = tuple(size if new == -1 else new for size, new in zip(own, wanted, strict=False))
+    if len(own) != len(wanted) or any(new < 0 or size not in (1, new) for size, new in zip(own, shape, strict=True)):
+        raise ValueError(f"expand: cannot expand shape {x.shape} to {wanted}")
+    return as_view("expand", x, expanded(x, shape), lambda g: g)
+
+
+def sliced(x: Tensor, cut: Callable[[Tensor], Tensor]) -> Tensor:
+    """The part of x that `cut`, a function without history, views."""
+    shape = x.shape
+
+    def backward(g: Tensor) -> Tensor:
+        whole = zeros(shape, dtype=g.dtype)
+        copy(g, out=cut(whole))
+        return whole
+
+    return as_view("slice", x, cut(x), backward)
+
+
+@method
+def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`length` positions of one axis, from `start`."""
+    axis = axis_index("narrow", dim, x.shape)
+    first = start + x.shape[axis] if start < 0 else start
+    if not 0 <= first <= first + length <= x.shape[axis]:
+        raise IndexError(f"narrow: {length} from {start} does not fit axis {dim} of shape {x.shape}")
+    return sliced(x, lambda whole: narrowed(whole, axis, first, length))
+
+
+def concatenated(parts: Sequence[Tensor | None], sizes: Sequence[int], axis: int, out: Tensor) -> Tensor:
+    """Fills `out` with the parts along an axis, with no history. None stands for zeros."""
+    for part, size, end in zip(parts, sizes, itertools.accumulate(sizes), strict=True):
+        target = narrowed(out, axis, end - size, size)
+        apply("copy", 0 if part is None else part, dtype=out.dtype, out=target, name="cat")
+    return out
+
+
+@method
+def split(x: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of consecutive parts of an axis: of one size, but for the last, or of the given sizes."""
+    axis, shape, dtype, step = axis_index("split", dim, x.shape), x.shape, x.dtype, split_size_or_sections
+    if isinstance(step, int):
+        sizes = [min(step, shape[axis] - start) for start in range(0, max(shape[axis], 1), step)] if step > 0 else [-1]
+    else:
+        sizes = list(step)
+    if sum(sizes) != shape[axis] or min(sizes, default=0) < 0:
+        raise ValueError(f"split: cannot cut axis {dim} of shape {shape} into {step}")
+    parts = [narrowed(x, axis, end - size, size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+    strides = dense_strides(shape, x.strides)  # so that a gradient goes back through a transpose without a copy
+    record("split", parts, (x,), lambda *gs: (concatenated(gs, sizes, axis, allocate(shape, dtype, strides)),))
+    return tuple(_link(x, part) for part in parts)
+
+
+@method
+def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """`split` into at most `chunks` equal parts."""
+    if chunks < 1:
+        raise ValueError(f"chunk: needs at least one chunk, got {chunks}")
+    return split(x, max(-(-x.shape[axis_index("chunk", dim, x.shape)] // chunks), 1), dim)
+
+
+@method
+def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """A view for each position of an axis, without that axis."""
+    return tuple(squeeze(part, dim) for part in split(x, [1] * x.shape[axis_index("unbind", dim, x.shape)], dim))
+
+
+def _iterate(x: Tensor) -> Any:
+    return iter(unbind(x) if len(x) else ())
+
+
+method(_iterate, "__iter__")
+method(lambda x, other: expand(x, other.shape), "expand_as")
+method(lambda x, other: reshape(x, other.shape), "reshape_as", "view_as")
+method(lambda x: transpose(x, 0, -1), "t")
+method(property(lambda x: permute(x, *reversed(range(x.ndim)))), "T")  # type: ignore[type-var]
+method(property(lambda x: transpose(x, -1, -2)), "mT")  # type: ignore[type-var]

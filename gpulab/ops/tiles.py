@@ -1,0 +1,174 @@
+"""How a matrix product is cut into tiles, and the launch of any shader built on `matmul/core.glsl`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.ops.reductions import reduce
+from gpulab.runtime import device as runtime
+from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.tensors.launch import launch
+from gpulab.tensors.tensor import Tensor, allocate
+
+_DEEPEST_SPAN = 4096  # on a software device: old lavapipe ends a thread's loops after 65,535 turns
+
+
+class Tile(NamedTuple):
+    """A workgroup's share of the result and of the depth, and the share of one thread or, on matrix units, subgroup."""
+
+    m: int
+    n: int
+    k: int
+    each_m: int
+    each_n: int
+    slices: int = 1  # sets of threads that share out the depth
+    stages: int = 2
+
+
+class Product(NamedTuple):
+    """A batch of [rows, depth] by [depth, columns] products. `half` is the operands' type if matrix units take it."""
+
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    half: DType | None
+
+
+# With each tile, the share of a core's peak rate that it reaches.
+REGISTER_TILES = {
+    Tile(128, 128, 16, 8, 8): 0.75,
+    Tile(128, 64, 16, 8, 8): 0.7,
+    Tile(64, 128, 16, 8, 8): 0.7,
+    Tile(64, 64, 16, 8, 4): 0.55,
+    Tile(32, 128, 16, 8, 4): 0.5,
+    Tile(128, 32, 16, 8, 4): 0.5,
+    Tile(32, 32, 64, 4, 4, 4): 0.35,
+    Tile(32, 32, 16, 4, 4, 1): 0.3,
+    Tile(16, 16, 128, 4, 4, 16): 0.2,
+    Tile(16, 16, 32, 4, 4, 4): 0.15,
+}
+MATRIX_TILES = {
+    Tile(128, 128, 32, 64, 64): 0.5,
+    Tile(128, 64, 32, 64, 32): 0.35,
+    Tile(64, 128, 32, 32, 64): 0.35,
+    Tile(64, 64, 64, 32, 32): 0.25,
+    Tile(32, 32, 64, 16, 16): 0.1,
+}
+# A CPU wants few barriers, many sums for each value read, and little code to compile.
+SOFTWARE_TILES = {Tile(64, 64, 8, 8, 8, stages=1): 0.5, Tile(32, 32, 8, 4, 4, stages=1): 0.3}
+SOFTWARE_MATRIX_TILES = {Tile(16, 16, 16, 8, 8, stages=1): 0.5}
+_WORTH_COMPILING = 1 << 22  # multiplications, below which a CPU takes the tile with the least code
+
+_forced: list[tuple[Tile, int]] = []
+
+
+@contextmanager
+def forced(tile: Tile, splits: int = 1) -> Iterator[None]:
+    """Runs every product inside with this tile, to test or to time it."""
+    _forced.append((tile, splits))
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def threads(tile: Tile, half: DType | None, info: DeviceInfo) -> int:
+    return tile.m // tile.each_m * (tile.n // tile.each_n) * (info.subgroup_size if half else tile.slices)
+
+
+def shared_bytes(tile: Tile, half: DType | None, info: DeviceInfo) -> int:
+    """The most that the shader declares, whichever way its operands lie."""
+    count = threads(tile, half, info)
+    if half is None:
+        return max(tile.stages * tile.k * (tile.m + tile.n + 8) * 4, count * 64 * (tile.slices > 1))
+    stage = sum(max(size * (tile.k + 8), tile.k * (size + 8)) * 2 for size in (tile.m, tile.n))
+    return max(tile.stages * stage, count // info.subgroup_size * 16 * (tile.each_n + 8) * 4)
+
+
+def usable(tiles: dict[Tile, float], half: DType | None, info: DeviceInfo) -> dict[Tile, float]:
+    """Those of the tiles that the device can run, with one stage where two do not fit."""
+    found = {}
+    for tile, efficiency in tiles.items():
+        if shared_bytes(tile, half, info) > info.shared_bytes:
+            tile = tile._replace(stages=1)
+        count = threads(tile, half, info)
+        fits = shared_bytes(tile, half, info) <= info.shared_bytes and count <= info.threads
+        if fits and count % info.subgroup_size == 0:
+            found[tile] = efficiency
+    return found
+
+
+def _microseconds(product: Product, tile: Tile, splits: int, efficiency: float, info: DeviceInfo) -> float:
+    """A rough model of a core: enough to rank the choices."""
+    groups = product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n) * splits
+    steps = math.ceil(product.depth / splits / tile.k)
+    step = 2 * tile.m * tile.n * tile.k / (efficiency * (4.8e6 if product.half else 0.46e6))
+    waves = math.ceil(groups / info.cores)
+    latency = 0 if info.is_software else 0.45  # of one step's loads, which other workgroups on the core can hide
+    time = steps * max(waves * step, latency + step / 2) + waves * tile.m * tile.n * 1e-4
+    partial_bytes = 8 * splits * product.batches * product.rows * product.columns
+    return time + (splits > 1) * (3 + partial_bytes / (info.cores * 20e3))
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(product: Product, info: DeviceInfo) -> tuple[Tile, int]:
+    """The tile and the number of splits of the depth that should be fastest."""
+    if info.is_software:
+        tiles = SOFTWARE_MATRIX_TILES if product.half else SOFTWARE_TILES
+        splits = [math.ceil(product.depth / _DEEPEST_SPAN)]
+        if math.prod(product[:4]) < _WORTH_COMPILING:
+            return min(tiles), splits[0]
+    else:
+        tiles = MATRIX_TILES if product.half else REGISTER_TILES
+        splits = [
+            n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256) if n == 1 or product.depth >= 64 * n
+        ]
+    options = usable(tiles, product.half, info)
+    choices = [(tile, n) for tile in options for n in splits]
+    return min(choices, key=lambda choice: _microseconds(product, *choice, options[choice[0]], info))
+
+
+def matrix_type(a: Tensor, b: Tensor) -> DType | None:
+    """The operands' type, if the device's matrix units multiply it."""
+    return a.dtype if a.dtype is b.dtype and runtime.current().info.matrix_shape(a.dtype.name) else None
+
+
+def launch_product(
+    shader: str, name: str, product: Product, out: Tensor, row_sums: Tensor | None = None, **arguments: Any
+) -> None:
+    """Runs a shader that includes the core and declares `c[splits][batches][rows][columns]` and `row_sums`.
+
+    `arguments` are the shader's own, with A_ALONG_K and B_ALONG_K. `out` may have any strides.
+    """
+    info = runtime.current().info
+    batches, rows, columns, depth, half = product
+    covered = columns if row_sums is None else -(-columns // 8) * 8 + 1  # the column of ones starts a pack
+    tile, splits = _forced[-1] if _forced else choose(product._replace(columns=covered), info)
+    splits = max(1, min(splits, info.binding_bytes // 2 // (4 * out.numel())))
+    span = -(-depth // (splits * tile.k)) * tile.k
+    splits = -(-depth // span)
+    results = {"c": out, "row_sums": row_sums}
+    if splits > 1:
+        results = {key: x if x is None else allocate((splits, *x.shape), dtypes.float32) for key, x in results.items()}
+    if half:
+        arguments |= dict(zip(("MMA_M", "MMA_N", "MMA_K"), info.matrix_shape(half.name) or (), strict=True))
+        arguments |= {"HALF": half.name, "IS_BFLOAT16": half is dtypes.bfloat16}
+    launch(
+        shader, name, (-(-rows // tile.m) * -(-covered // tile.n), splits, batches), 2 * batches * rows * columns * depth,
+        batches=batches, rows=rows, columns=columns, depth=depth, splits=splits, span=span,
+        THREADS=threads(tile, half, info), TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m,
+        EACH_N=tile.each_n, SLICES=tile.slices, STAGES=tile.stages, MATRIX_UNITS=half is not None,
+        ROW_SUMS=row_sums is not None,
+        WHOLE_TILES=not (rows % tile.m or covered % tile.n or depth % tile.k or info.is_software),
+        **results, **arguments,
+    )  # fmt: skip
+    for partial, whole in zip(results.values(), (out, row_sums), strict=True):
+        if splits > 1 and partial is not None and whole is not None:
+            reduce("sum", partial, [0], whole, f"{name}_sum")

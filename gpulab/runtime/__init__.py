@@ -1,0 +1,1 @@
+"""Runs dispatches on a Vulkan device: stream, then fusion and levels, then a plan, then the queue."""

@@ -1,0 +1,216 @@
+"""The current device: opening it, choosing another and shutting it down."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gpulab.errors import DeviceError
+from gpulab.runtime import vulkan
+from gpulab.runtime.counters import Counters
+from gpulab.runtime.memory import Pool
+from gpulab.runtime.pipelines import Pipelines
+from gpulab.runtime.queue import Queue
+from gpulab.runtime.stream import Stream
+from gpulab.runtime.vulkan import DeviceInfo
+
+log = logging.getLogger("gpulab")
+if os.environ.get("GPULAB_DEBUG", "0") != "0":
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.DEBUG)
+
+_LIMITS = (
+    *("memory_bytes", "allocation_bytes", "binding_bytes", "bindings", "push_bytes", "shared_bytes"),
+    *("threads", "groups", "cores", "subgroup_size", "timestamp_bits"),
+)
+
+
+class Device:
+    """An open device, with everything that lives on it."""
+
+    def __init__(self, info: DeviceInfo) -> None:
+        native = vulkan.open_device(info)
+        self.info = info
+        self.counters = Counters()
+        self.pool = Pool(native, info, self.counters, host=False)
+        self.staging = Pool(native, info, self.counters, host=True)
+        self.queue = Queue(native, info, self.counters)
+        self.stream = Stream(self.queue, Pipelines(native, info, self.counters), self.pool)
+        self.lock = self.stream.lock
+        self.pool.before_release = self.staging.before_release = self.queue.forget_programs
+        self.residents: dict[str, Any] = {}  # one-per-device state of the layers above, such as the fault word
+        self.revision = 0  # rises when something changes that every captured function may depend on
+
+    def close(self) -> None:
+        with self.lock:
+            self.stream.pending.clear()
+            try:
+                self.queue.forget_programs()
+            finally:
+                self.residents.clear()
+                self.stream.forget_plans()
+                self.pool.close("its device was shut down")
+                self.staging.close("its device was shut down")
+                del self.queue.device, self.stream.pipelines
+
+
+_current: Device | None = None
+_opening = threading.RLock()
+_opened_in: int | None = None  # the process that first called Vulkan
+_inherited: list[Device] = []
+
+
+def current() -> Device:
+    """The current device, which is opened on first use."""
+    device = _current
+    if device is None:
+        with _opening:
+            return _current or _open(_choose(None, (), {}))
+    if device.queue.lost:
+        raise DeviceError(device.queue.lost)
+    return device
+
+
+def current_if_open() -> Device | None:
+    return _current
+
+
+def devices() -> tuple[DeviceInfo, ...]:
+    """Every Vulkan device that gpulab can use, best first."""
+    global _opened_in
+    _opened_in = _opened_in or os.getpid()
+    if _opened_in != os.getpid():
+        raise DeviceError(
+            "Vulkan does not survive fork(), and this process was forked after gpulab had used it. "
+            'Start processes with multiprocessing.get_context("spawn").'
+        )
+    return vulkan.devices()
+
+
+def use_device(name_or_index: str | int | None = None, *, without: Iterable[str] = (), **limits: Any) -> DeviceInfo:
+    """Makes a device current, by index or by part of its name. Tensors on the one before are released.
+
+    `without` switches features off and `limits` lowers limits, such as `shared_bytes=16384`, to try code as a weaker
+    device would run it. The variables GPULAB_DEVICE, GPULAB_WITHOUT and GPULAB_LIMITS set the defaults.
+    """
+    with _opening:
+        info = _choose(name_or_index, without, limits)
+        if _current is None or _current.info != info or _current.queue.lost:
+            shutdown()
+            _open(info)
+        return info
+
+
+def device_info() -> DeviceInfo:
+    """What the current device is and can do."""
+    return current().info
+
+
+def synchronize() -> None:
+    """Runs all pending work and waits for it."""
+    device = current()
+    with device.lock:
+        device.stream.refuse_in_capture("synchronize")
+        device.stream.flush()
+        device.queue.wait()
+
+
+def counters() -> Counters:
+    """Cumulative times and counts of the work that has finished; `later - earlier` is the interval."""
+    return dataclasses.replace(current().counters)
+
+
+def empty_cache() -> None:
+    """Gives pooled memory that no tensor uses back to the driver."""
+    device = current()
+    with device.lock:
+        synchronize()
+        device.pool.trim()
+        device.staging.trim()
+
+
+@contextmanager
+def fusion(enabled: bool) -> Iterator[None]:
+    """Inside `with gl.fusion(False)` every op is a dispatch of its own."""
+    stream = current().stream
+    stream.refuse_in_capture("switching fusion")
+    stream.flush()
+    before, stream.fuse = stream.fuse, enabled
+    try:
+        yield
+        stream.flush()
+    finally:
+        stream.fuse = before
+
+
+def renew_captures() -> None:
+    """Makes every captured function record itself again."""
+    if _current is not None:
+        _current.revision += 1
+
+
+@atexit.register
+def shutdown() -> None:
+    """Releases the device and every tensor on it. The next op opens a device again."""
+    global _current
+    with _opening:
+        device, _current = _current, None
+        if device is not None:
+            device.close()
+
+
+def _open(info: DeviceInfo) -> Device:
+    global _current
+    _current = Device(info)
+    _current.stream.fuse = os.environ.get("GPULAB_FUSION", "1") != "0"
+    log.debug("open %s (%s)", info.name, info.driver)
+    return _current
+
+
+def _choose(wanted: str | int | None, without: Iterable[str], limits: dict[str, Any]) -> DeviceInfo:
+    wanted = os.environ.get("GPULAB_DEVICE") or 0 if wanted is None else wanted
+    text = str(wanted).casefold()
+    by_index = [info for info in devices() if text == str(info.index)]
+    by_name = [] if isinstance(wanted, int) else [info for info in devices() if text in info.name.casefold()]
+    if not by_index and not by_name:
+        listing = ", ".join(f"{info.index}: {info.name}" for info in devices())
+        raise DeviceError(f"no device matches {wanted!r}; there are {listing}")
+    pairs = (entry.partition("=") for entry in _listed("GPULAB_LIMITS"))
+    limits = {name: int(value) for name, _, value in pairs} | limits
+    return _restrict((by_index or by_name)[0], {*without, *_listed("GPULAB_WITHOUT")}, limits)
+
+
+def _listed(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").split()
+
+
+def _restrict(info: DeviceInfo, without: set[str], limits: dict[str, Any]) -> DeviceInfo:
+    features = info.features | info.missing.keys()
+    if unknown := (without - features) | (limits.keys() - set(_LIMITS)):
+        raise ValueError(f"unknown {sorted(unknown)}: the features are {sorted(features)}; the limits, {_LIMITS}")
+    for name, value in limits.items():
+        if name == "subgroup_size":
+            if value not in info.subgroup_sizes:
+                raise ValueError(f"{info.name} offers subgroups of {info.subgroup_sizes}, not {value}")
+        elif name == "groups":
+            limits[name] = tuple(min(value, limit) for limit in info.groups)
+        elif name != "cores":  # it only steers the choice of tiles, so any number is safe
+            limits[name] = min(value, getattr(info, name))
+    missing = info.missing | dict.fromkeys(without & info.features, "switched off")
+    return dataclasses.replace(info, features=info.features - without, missing=missing, **limits)
+
+
+def _forget_after_fork() -> None:
+    global _current, _opening
+    if _current is not None:
+        _inherited.append(_current)  # destroying it here would wait on the parent's driver threads
+    _current, _opening = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,0 +1,99 @@
+"""Element-wise formulas: what fusion moves between dispatches and the glue turns into GLSL."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from gpulab.dtypes import DType
+from gpulab.runtime.views import View
+
+
+class Scalar(NamedTuple):
+    """A number, kept as its bits so that 0.0 and -0.0 differ and a NaN equals itself."""
+
+    kind: str
+    bits: int
+
+
+class Result(NamedTuple):
+    """The value that the shader itself stores."""
+
+    kind: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Apply:
+    """The GLSL function `op_<function>` applied to other expressions."""
+
+    function: str
+    arguments: tuple[Expression, ...]
+    kind: str
+
+
+Expression: TypeAlias = View | Scalar | Result | Apply  # a View stands for the element loaded from it
+
+_FLOAT, _WORD = struct.Struct("f"), struct.Struct("I")
+_FLOAT_OVERFLOW = float.fromhex("0x1.ffffffp127")
+
+
+def scalar(value: float, kind: str) -> Scalar:
+    if kind == "float":
+        value = value * float("inf") if abs(value) >= _FLOAT_OVERFLOW else value
+        return Scalar(kind, _WORD.unpack(_FLOAT.pack(value))[0])
+    if kind == "bool":
+        return Scalar(kind, 1 if value else 0)
+    low, end = (-(1 << 31), 1 << 31) if kind == "int" else (0, 1 << 32)
+    if not low <= value < end:
+        raise OverflowError(f"{value} does not fit in a 32-bit {kind}")
+    return Scalar(kind, int(value) & 0xFFFFFFFF)
+
+
+def kind_of(expression: Expression) -> str:
+    return expression.dtype.kind if isinstance(expression, View) else expression.kind
+
+
+def as_kind(expression: Expression, kind: str) -> Expression:
+    return expression if kind_of(expression) == kind else Apply(f"to_{kind}", (expression,), kind)
+
+
+def as_stored(expression: Expression, dtype: DType) -> Expression:
+    """The value as it would read back from a tensor, so that fusing a store away does not change the rounding."""
+    expression = as_kind(expression, dtype.kind)
+    if dtype.itemsize != 2 or (isinstance(expression, View) and expression.dtype is dtype):
+        return expression
+    return Apply(f"round_{dtype.name}", (expression,), "float")
+
+
+def terms(roots: Iterable[Expression]) -> list[Expression]:
+    """Each distinct part of the expressions, arguments before their uses."""
+    found: dict[Expression, None] = {}
+
+    def visit(expression: Expression) -> None:
+        if expression not in found:
+            if isinstance(expression, Apply):
+                for argument in expression.arguments:
+                    visit(argument)
+            found[expression] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def loads(roots: Iterable[Expression]) -> list[View]:
+    return [term for term in terms(roots) if isinstance(term, View)]
+
+
+def substitute(roots: list[Expression], replace: Callable[[View], Expression]) -> list[Expression]:
+    """The expressions with each load replaced. Parts that were shared stay shared."""
+    new: dict[Expression, Expression] = {}
+    for term in terms(roots):
+        if isinstance(term, Apply):
+            arguments = tuple(new[argument] for argument in term.arguments)
+            new[term] = term if arguments == term.arguments else Apply(term.function, arguments, term.kind)
+        else:
+            new[term] = replace(term) if isinstance(term, View) else term
+    return [new[root] for root in roots]

@@ -1,0 +1,256 @@
+"""Writes the GLSL between a shader and its tensors, and so makes it a complete compute shader.
+
+For `input float x[rows][columns]` a shader may call `load_x(row, column)`; `load4_x`, for four neighbours from a column
+that is a multiple of four (zeros past the end); and `load8_x`, for eight as packed halves of type HALF. An output has
+`store_y` and `store4_y`, which skips what lies past the end. `has_x` says whether the operand is there at all. Strides,
+storage types and whatever fusion has plugged in all live in these functions, so no shader deals with them.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass
+
+from gpulab.errors import ShaderError
+from gpulab.runtime import shaders
+from gpulab.runtime.accessors import VECTOR, Accessor, Binding
+from gpulab.runtime.dispatch import Node, Port
+from gpulab.runtime.expressions import Apply, Expression, Result, Scalar, as_kind, kind_of, scalar, terms
+from gpulab.runtime.views import POSITIONS, View, regroup
+from gpulab.runtime.vulkan import DeviceInfo
+
+_FEATURE_DEFINES = ("float16", "storage16", "storage8", "preserve_nan")
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A node as Vulkan takes it."""
+
+    source: str
+    bindings: list[Binding]
+    push: list[int]
+    grid: tuple[int, int, int]
+    subgroup_size: int  # that the pipeline must have, or 0 for any
+
+
+def assemble(node: Node, info: DeviceInfo, specialise: bool) -> Assembly:
+    """With `specialise`, sizes become literals: faster code, but a pipeline for every shape."""
+    return _Glue(node, info, specialise).assemble() if node.call.shader.glued else _assemble_complete(node)
+
+
+def _assemble_complete(node: Node) -> Assembly:
+    shader, values = node.call.shader, dict(node.call.values)
+    bindings = [
+        Binding((port.reads() or [port.stores[0].view])[0], port.slot.name, bool(port.reads()), bool(port.stores))
+        for port in node.ports
+    ]
+    push = [scalar(values[name], kind).bits for name, kind in shader.constants]
+    return Assembly(shader.text, bindings, push, node.call.grid, values.get("SUBGROUP_SIZE", 0))
+
+
+def _literal(value: Scalar) -> str:
+    if value.kind == "bool":
+        return "true" if value.bits else "false"
+    if value.kind != "float":
+        return f"{value.bits}u" if value.kind == "uint" else f"int({value.bits}u)"
+    (number,) = struct.unpack("f", struct.pack("I", value.bits))
+    if math.isfinite(number):
+        return f"({number:.9e})"
+    return "(0.0 / 0.0)" if math.isnan(number) else f"({math.copysign(1, number)} / 0.0)"
+
+
+class _Glue:
+    def __init__(self, node: Node, info: DeviceInfo, specialise: bool) -> None:
+        self.node, self.info, self.specialise = node, info, specialise
+        self.shader, self.values = node.call.shader, dict(node.call.values)
+        self.pushed: list[tuple[str, Scalar]] = []
+        self.fixed: list[str] = []
+        self.bindings: dict[object, Binding] = {}
+        self.functions: set[str] = set()
+        self.code: list[str] = []
+
+    def assemble(self) -> Assembly:
+        for name, kind in self.shader.constants:
+            self._constant(name, scalar(self.values[name], kind))
+        for port in self.node.ports:
+            self._define_port(port)
+        grid, entry = self._fold_grid()
+        uses_subgroups = "SUBGROUP_SIZE" in self.shader.words and "subgroups" in self.info.features
+        subgroup_size = self.info.subgroup_size if uses_subgroups else 0
+        defines = {name: int(v) if isinstance(v, bool) else v for name, v in self.values.items() if name.isupper()}
+        defines |= {f"HAS_{feature.upper()}": int(feature in self.info.features) for feature in _FEATURE_DEFINES}
+        defines |= {"SUBGROUP_SIZE": subgroup_size, "IS_SOFTWARE": int(self.info.is_software)}
+        function_files = sorted({shaders.function_files()[name] for name in self.functions | self.shader.functions})
+        includes = "\n".join(f'#include "{file}"' for file in ["include/prelude.glsl", *function_files])
+        members = " ".join(f"{value.kind} {name};" for name, value in self.pushed)
+        bindings = [binding for binding in self.bindings.values() if binding.arrays]
+        lines = [
+            "#version 460",
+            "#extension GL_GOOGLE_cpp_style_line_directive : require",
+            *(f"#define {name} {value}" for name, value in defines.items()),
+            shaders.expand(includes, "glue", set()),
+            *([f"layout(push_constant) uniform Constants {{ {members} }};"] if members else []),
+            *self.fixed,
+            *(line for number, binding in enumerate(bindings) for line in binding.declarations(number)),
+            *self.code,
+            self.shader.text,
+            entry,
+        ]
+        return Assembly("\n".join(lines), bindings, [value.bits for _, value in self.pushed], grid, subgroup_size)
+
+    def _constant(self, name: str, value: Scalar) -> str:
+        if self.specialise or 4 * len(self.pushed) >= self.info.push_bytes:
+            self.fixed.append(f"const {value.kind} {name} = {_literal(value)};")
+        else:
+            self.pushed.append((name, value))
+        return name
+
+    def unnamed(self, value: Scalar) -> str:
+        if self.specialise:
+            return _literal(value)
+        return self._constant(f"c{len(self.pushed) + len(self.fixed)}_", value)
+
+    def number(self, value: int) -> str:
+        return self.unnamed(Scalar("uint", value & 0xFFFFFFFF))
+
+    def _fold_grid(self) -> tuple[tuple[int, int, int], str]:
+        """Shaders ask `workgroup` where they are. A grid that the device cannot take is dealt out in rows."""
+        x, y, z = grid = self.node.call.grid
+        if all(size <= limit for size, limit in zip(grid, self.info.groups, strict=True)):
+            self.code.append("#define workgroup gl_WorkGroupID")
+            return grid, ""
+        self.code += ["uvec3 workgroup;", "#define main shader_main"]
+        total = x * y * z
+        depth = -(-total // (self.info.groups[0] * self.info.groups[1]))
+        rows = -(-total // (self.info.groups[0] * depth))
+        columns, plane, layers = (self.number(size) for size in (x, x * y, z))
+        entry = (
+            "#undef main\nvoid main() {\n"
+            "  uint n = gl_WorkGroupID.x + gl_NumWorkGroups.x * "
+            "(gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z);\n"
+            f"  workgroup = uvec3(n % {columns}, n % {plane} / {columns}, n / {plane});\n"
+            f"  if (workgroup.z < {layers}) shader_main();\n}}"
+        )
+        return (-(-total // (rows * depth)), rows, depth), entry
+
+    def _accessors(self, port: Port) -> dict[View, Accessor]:
+        loaded = [term for term in terms(port.expressions()) if isinstance(term, View)]
+        stored = [store.view for store in port.stores]
+        accessors: dict[View, Accessor] = {}
+        for view in dict.fromkeys(loaded + stored):
+            name = f"{port.slot.name}_{len(accessors)}" if accessors else port.slot.name
+            binding = None
+            if view.buffer != POSITIONS:
+                key = port if "raw" in port.slot.qualifiers else view  # a raw array must bear its slot's name
+                binding = self.bindings.setdefault(key, Binding(view, name))
+                binding.reads |= view in loaded
+                binding.writes |= view in stored
+                binding.coherent |= "coherent" in port.slot.qualifiers
+            groups = regroup(view.dims, port.sizes)
+            assert groups is not None
+            accessors[view] = Accessor(name, view, groups, binding, self.number)
+            self.code.append(accessors[view].definition())
+        return accessors
+
+    def _define_port(self, port: Port) -> None:
+        name, used = port.slot.name, self.shader.words
+        self.code.append(f"const bool has_{name} = {'true' if port.expressions() else 'false'};")
+        accessors = self._accessors(port)
+        if "raw" in port.slot.qualifiers:
+            if not accessors:
+                raise ShaderError(f"{self.node.call.name}: {self.shader.name} needs a tensor for {name}")
+            (accessor,) = accessors.values()
+            dtype = accessor.view.dtype
+            for form in ("data", "data4", "data8"):
+                if f"{form}_{name}" in used:
+                    accessor.binding.array(form, f"{dtype.name}_t" if form == "data" and dtype.itemsize == 2 else None)
+            return
+        writer = _PortWriter(self, port, accessors)
+        if f"load_{name}" in used:
+            self.code += writer.load(1)
+        if not used.isdisjoint({f"load4_{name}", f"load8_{name}"}):
+            self.code += writer.load(4)
+        if f"load8_{name}" in used and "HALF" in self.values:
+            self.code += writer.load8(self.values["HALF"])
+        for width, function in ((1, f"store_{name}"), (4, f"store4_{name}")):
+            if function in used:
+                self.code += writer.store(width)
+
+
+class _PortWriter:
+    """Writes the load and store functions of one port."""
+
+    def __init__(self, glue: _Glue, port: Port, accessors: dict[View, Accessor]) -> None:
+        self.glue, self.port, self.accessors = glue, port, accessors
+        self.name = port.slot.name
+        self.indices = [f"i{axis}" for axis in range(len(port.sizes))]
+        self.parameters = [f"uint {index}" for index in self.indices]
+        self.count = port.sizes[-1] if port.sizes else 1
+        self.length = glue.number(self.count) if self.count % 8 and port.sizes and port.expressions() else ""
+        self.scalars: dict[Scalar, str] = {}
+
+    def load(self, width: int) -> list[str]:
+        kind = self.port.kind
+        result = _type(kind, width)
+        lines: list[str] = []
+        value = f"{result}(0)"
+        if self.port.load is not None:
+            (value,) = self._evaluate([as_kind(self.port.load, kind)], width, lines)
+            if width == 4 and self.count % 4:
+                value = f"mix({result}(0), {value}, inside({self.indices[-1]}, {self.length}))"
+        signature = f"{result} load{'4' * (width == 4)}_{self.name}({', '.join(self.parameters)})"
+        return _function(signature, [*lines, f"return {value};"])
+
+    def load8(self, half: str) -> list[str]:
+        load = self.port.load
+        accessor = self.accessors[load] if isinstance(load, View) and load.dtype.name == half else None
+        if accessor and accessor.runs_in(8) and self.count % 8 == 0:
+            value = f"{accessor.binding.array('data8')}[{accessor.address()} / 8]"
+        else:
+            *outer, last = self.indices
+            low, high = (f"load4_{self.name}({', '.join([*outer, index])})" for index in (last, f"{last} + 4"))
+            high = f"{last} + 4 < {self.length} ? {high} : vec4(0)" if self.length else high
+            value = f"uvec4(pack4_{half}({low}), pack4_{half}({high}))"
+        return _function(f"uvec4 load8_{self.name}({', '.join(self.parameters)})", [f"return {value};"])
+
+    def store(self, width: int) -> list[str]:
+        lines: list[str] = []
+        stores, features = self.port.stores, self.glue.info.features
+        values = self._evaluate([as_kind(store.value, store.view.dtype.kind) for store in stores], width, lines)
+        for store, value in zip(stores, values, strict=True):
+            accessor = self.accessors[store.view]
+            lines += [accessor.write(value, features)] if width == 1 else accessor.write4(value, features, self.length)
+        parameters = ", ".join([*self.parameters, f"{_type(self.port.kind, width)} result"])
+        return _function(f"void store{'4' * (width == 4)}_{self.name}({parameters})", lines)
+
+    def _evaluate(self, roots: list[Expression], width: int, lines: list[str]) -> list[str]:
+        """Adds a line for each term, loads first, and returns the names of the roots."""
+        names: dict[Expression, str] = {}
+        for term in sorted(terms(roots), key=lambda term: isinstance(term, Apply)):
+            result = _type(kind_of(term), width)
+            if isinstance(term, Result):
+                names[term] = "result"
+                continue
+            if isinstance(term, View):
+                value = self.accessors[term].read() if width == 1 else self.accessors[term].read4(self.length)
+            elif isinstance(term, Scalar):
+                if term not in self.scalars:
+                    self.scalars[term] = self.glue.unnamed(term)
+                value = f"{result}({self.scalars[term]})"
+            else:
+                self.glue.functions.add(term.function)
+                arguments = ", ".join(names[argument] for argument in term.arguments)
+                each = f"EACH{len(term.arguments)}({result}, op_{term.function}, {arguments})"
+                value = f"op_{term.function}({arguments})" if width == 1 else each
+            names[term] = f"t{len(lines)}"
+            lines.append(f"{result} {names[term]} = {value};")
+        return [names[root] for root in roots]
+
+
+def _type(kind: str, width: int) -> str:
+    return kind if width == 1 else VECTOR[kind]
+
+
+def _function(signature: str, body: list[str]) -> list[str]:
+    return [f"{signature} {{", *(f"  {line}" for line in body), "}"]

@@ -1,0 +1,159 @@
+"""Turns a run of calls into everything that executing it needs, except the addresses of its buffers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpulab.errors import LimitError
+from gpulab.runtime import _native, fusion
+from gpulab.runtime.dispatch import Call, Dispatch, Node, make_node
+from gpulab.runtime.glue import Assembly, assemble
+from gpulab.runtime.memory import Buffer, align, format_bytes
+from gpulab.runtime.pipelines import Pipelines
+from gpulab.runtime.ranges import FreeRanges
+from gpulab.runtime.vulkan import DeviceInfo
+
+KEPT, HOST = -1, -2
+
+# Drivers reset a GPU whose submission runs for two seconds. These are the FLOPs that a slow core does in a quarter of
+# that, and the FLOPs that a byte of memory traffic is worth.
+_FLOPS_PER_CORE = 1e10
+_FLOPS_PER_BYTE = 16
+
+
+class Signature(NamedTuple):
+    """All that a plan depends on. Each buffer is KEPT, on the HOST, or a temporary of that many bytes."""
+
+    calls: tuple[tuple[Call, tuple[int, ...]], ...]
+    buffers: tuple[int, ...]
+    fuse: bool
+    specialise: bool
+
+
+def describe(dispatches: Sequence[Dispatch], fuse: bool, specialise: bool) -> tuple[Signature, list[Buffer]]:
+    """The signature of some dispatches, and their buffers in the order that it numbers them."""
+    numbers: dict[Buffer, int] = {}
+    number = numbers.setdefault
+    calls = [(call, tuple([number(buffer, len(numbers)) for buffer in buffers])) for call, buffers, _ in dispatches]
+    states = [HOST if b.pool.host else KEPT if b.holders or b.address else b.nbytes for b in numbers]
+    return Signature(tuple(calls), tuple(states), fuse, specialise), list(numbers)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A dispatch as it runs. `sources` are the positions of the calls in it, the one that it is named for first."""
+
+    name: str
+    shader: str
+    sources: tuple[int, ...]
+    fused: tuple[str, ...]
+    level: int
+    flops: int
+    bytes: int
+    assembly: Assembly
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The steps of one submission."""
+
+    steps: list[Step]
+    recipe: _native.Recipe
+
+
+class Plan:
+    """A program runs over blocks of memory: the buffers numbered in `external`, then scratch blocks."""
+
+    def __init__(self, signature: Signature, info: DeviceInfo, pipelines: Pipelines) -> None:
+        states = signature.buffers
+        on_host = {buffer for buffer, state in enumerate(states) if state == HOST}
+        kept = {buffer for buffer, state in enumerate(states) if state < 0}
+        nodes = [make_node(position, *call) for position, call in enumerate(signature.calls)]
+        nodes = fusion.schedule(nodes, kept, on_host, info.bindings, signature.fuse)
+        steps = [_make_step(node, signature, info) for node in nodes]
+        built = pipelines.get([(node.call.shader, step.assembly) for node, step in zip(nodes, steps, strict=True)])
+
+        bindings = [binding for step in steps for binding in step.assembly.bindings]
+        self.external = sorted({binding.view.buffer for binding in bindings} & kept)
+        self.written = {binding.view.buffer for binding in bindings if binding.writes}
+        self.scratch_bytes, places = _place_temporaries(steps, states, info.allocation_bytes)
+        places = {buffer: (len(self.external) + block, start) for buffer, (block, start) in places.items()}
+        places |= {buffer: (block, 0) for block, buffer in enumerate(self.external)}
+
+        self.parts = []
+        for first, end in _submissions(steps, info):
+            recipe = []
+            for i, step in enumerate(steps[first:end], first):
+                ranges = []
+                for binding in step.assembly.bindings:
+                    (block, base), (start, stop) = places[binding.view.buffer], binding.view.span
+                    ranges.append((block, base + start, stop - start))
+                barrier = i == first or step.level != steps[i - 1].level
+                recipe.append((built[i], ranges, step.assembly.grid, step.assembly.push, barrier))
+            self.parts.append(Part(steps[first:end], _native.Recipe(recipe, not self.written.isdisjoint(on_host))))
+
+
+def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
+    assembly = assemble(node, info, signature.specialise)
+    name, sources = node.call.name, tuple(node.sources)
+    if len(assembly.bindings) > info.bindings:
+        raise LimitError(f"{name}: needs {len(assembly.bindings)} buffers, and {info.name} binds {info.bindings}")
+    moved = 0
+    for binding in assembly.bindings:
+        start, end = binding.view.span
+        if end - start > info.binding_bytes:
+            limit = format_bytes(info.binding_bytes)
+            raise LimitError(f"{name}: needs {format_bytes(end - start)} at once, and {info.name} binds {limit}")
+        moved += min(end - start, binding.view.count * binding.view.dtype.itemsize) * (binding.reads + binding.writes)
+    calls = [signature.calls[source][0] for source in sorted(sources)]
+    fused = tuple(call.name for source, call in zip(sorted(sources), calls, strict=True) if source != sources[0])
+    flops = sum(call.flops for call in calls)
+    return Step(name, node.call.shader.name, sources, fused, node.level, flops, moved, assembly)
+
+
+def _place_temporaries(
+    steps: list[Step], states: tuple[int, ...], block_bytes: int
+) -> tuple[list[int], dict[int, tuple[int, int]]]:
+    """The sizes of the scratch blocks, and each temporary's block and start. Memory is reused after a barrier."""
+    first_level: dict[int, int] = {}
+    last_level: dict[int, int] = {}
+    for step in steps:
+        for binding in step.assembly.bindings:
+            if states[binding.view.buffer] >= 0:
+                first_level.setdefault(binding.view.buffer, step.level)
+                last_level[binding.view.buffer] = step.level
+    born, dying = defaultdict(list), defaultdict(list)
+    for buffer in sorted(first_level, key=lambda buffer: -states[buffer]):
+        born[first_level[buffer]].append(buffer)
+        dying[last_level[buffer]].append(buffer)
+
+    free = FreeRanges()
+    sizes: list[int] = []
+    places: dict[int, tuple[int, int]] = {}
+    for level in sorted(born.keys() | dying.keys()):
+        for buffer in born[level]:
+            size = align(states[buffer])
+            while (place := free.take(size)) is None:
+                free.give(len(sizes), 0, max(block_bytes, size))
+                sizes.append(0)
+            block, start = places[buffer] = place
+            sizes[block] = max(sizes[block], start + size)
+        for buffer in dying[level]:
+            free.give(*places[buffer], align(states[buffer]))
+    return sizes, places
+
+
+def _submissions(steps: list[Step], info: DeviceInfo) -> Iterator[tuple[int, int]]:
+    """Cuts the steps into runs that end well before a driver's watchdog would."""
+    first, cost = 0, 0
+    for i, step in enumerate(steps):
+        own = step.flops + _FLOPS_PER_BYTE * step.bytes
+        if i > first and cost + own > _FLOPS_PER_CORE * info.cores:
+            yield first, i
+            first, cost = i, 0
+        cost += own
+    if steps:
+        yield first, len(steps)

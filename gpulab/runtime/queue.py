@@ -1,0 +1,164 @@
+"""Submits plans, waits for them, and tells observers what ran."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpulab.errors import DeviceError
+from gpulab.runtime import _native
+from gpulab.runtime._native import Timing
+from gpulab.runtime.counters import Counters
+from gpulab.runtime.memory import Address, Buffer
+from gpulab.runtime.origin import Origin
+from gpulab.runtime.plan import Part, Plan, Step
+from gpulab.runtime.vulkan import DeviceInfo
+
+log = logging.getLogger("gpulab")
+
+IN_FLIGHT = 4  # how far the host may run ahead
+_REMEMBERED_PROGRAMS = 128
+_SPIN_NS, _SLEEP_NS = 2_000_000, 50_000_000  # between sleeps Python can take an interrupt
+
+
+@dataclass(frozen=True)
+class Execution:
+    """A finished submission. `origins` is indexed by the steps' `sources`; times are None without timestamps."""
+
+    steps: list[Step]
+    origins: Sequence[Origin]
+    submitted_at: float  # time.perf_counter()
+    gpu_start_us: float | None  # on the device's clock
+    gpu_us: float | None
+    step_us: list[float] | None  # only if the steps ran one at a time
+
+
+class Observer(Protocol):
+    def wants_each_step(self, plan: Plan) -> bool:
+        """Whether this run of the plan should time its steps one after another, which slows it."""
+
+    def observe(self, execution: Execution) -> None:
+        """Called with the device's lock held, so it must be quick and must not use the device."""
+
+
+@dataclass(slots=True, eq=False)
+class Submission:
+    program: _native.Program
+    key: tuple
+    part: Part
+    timing: Timing
+    origins: Sequence[Origin]
+    staging: Sequence[Buffer]  # the host must not reuse these before the GPU is done
+    observers: Sequence[Observer]
+    submitted_at: float
+    done: bool = False
+
+
+class Queue:
+    def __init__(self, device: _native.Device, info: DeviceInfo, counters: Counters) -> None:
+        self.device, self.info, self.counters = device, info, counters
+        self.observers: tuple[Observer, ...] = ()
+        self.lost: str | None = None
+        self._running: deque[Submission] = deque()
+        self._recent: deque[Part] = deque(maxlen=IN_FLIGHT + 1)
+        # Pools hand out the same addresses again and again, so a loop soon finds its programs already recorded.
+        self._idle: OrderedDict[tuple, list[_native.Program]] = OrderedDict()
+        self._timing = Timing.WHOLE if "timestamps" in info.features else Timing.NONE
+        self._spin_ns = 0 if info.is_software else _SPIN_NS  # a software device needs the core itself
+
+    def submit(
+        self, plan: Plan, addresses: list[Address], origins: Sequence[Origin], staging: Sequence[Buffer]
+    ) -> Submission | None:
+        """Starts a plan on these blocks of memory, and returns its last submission."""
+        timing, observers = self._timing, self.observers
+        if observers and any([observer.wants_each_step(plan) for observer in observers]):  # noqa: C419  (ask them all)
+            timing = Timing.NONE if timing is Timing.NONE else Timing.EACH
+        submission = None
+        for part in plan.parts:
+            self.make_room()
+            key = (part, timing is Timing.EACH, *addresses)
+            idle = self._idle.get(key)
+            try:
+                program = idle.pop() if idle else _native.Program(self.device, part.recipe, addresses, timing)
+                submission = Submission(program, key, part, timing, origins, staging, observers, time.perf_counter())
+                self._running.append(submission)
+                self._recent.append(part)
+                program.submit()
+            except _native.VulkanError as error:
+                raise self._lose(error) from None
+            self.counters.submissions += 1
+            self.counters.dispatches += len(part.steps)
+            if log.isEnabledFor(logging.DEBUG):
+                _log_steps(part.steps, origins)
+        return submission
+
+    def make_room(self) -> None:
+        """Waits until the next submission can start at once."""
+        if len(self._running) >= IN_FLIGHT:
+            self.wait(self._running[0])
+
+    def wait(self, submission: Submission | None = None) -> None:
+        """Waits for a submission and those before it, or for all."""
+        while self._running and not (submission and submission.done):
+            started = time.perf_counter()
+            try:
+                while not self._running[0].program.wait(self._spin_ns, _SLEEP_NS):
+                    pass
+            except _native.VulkanError as error:
+                raise self._lose(error) from None
+            finally:
+                self.counters.waiting += time.perf_counter() - started
+            self._retire(self._running.popleft())
+
+    def forget_programs(self) -> None:
+        """Recorded programs keep their slabs alive."""
+        self.wait()
+        self._idle.clear()
+
+    def _retire(self, submission: Submission) -> None:
+        submission.done, submission.staging = True, ()
+        start = total = each = None
+        if submission.timing is not Timing.NONE:
+            stamps = submission.program.timestamps()
+            microseconds, wrap = self.info.timestamp_ns / 1e3, 1 << self.info.timestamp_bits
+            start, total = stamps[0] * microseconds, (stamps[-1] - stamps[0]) % wrap * microseconds
+            self.counters.compute += total / 1e6
+            if submission.timing is Timing.EACH:
+                each = [(stamps[i + 1] - stamps[i]) % wrap * microseconds for i in range(len(stamps) - 1)]
+        self._idle.setdefault(submission.key, []).append(submission.program)
+        self._idle.move_to_end(submission.key)
+        if len(self._idle) > _REMEMBERED_PROGRAMS:
+            self._idle.popitem(last=False)
+        del submission.program, submission.key  # whoever keeps the submission must not keep the slabs
+        for observer in submission.observers:
+            steps = submission.part.steps
+            observer.observe(Execution(steps, submission.origins, submission.submitted_at, start, total, each))
+
+    def _lose(self, error: Exception) -> DeviceError:
+        last = [step.name for part in self._recent for step in part.steps][-12:]
+        self.lost = (
+            f"{self.info.name} was lost ({error}). The last dispatches were: {', '.join(last)}. "
+            "Its tensors are gone; gl.shutdown() lets you open it again."
+        )
+        self._running.clear()
+        return DeviceError(self.lost)
+
+
+def _log_steps(steps: list[Step], origins: Sequence[Origin]) -> None:
+    for step in steps:
+        file, line, layer, phase = origins[step.sources[0]]
+        name = " + ".join([step.name, *step.fused])
+        log.debug(
+            "dispatch %s, grid %s, level %d, %s %s, %s:%d",
+            name,
+            step.assembly.grid,
+            step.level,
+            phase,
+            layer,
+            file,
+            line,
+        )

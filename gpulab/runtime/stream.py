@@ -1,0 +1,135 @@
+"""Collects dispatches until someone needs their results, then runs them as one plan."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpulab.errors import CaptureError, LimitError, OutOfMemoryError, ShaderError
+from gpulab.runtime.dispatch import Dispatch
+from gpulab.runtime.memory import Buffer, Pool
+from gpulab.runtime.pipelines import Pipelines
+from gpulab.runtime.plan import Plan, Signature, describe
+from gpulab.runtime.queue import Queue, Submission
+
+_LONGEST = 1024  # dispatches
+_REMEMBERED_PLANS = 256
+
+
+@dataclass
+class Trace:
+    """What a function did while it was being captured."""
+
+    dispatches: list[Dispatch] = field(default_factory=list)
+    # To repeat before each replay. One that comes with a host tensor returns that tensor's new contents.
+    actions: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
+    # The trace holds for as long as each function returns what it returned then.
+    guards: dict[object, tuple[Callable[[], object], object]] = field(default_factory=dict)
+    gradients: dict[int, Any] = field(default_factory=dict)  # the tensors whose `grad` it set, by id
+
+
+class Stream:
+    def __init__(self, queue: Queue, pipelines: Pipelines, pool: Pool) -> None:
+        self.queue, self.pipelines, self.pool = queue, pipelines, pool
+        self.lock = threading.RLock()  # the one lock of a device
+        self.pending: list[Dispatch] = []
+        self.trace: Trace | None = None
+        self.fuse = True
+        # Each is told of every dispatch after it is added. While there are any, captured functions run plainly.
+        self.listeners: tuple[Callable[[Dispatch], None], ...] = ()
+        self._plans: OrderedDict[Signature, Plan] = OrderedDict()
+
+    def add(self, dispatch: Dispatch) -> None:
+        with self.lock:
+            if self.trace is not None:
+                self.trace.dispatches.append(dispatch)
+            else:
+                self.pending.append(dispatch)
+                if len(self.pending) >= _LONGEST:
+                    self.flush()
+            for listener in self.listeners:
+                listener(dispatch)
+
+    @contextmanager
+    def tracing(self, trace: Trace | None) -> Iterator[None]:
+        """Sends dispatches to a trace instead of the device, or with None, to the device even inside a capture."""
+        with self.lock:
+            before, self.trace = self.trace, trace
+            try:
+                yield
+            finally:
+                self.trace = before
+
+    def refuse_in_capture(self, what: str) -> None:
+        with self.lock:
+            if self.trace is not None:
+                raise CaptureError(
+                    f"{what} needs a value from the GPU, but a captured function is recorded before it runs. "
+                    "Return the tensor and read it outside."
+                )
+
+    def flush(self) -> Submission | None:
+        """Starts the pending work, without waiting for it."""
+        with self.lock:
+            if not self.pending:
+                return None
+            try:
+                return self._run(self.pending, self.fuse)
+            except (OutOfMemoryError, LimitError, ShaderError):
+                return self._salvage()
+
+    def plan(self, signature: Signature) -> Plan:
+        plan = self._plans.get(signature)
+        if plan is None:
+            plan = self._plans[signature] = Plan(signature, self.queue.info, self.pipelines)
+            if len(self._plans) > _REMEMBERED_PLANS:
+                self._plans.popitem(last=False)
+        return plan
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+
+    def _run(self, dispatches: list[Dispatch], fuse: bool) -> Submission | None:
+        """Submits the dispatches and empties the list. If this fails, nothing has run."""
+        signature, buffers = describe(dispatches, fuse, specialise=False)
+        plan = self.plan(signature)
+        blocks = [buffers[number] for number in plan.external] + [Buffer(self.pool, n) for n in plan.scratch_bytes]
+        addresses = [block.address or block.allocate() for block in blocks]
+        origins = [dispatch.origin for dispatch in dispatches]
+        self.queue.make_room()
+        dispatches.clear()
+        return self.queue.submit(plan, addresses, origins, [block for block in blocks if block.pool.host])
+
+    def _salvage(self) -> Submission | None:
+        """Runs the pending dispatches one by one, so that only those that fail, and what depends on them, are lost."""
+        failure: Exception | None = None
+        submission = None
+        waiting, self.pending = self.pending[::-1], []
+        for dispatch in waiting:
+            _hold(dispatch.buffers, 1)
+        while waiting:
+            dispatch = waiting.pop()
+            inputs = [dispatch.buffers[view.buffer] for view in dispatch.call.read()]
+            reason = next((buffer.error for buffer in inputs if buffer.error), None)
+            if reason is None:
+                try:
+                    submission = self._run([dispatch], fuse=False)
+                except (OutOfMemoryError, LimitError, ShaderError) as error:
+                    failure, reason = failure or error, f"its value was never computed ({error})"
+            for view in dispatch.call.written() if reason else ():
+                buffer = dispatch.buffers[view.buffer]
+                if buffer.address is None or buffer.pool.host:  # what was to change in place keeps its old value
+                    buffer.error = reason
+            _hold(dispatch.buffers, -1)
+        if failure:
+            raise failure
+        return submission
+
+
+def _hold(buffers: Sequence[Buffer], change: int) -> None:
+    for buffer in buffers:
+        buffer.holders += change

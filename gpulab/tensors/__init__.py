@@ -1,0 +1,1 @@
+"""Tensors as data: their storage, launching shaders on them, and moving them to and from the host."""

@@ -1,0 +1,48 @@
+"""The device's fault word, by which a shader reports a bad value. See `shaders_glsl/include/fault.glsl`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpulab import dtypes
+from gpulab.runtime import device as runtime
+from gpulab.tensors.mapping import fill
+from gpulab.tensors.tensor import Tensor, allocate
+
+T = TypeVar("T")
+
+_sites: list[Callable[[int, int], Exception]] = []
+
+
+def resident(name: str, make: Callable[[], T]) -> T:
+    """State that the current device has one of. It is made on first use, outside any capture."""
+    device = runtime.current()
+    if name not in device.residents:
+        with device.stream.tracing(None):
+            device.residents[name] = make()
+    return device.residents[name]
+
+
+def word() -> Tensor:
+    """Four integers: the site of the first fault, or 0, and two details."""
+    return resident("fault", lambda: fill(allocate((4,), dtypes.int32), 0))
+
+
+def add_site(make_error: Callable[[int, int], Exception]) -> int:
+    """The number for a shader to put in the word, so that the host raises `make_error` of the two details."""
+    _sites.append(make_error)
+    return len(_sites)
+
+
+@functools.cache
+def index_site(op: str) -> int:
+    return add_site(lambda index, bound: IndexError(f"{op}: index {index} is out of range for size {bound}"))
+
+
+def raise_if_set(site: int, first: int, second: int) -> None:
+    """Takes the word's contents. Raising clears it, so the session can go on."""
+    if site:
+        fill(word(), 0)
+        raise _sites[site - 1](first, second)

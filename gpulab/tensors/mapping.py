@@ -1,0 +1,169 @@
+"""Element-wise dispatches: a function from `shaders_glsl/functions` applied over broadcast tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.runtime import device as runtime
+from gpulab.runtime import shaders
+from gpulab.runtime.dispatch import ELEMENTWISE, Call, Dispatch
+from gpulab.runtime.expressions import Scalar, scalar
+from gpulab.runtime.memory import ALIGNMENT
+from gpulab.runtime.origin import current_origin
+from gpulab.runtime.views import POSITIONS, View, collapse, extent
+from gpulab.tensors.tensor import Shape, Tensor, allocate, collapsed, contiguous_strides, dense_strides
+
+
+class Layout(NamedTuple):
+    """A tensor without its memory. As an argument of `apply`, its elements are their own positions."""
+
+    dtype: DType
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+def positions(shape: Shape, strides: Shape | None = None) -> Layout:
+    """An int32 argument for `apply` that counts up along `strides` and takes no memory."""
+    return Layout(dtypes.int32, 0, shape, contiguous_strides(shape) if strides is None else strides)
+
+
+def layout_of(x: Tensor) -> tuple[DType, int, Shape, Shape]:
+    return x.dtype, x.offset + x.storage.start // x.dtype.itemsize, x.shape, x.strides
+
+
+def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if size != 1:
+                if result[axis] not in (1, size):
+                    raise ValueError(f"{op}: the shapes {' and '.join(map(str, shapes))} do not broadcast")
+                result[axis] = size
+    return tuple(result)
+
+
+def apply(
+    function: str,
+    *arguments: Tensor | Layout | float,
+    dtype: DType,
+    kinds: Sequence[str] | None = None,
+    out: Tensor | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`op_<function>` of the arguments, with no history.
+
+    `kinds` are the GLSL types of the arguments and then of the result; by default all are that of `dtype`.
+    """
+    device = runtime.current()
+    kinds = (dtype.kind,) * (len(arguments) + 1) if kinds is None else tuple(kinds)
+    buffers, described = [], []
+    for argument, kind in zip(arguments, kinds, strict=False):
+        if isinstance(argument, Tensor):
+            if out is not None and argument.storage.buffer is out.storage.buffer and _collides(argument, out):
+                argument = apply("copy", argument, dtype=argument.dtype)
+            buffers.append(argument.storage.usable_buffer(device))
+            described.append(layout_of(argument))
+        else:
+            described.append((POSITIONS, argument) if isinstance(argument, Layout) else scalar(argument, kind))
+    target = dtype if out is None else layout_of(out)
+    limits = device.info.binding_bytes, device.info.threads
+    shader = shaders.load(ELEMENTWISE)
+    shape, strides, calls = _calls(name or function, function, kinds, tuple(described), target, limits, shader)
+    if out is None:
+        out = allocate(shape, dtype, strides)
+    origin, buffer = current_origin(), out.storage.usable_buffer(device)
+    buffer.origin = buffer.origin or origin
+    out.storage.changes += 1
+    for call in calls:
+        device.stream.add(Dispatch(call, (*buffers, buffer), origin))
+    return out
+
+
+def copy(x: Tensor, dtype: DType | None = None, out: Tensor | None = None, name: str = "copy") -> Tensor:
+    """x's values in `out`, or in a new contiguous tensor, with no history."""
+    out = allocate(x.shape, dtype or x.dtype) if out is None else out
+    return apply("copy", x, dtype=out.dtype, out=out, name=name)
+
+
+def fill(out: Tensor, value: float) -> Tensor:
+    return apply("copy", value, dtype=out.dtype, out=out, name="fill")
+
+
+def _collides(source: Tensor, out: Tensor) -> bool:
+    """Whether one thread could overwrite an element of `source` that another has yet to read."""
+    if layout_of(source) == layout_of(out):
+        return False
+    views = (View(0, x.dtype, layout_of(x)[1], collapsed(x.shape, x.strides)) for x in (source, out))
+    return View.overlaps(*views)
+
+
+@functools.lru_cache(maxsize=4096)
+def _calls(
+    name: str,
+    function: str,
+    kinds: tuple[str, ...],
+    arguments: tuple[Any, ...],
+    target: Any,
+    limits: tuple[int, int],
+    shader: shaders.Shader,
+) -> tuple[Shape, Shape, list[Call]]:
+    """The result's shape and strides, and the calls that fill it: several if a binding cannot hold an operand."""
+    operands: list[Scalar | tuple[int, Layout]] = []
+    buffers = 0
+    for argument in arguments:
+        if isinstance(argument, Scalar) or argument[0] == POSITIONS:
+            operands.append(argument)
+        else:
+            operands.append((buffers, Layout(*argument)))
+            buffers += 1
+    layouts = [operand[1] for operand in operands if not isinstance(operand, Scalar)]
+    if isinstance(target, DType):
+        shape = broadcast_shapes(name, *(layout.shape for layout in layouts))
+        out = Layout(target, 0, shape, _strides_like(shape, layouts))
+    else:
+        out = Layout(*target)
+        if broadcast_shapes(name, out.shape, *(layout.shape for layout in layouts)) != out.shape:
+            raise ValueError(f"{name}: {' and '.join(str(each.shape) for each in layouts)} does not fit in {out.shape}")
+        if 0 not in out.shape and any(size > 1 and not stride for size, stride in zip(*out[2:], strict=True)):
+            raise ValueError(f"{name}: cannot write to an expanded tensor, whose elements share memory; clone() it")
+    order = sorted(range(len(out.shape)), key=lambda axis: -out.strides[axis])  # go through the output as it lies
+
+    def pieces(starts: list[int], sizes: list[int]) -> list[Call]:
+        views: list[View | Scalar] = []
+        for operand in [(buffers, out), *operands]:
+            if isinstance(operand, Scalar):
+                views.append(operand)
+                continue
+            buffer, layout = operand
+            own = [stride * (size != 1) for size, stride in zip(layout.shape, layout.strides, strict=True)]
+            strides = [0] * (len(sizes) - len(own)) + own
+            dims = collapse((sizes[axis], strides[axis]) for axis in order)
+            if buffer != POSITIONS and extent(dims) * layout.dtype.itemsize > limits[0] - 2 * ALIGNMENT:
+                axis = max(order, key=lambda axis: (sizes[axis] - 1) * strides[axis])
+                half = sizes[axis] // 2 // 128 * 128 or sizes[axis] // 2
+                first, rest, later = list(sizes), list(sizes), list(starts)
+                first[axis], rest[axis], later[axis] = half, sizes[axis] - half, starts[axis] + half
+                return pieces(starts, first) + pieces(later, rest)
+            offset = layout.offset + sum(start * stride for start, stride in zip(starts, strides, strict=True))
+            views.append(View(buffer, layout.dtype, offset, dims))
+        count = math.prod(sizes)
+        threads = min(256, limits[1])
+        repeats = 2 if count >= 1 << 20 and out.dtype.itemsize < 4 else 1  # narrow types need more loads in flight
+        values = ("count", count), ("THREADS", threads), ("REPEATS", repeats)
+        grid = -(-count // (4 * threads * repeats)), 1, 1
+        return [Call(name, shader, tuple(views), values, grid, 0 if function == "copy" else count, function, kinds)]
+
+    return out.shape, out.strides, [] if 0 in out.shape else pieces([0] * len(out.shape), list(out.shape))
+
+
+def _strides_like(shape: Shape, layouts: list[Layout]) -> Shape:
+    """Dense strides in the memory order of the first argument that has the whole shape, so both are read in step."""
+    model = next((each for each in layouts if each.shape == shape and 0 not in each.strides), None)
+    return contiguous_strides(shape) if model is None else dense_strides(shape, model.strides)

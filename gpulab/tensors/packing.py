@@ -1,0 +1,82 @@
+"""Lays tensors end to end in one buffer, so that one dispatch can work on them all."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from gpulab.runtime import device as runtime
+from gpulab.runtime.memory import align
+from gpulab.tensors.mapping import copy, fill
+from gpulab.tensors.storage import Storage
+from gpulab.tensors.tensor import Tensor, allocate, strided
+
+CHUNK = 128  # elements. Each tensor starts on a chunk, so no two share a binding's first bytes.
+
+
+def owns_storage(x: Tensor) -> bool:
+    return x.nbytes == x.storage.nbytes and x.is_contiguous()
+
+
+def starts(tensors: Sequence[Tensor]) -> list[int]:
+    """Where each tensor begins when they are packed, and lastly where they end."""
+    return [0, *itertools.accumulate(align(x.numel(), CHUNK) for x in tensors)]
+
+
+def batches(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Groups of tensors of one type, each as many as a binding holds."""
+    limit = min(runtime.current().info.binding_bytes, 1 << 30) // 4 - 2 * CHUNK  # their state is float32
+    groups: list[list[Tensor]] = []
+    for dtype in dict.fromkeys(x.dtype for x in tensors):
+        room = 0
+        for x in tensors:
+            if x.dtype is dtype and (size := align(x.numel(), CHUNK)):
+                if size > room:
+                    groups.append([])
+                    room = limit
+                groups[-1].append(x)
+                room -= size
+    return groups
+
+
+def packed_view(tensors: Sequence[Tensor]) -> Tensor | None:
+    """The flat tensor that covers these, if they already lie packed."""
+    first, offsets = tensors[0].storage, starts(tensors)
+    dtype = tensors[0].dtype
+    for x, offset in zip(tensors, offsets, strict=False):
+        if x.storage.buffer is not first.buffer or x.storage.start != first.start + offset * dtype.itemsize:
+            return None
+    nbytes = offsets[-1] * dtype.itemsize
+    if first.start + nbytes > first.buffer.nbytes or not all(map(owns_storage, tensors)):
+        return None
+    return Tensor(Storage(first.device, first.buffer, first.start, nbytes), dtype, (offsets[-1],), (1,))
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """Moves tensors that own their storage into one flat tensor, with zeros between. Their views move with them.
+
+    For values that are still pending, fusion removes the copy: the shader that makes them stores them here.
+    """
+    if (flat := packed_view(tensors)) is not None:
+        return flat
+    offsets = starts(tensors)
+    flat = allocate((offsets[-1],), tensors[0].dtype)
+    for x, start, end in zip(tensors, offsets, offsets[1:], strict=False):
+        if gap := end - start - x.numel():
+            fill(strided(flat, (gap,), (1,), end - gap), 0)
+        copy(x, out=strided(flat, x.shape, x.strides, start), name="pack")
+        x.storage.move(flat.storage.buffer, start * x.dtype.itemsize)
+    return flat
+
+
+def pack_gradients(parameters: Sequence[Tensor]) -> Tensor:
+    """Packs the gradients of parameters that all have one."""
+    gradients, seen = [], set()
+    for parameter in parameters:
+        gradient = parameter.grad
+        assert gradient is not None
+        if gradient.storage in seen or not owns_storage(gradient):
+            gradient = parameter.grad = copy(gradient)
+        seen.add(gradient.storage)
+        gradients.append(gradient)
+    return pack(gradients)

@@ -1,0 +1,58 @@
+"""The memory that a tensor and its views share."""
+
+from __future__ import annotations
+
+import itertools
+
+from gpulab.errors import OutOfMemoryError, ReleasedError
+from gpulab.runtime.device import Device, renew_captures
+from gpulab.runtime.memory import Buffer, format_bytes
+
+serials = itertools.count()
+
+
+class Storage:
+    """A hold on part of a buffer. The buffer's holders are how the runtime knows which values someone still wants."""
+
+    __slots__ = ("buffer", "changes", "device", "nbytes", "serial", "start")
+
+    def __init__(self, device: Device, buffer: Buffer, start: int, nbytes: int) -> None:
+        self.device, self.buffer, self.start, self.nbytes = device, buffer, start, nbytes
+        self.changes = 0
+        self.serial = next(serials)
+        buffer.holders += 1
+
+    def __del__(self) -> None:
+        self.buffer.holders -= 1
+
+    @property
+    def version(self) -> int:
+        """Rises with every write, so that backward can tell if what it saved has changed."""
+        return self.changes + self.buffer.replays
+
+    def usable_buffer(self, device: Device) -> Buffer:
+        if self.buffer.error or self.device is not device:
+            raise ReleasedError(f"this tensor cannot be used: {self.buffer.error or 'its device was shut down'}")
+        return self.buffer
+
+    def move(self, buffer: Buffer, start: int) -> None:
+        """Points every view at other memory. The caller has copied the values."""
+        old, self.changes = self.buffer, self.version - buffer.replays
+        self.buffer, self.start = buffer, start
+        buffer.holders += 1
+        old.holders -= 1
+        if old.holders:  # otherwise captured steps notice by themselves that nothing holds it
+            renew_captures()
+
+    def free(self) -> None:
+        released = Buffer(self.device.pool, 0)
+        released.error = "it was released by free()"
+        self.move(released, 0)
+
+
+def new_storage(device: Device, nbytes: int, host: bool = False) -> Storage:
+    if nbytes > device.info.allocation_bytes:
+        device.counters.refused_bytes += nbytes
+        limit = format_bytes(device.info.allocation_bytes)
+        raise OutOfMemoryError(f"a tensor of {format_bytes(nbytes)} is too large: {device.info.name} allows {limit}")
+    return Storage(device, Buffer(device.staging if host else device.pool, nbytes), 0, nbytes)

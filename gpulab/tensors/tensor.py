@@ -1,0 +1,239 @@
+"""The Tensor class. Its operations are attached by `gpulab.ops`, one family a file."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gpulab.dtypes import DType
+from gpulab.runtime import device as runtime
+from gpulab.runtime.views import Dims, collapse, extent
+from gpulab.tensors.storage import Storage, new_storage
+
+if TYPE_CHECKING:
+    from gpulab.graph import Node
+
+Shape = tuple[int, ...]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Tensor:
+    """An array on the GPU. Make one with `gl.tensor`, `gl.zeros`, `gl.randn` and the like.
+
+    Operations return at once and run when a value is read, by `numpy()`, `item()` or `tolist()`.
+    """
+
+    __slots__ = (
+        *("storage", "dtype", "shape", "strides", "offset"),
+        *("_requires_grad", "_grad", "node", "output", "base", "base_node", "hooks", "loss_scaled", "__weakref__"),
+    )
+    __array_ufunc__ = None  # so that `array * tensor` is ours to answer
+
+    def __init__(self, storage: Storage, dtype: DType, shape: Shape, strides: Shape, offset: int = 0) -> None:
+        self.storage, self.dtype, self.shape, self.strides, self.offset = storage, dtype, shape, strides, offset
+        self._requires_grad = False
+        self._grad: Tensor | None = None
+        self.node: Node | None = None  # the op that made it, and which of that op's outputs it is
+        self.output = 0
+        self.base: Tensor | None = None  # what it is a view of, and the base's node when the view was taken
+        self.base_node: Node | None = None
+        self.hooks: dict[object, Callable[[Tensor], Tensor | None]] | None = None
+        self.loss_scaled = False  # a gradient from a scaled loss, which may have overflowed
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.dtype.itemsize
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.node is None
+
+    @property
+    def grad_fn(self) -> Node | None:
+        return self.node
+
+    @property
+    def requires_grad(self) -> bool:
+        if self.base is not None and self.base.node is not self.base_node:
+            self.refresh_view_history()
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and not self.dtype.is_floating_point:
+            raise TypeError(f"requires_grad: only floating-point tensors have gradients, not {self.dtype}")
+        if self.node is not None and not wanted:
+            raise RuntimeError("requires_grad: only a leaf can stop requiring gradients; use detach()")
+        if self.node is None and wanted != self._requires_grad:
+            if self.storage.buffer.replayed:
+                runtime.renew_captures()
+            self._requires_grad, self.base = bool(wanted), None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward()` has accumulated, or None."""
+        if (trace := self.storage.device.stream.trace) is not None and id(self) not in trace.gradients:
+            found = self._grad
+            trace.guards.setdefault(id(self), (lambda: self._grad is found, True))
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"grad: expected {self.shape} {self.dtype}, got {value.shape} {value.dtype}")
+        if (trace := self.storage.device.stream.trace) is not None:
+            trace.gradients[id(self)] = self
+        self._grad = value
+
+    def requires_grad_(self, wanted: bool = True) -> Tensor:
+        self.requires_grad = wanted
+        return self
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis_index("size", dim, self.shape)]
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self.strides if dim is None else self.strides[axis_index("stride", dim, self.shape)]
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        dims = collapsed(self.shape, self.strides)
+        return not dims or (len(dims) == 1 and dims[0][1] == 1) or 0 in self.shape
+
+    def detach(self) -> Tensor:
+        """The same memory, with no history."""
+        return Tensor(self.storage, self.dtype, self.shape, self.strides, self.offset)
+
+    def free(self) -> None:
+        """Releases the memory now, for this tensor and all its views. Using any of them afterwards is an error."""
+        with self.storage.device.lock:
+            self.storage.free()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len: a zero-dimensional tensor has no length")
+        return self.shape[0]
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"tensor(shape={self.shape}, dtype={self.dtype})"
+
+    if TYPE_CHECKING:  # what gpulab.ops attaches
+        __add__: Any
+        __radd__: Any
+        __sub__: Any
+        __rsub__: Any
+        __mul__: Any
+        __rmul__: Any
+        __truediv__: Any
+        __rtruediv__: Any
+        __floordiv__: Any
+        __mod__: Any
+        __pow__: Any
+        __rpow__: Any
+        __matmul__: Any
+        __neg__: Any
+        __invert__: Any
+        __and__: Any
+        __or__: Any
+        __xor__: Any
+        __eq__: Any
+        __ne__: Any
+        __lt__: Any
+        __le__: Any
+        __gt__: Any
+        __ge__: Any
+        __getitem__: Any
+        __setitem__: Any
+        __float__: Any
+        __int__: Any
+
+        def __iter__(self) -> Iterator[Tensor]: ...
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def method(function: F, *names: str) -> F:
+    """Makes a function a method of Tensor too, under its own name or the given ones."""
+    for name in names or (function.__name__,):
+        setattr(Tensor, name, function)
+    return function
+
+
+@functools.lru_cache(maxsize=8192)
+def collapsed(shape: Shape, strides: Shape) -> Dims:
+    return collapse(zip(shape, strides, strict=True))
+
+
+@functools.lru_cache(maxsize=8192)
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dense_strides(shape: Shape, like: Shape) -> Shape:
+    """Strides without gaps that keep the axes in the memory order of `like`."""
+    strides, step = [1] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (like[axis] or math.inf, -axis)):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def axis_index(op: str, dim: int, shape: Sequence[int]) -> int:
+    """An axis counted from the front. A zero-dimensional tensor answers to 0 and -1."""
+    rank = max(len(shape), 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"{op}: there is no axis {dim} in shape {tuple(shape)}")
+    return dim % rank
+
+
+def allocate(shape: Shape, dtype: DType, strides: Shape | None = None, host: bool = False) -> Tensor:
+    """A tensor whose values are not set. It takes no memory until a dispatch needs it."""
+    count = math.prod(shape)
+    if strides is not None and count:
+        count = extent(zip(shape, strides, strict=True))
+    storage = new_storage(runtime.current(), count * dtype.itemsize, host)
+    return Tensor(storage, dtype, shape, contiguous_strides(shape) if strides is None else strides)
+
+
+def strided(x: Tensor, shape: Shape, strides: Shape, shift: int = 0) -> Tensor:
+    """Another look at x's memory, `shift` elements further on, with no history."""
+    return Tensor(x.storage, x.dtype, shape, strides, x.offset + shift)
+
+
+def narrowed(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    """A slice along one axis, with no history."""
+    return strided(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]), x.strides, start * x.strides[axis])
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """The axes in another order, with no history."""
+    return strided(x, tuple([x.shape[axis] for axis in order]), tuple([x.strides[axis] for axis in order]))
+
+
+def expanded(x: Tensor, shape: Shape) -> Tensor:
+    """x broadcast to a shape that it is known to fit, with no history."""
+    own = [stride if size != 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)]
+    return strided(x, shape, (0,) * (len(shape) - len(own)) + tuple(own))
+
+
+def span_bytes(x: Tensor) -> int:
+    """From the first element to the last: what a binding of x must cover."""
+    return extent(collapsed(x.shape, x.strides)) * x.dtype.itemsize if 0 not in x.shape else 0

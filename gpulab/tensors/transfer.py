@@ -1,0 +1,154 @@
+"""Moves values between NumPy and the device, through host memory that shaders can reach."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.errors import ReleasedError
+from gpulab.runtime import device as runtime
+from gpulab.runtime.queue import Submission
+from gpulab.tensors import fault
+from gpulab.tensors.mapping import copy
+from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
+
+# Large arrays travel in pieces, so that the host copies one while the GPU copies another.
+_PIECE_BYTES = 4 << 20
+
+
+def as_array(data: Any, dtype: DType | None = None) -> tuple[np.ndarray, DType]:
+    """Lists, NumPy, pandas or CPU PyTorch data as an array, and the type that it gets on the device."""
+    if hasattr(data, "detach") and not isinstance(data, Tensor):  # PyTorch, whose bfloat16 NumPy cannot take
+        data = data.detach().cpu()
+        if str(data.dtype) == "torch.bfloat16":
+            data, dtype = data.float(), dtype or dtypes.bfloat16
+    array = np.asarray(data)
+    if array.dtype == object:  # a table with columns of several types
+        array = np.array(array.tolist())
+    natural = dtypes.from_numpy(array.dtype)
+    dtype = dtype or natural
+    if dtype is dtypes.int32 and array.size and not np.can_cast(array.dtype, np.int32):
+        for extreme in (array.min(), array.max()):
+            if not -(2**31) <= float(extreme) < 2**31:
+                raise OverflowError(f"tensor: {extreme} does not fit in int32, the device's only integer type")
+    return array, dtype
+
+
+def host_array(staged: Tensor) -> np.ndarray:
+    """The memory of a contiguous host tensor."""
+    return staged.storage.buffer.host_bytes().view(staged.dtype.numpy).reshape(staged.shape)
+
+
+def upload(array: np.ndarray, dtype: DType) -> Tensor:
+    """A new tensor with the values that the array has now."""
+    device = runtime.current()
+    out = allocate(array.shape, dtype)
+    if not array.size:
+        return out
+    with device.lock, _timed("upload"), np.errstate(over="ignore"):
+        device.counters.uploaded_bytes += out.nbytes
+        if out.nbytes <= _PIECE_BYTES:
+            return _upload_piece(array, out)
+        flat = array.reshape(-1)
+        for start, piece in _pieces(out):
+            _upload_piece(flat[start : start + piece.shape[0]], piece)
+            device.stream.flush()
+    return out
+
+
+def feed(values: Callable[[], Any], shape: Shape, dtype: DType) -> Tensor:
+    """A small tensor of what `values()` returns. A captured step calls it again before every replay."""
+    device = runtime.current()
+    with device.lock:
+        staged = allocate(shape, dtype, host=True)
+        host_array(staged)[...] = values()
+        if device.stream.trace is not None:
+            device.stream.trace.actions.append((values, staged))
+        return copy(staged, name="upload")
+
+
+class Download:
+    """A tensor's present values, on their way to the host. Work that is added later overlaps with the wait."""
+
+    def __init__(self, x: Tensor | None) -> None:
+        self.device = device = runtime.current()
+        with device.lock:
+            device.stream.refuse_in_capture("reading a tensor")
+            self.staged = None if x is None else _stage(x)
+            self.fault = _stage(fault.word()) if "fault" in device.residents else None
+            self.submission: Submission | None = device.stream.flush()
+
+    def result(self, out: np.ndarray | None = None) -> np.ndarray:
+        """Waits for the values. Raises if a shader has reported a fault."""
+        with self.device.lock:
+            if self.device is not runtime.current():
+                raise ReleasedError("the device was shut down during a download")
+            self.device.queue.wait(self.submission)
+            if self.fault is not None:
+                fault.raise_if_set(*host_array(self.fault)[:3].tolist())
+            if self.staged is None:
+                return np.empty(0)
+            out = np.empty(self.staged.shape, self.staged.dtype.numpy) if out is None else out
+            if out.size:
+                with _timed("download"):
+                    self.staged.storage.usable_buffer(self.device)
+                    out[...] = host_array(self.staged)
+                self.device.counters.downloaded_bytes += out.nbytes
+            return out
+
+
+def download(x: Tensor) -> np.ndarray:
+    """Runs whatever x needs, and returns its values."""
+    if x.nbytes <= _PIECE_BYTES:
+        return Download(x).result()
+    out = np.empty(x.shape, x.dtype.numpy)
+    flat = out.reshape(-1)
+    with runtime.current().lock:
+        waiting: list[tuple[Download, np.ndarray]] = []
+        for start, piece in _pieces(x if x.is_contiguous() else copy(x)):
+            waiting.append((Download(piece), flat[start : start + piece.shape[0]]))
+            if len(waiting) > 2:
+                Download.result(*waiting.pop(0))
+        for pending, part in waiting:
+            pending.result(part)
+    return out
+
+
+def synchronize() -> None:
+    """Runs all pending work and waits for it. Raises if a shader has reported a bad index."""
+    with runtime.current().lock:
+        runtime.synchronize()
+        if "fault" in runtime.current().residents:
+            Download(None).result()
+
+
+def _stage(x: Tensor) -> Tensor:
+    return copy(x, out=allocate(x.shape, x.dtype, host=True), name="download")
+
+
+def _upload_piece(array: np.ndarray, out: Tensor) -> Tensor:
+    staged = allocate(out.shape, out.dtype, host=True)
+    np.copyto(host_array(staged), array, casting="unsafe")
+    return copy(staged, out=out, name="upload")
+
+
+def _pieces(x: Tensor) -> Iterator[tuple[int, Tensor]]:
+    step = _PIECE_BYTES // x.dtype.itemsize
+    for start in range(0, x.numel(), step):
+        yield start, strided(x, (min(step, x.numel() - start),), (1,), start)
+
+
+@contextmanager
+def _timed(counter: str) -> Iterator[None]:
+    """Adds the time inside to a counter, less what other counters took of it."""
+    totals = runtime.current().counters
+    started = time.perf_counter() - totals.compile - totals.allocation - totals.waiting
+    yield
+    spent = time.perf_counter() - totals.compile - totals.allocation - totals.waiting - started
+    setattr(totals, counter, getattr(totals, counter) + spent)

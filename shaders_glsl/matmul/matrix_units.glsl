@@ -1,0 +1,111 @@
+// The half-precision arithmetic of core.glsl, on cooperative matrices. Each subgroup owns EACH_M x EACH_N of the tile.
+#include "matrix_types.glsl"
+
+const uint DOWN = EACH_M / MMA_M, ACROSS = EACH_N / MMA_N;  // the matrices of one subgroup
+
+// Tiles keep their operand's layout, in packs of eight halves. One spare pack a line spreads them over the banks.
+const uint PACKS_A = (A_ALONG_K != 0 ? TILE_K : TILE_M) / 8, LINES_A = A_ALONG_K != 0 ? TILE_M : TILE_K;
+const uint PACKS_B = (B_ALONG_K != 0 ? TILE_K : TILE_N) / 8, LINES_B = B_ALONG_K != 0 ? TILE_N : TILE_K;
+const uint PITCH_A = PACKS_A + 1, PITCH_B = PACKS_B + 1, STAGE = LINES_A * PITCH_A + LINES_B * PITCH_B;
+const uint LOADS_A = (LINES_A * PACKS_A + THREADS - 1) / THREADS, LOADS_B = (LINES_B * PACKS_B + THREADS - 1) / THREADS;
+// At the end each subgroup passes its sums through the same memory, a strip of MMA_M rows at a time.
+const uint PITCH_SUMS = EACH_N / 4 + 2, STRIP = MMA_M * PITCH_SUMS;
+shared uvec4 tiles[max(STAGES * STAGE, THREADS / SUBGROUP_SIZE * STRIP)];
+
+MatrixSum sums[DOWN][ACROSS];
+uvec4 next_a[LOADS_A], next_b[LOADS_B];
+
+// A shader whose operands already lie in packs defines PACKED_FETCH and these, to skip the round trip through floats.
+uvec4 fetch8_a(uint batch, uint outer, uint inner);
+uvec4 fetch8_b(uint batch, uint outer, uint inner);
+
+uvec4 pack_a(uint row, uint k) {
+#ifdef PACKED_FETCH
+  if (!within_a(row, k)) return uvec4(0);
+  return A_ALONG_K != 0 ? fetch8_a(workgroup.z, row, k) : fetch8_a(workgroup.z, k, row);
+#else
+  vec4 second = A_ALONG_K != 0 ? tile_element_a(row, k + 4) : tile_element_a(row + 4, k);
+  return uvec4(pack4_half(tile_element_a(row, k)), pack4_half(second));
+#endif
+}
+
+uvec4 pack_b(uint column, uint k) {
+#ifdef PACKED_FETCH
+  if (!within_b(column, k)) return pack4_half(vec4(ROW_SUMS != 0 && column == ones_column)).xxxx;
+  return B_ALONG_K != 0 ? fetch8_b(workgroup.z, column, k) : fetch8_b(workgroup.z, k, column);
+#else
+  vec4 second = B_ALONG_K != 0 ? tile_element_b(column, k + 4) : tile_element_b(column + 4, k);
+  return uvec4(pack4_half(tile_element_b(column, k)), pack4_half(second));
+#endif
+}
+
+bool in_tile(uint n, uint packs) { return packs % THREADS == 0 || n < packs; }
+
+uvec2 subgroup_corner() { return uvec2(gl_SubgroupID / (TILE_N / EACH_N) * EACH_M, gl_SubgroupID % (TILE_N / EACH_N) * EACH_N); }
+
+void clear_sums() {
+  [[unroll]] for (uint i = 0; i < DOWN; i++)
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = MatrixSum(0.0);
+}
+
+void prefetch(uvec2 corner, uint k) {
+  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
+    uint n = thread + l * THREADS, line = n / PACKS_A, along = n % PACKS_A * 8;
+    if (in_tile(n, LINES_A * PACKS_A))
+      next_a[l] = A_ALONG_K != 0 ? pack_a(corner.x + line, k + along) : pack_a(corner.x + along, k + line);
+  }
+  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
+    uint n = thread + l * THREADS, line = n / PACKS_B, along = n % PACKS_B * 8;
+    if (in_tile(n, LINES_B * PACKS_B))
+      next_b[l] = B_ALONG_K != 0 ? pack_b(corner.y + line, k + along) : pack_b(corner.y + along, k + line);
+  }
+}
+
+void share(uint stage) {
+  uint a = stage * STAGE, b = a + LINES_A * PITCH_A;
+  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
+    uint n = thread + l * THREADS;
+    if (in_tile(n, LINES_A * PACKS_A)) tiles[a + n / PACKS_A * PITCH_A + n % PACKS_A] = next_a[l];
+  }
+  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
+    uint n = thread + l * THREADS;
+    if (in_tile(n, LINES_B * PACKS_B)) tiles[b + n / PACKS_B * PITCH_B + n % PACKS_B] = next_b[l];
+  }
+}
+
+void multiply(uint stage) {
+  uint a = stage * STAGE, b = a + LINES_A * PITCH_A;
+  uvec2 own = subgroup_corner();
+  UNROLLED for (uint k = 0; k < TILE_K; k += MMA_K) {
+    MatrixA left[DOWN];
+    [[unroll]] for (uint i = 0; i < DOWN; i++) {
+      uint row = own.x + i * MMA_M;
+      if (A_ALONG_K != 0) coopMatLoad(left[i], tiles, a + row * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
+      else coopMatLoad(left[i], tiles, a + k * PITCH_A + row / 8, PITCH_A, COLUMN_MAJOR);
+    }
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+      MatrixB right;
+      uint column = own.y + j * MMA_N;
+      if (B_ALONG_K != 0) coopMatLoad(right, tiles, b + column * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
+      else coopMatLoad(right, tiles, b + k * PITCH_B + column / 8, PITCH_B, ROW_MAJOR);
+      [[unroll]] for (uint i = 0; i < DOWN; i++) sums[i][j] = coopMatMulAdd(left[i], right, sums[i][j]);
+    }
+  }
+}
+
+// Which lane holds which element of a cooperative matrix is the driver's secret. Shared memory sorts them out.
+void write_sums(uvec2 corner) {
+  uint strip = gl_SubgroupID * STRIP;
+  corner += subgroup_corner();
+  barrier();
+  [[unroll]] for (uint i = 0; i < DOWN; i++) {
+    [[unroll]] for (uint j = 0; j < ACROSS; j++)
+      coopMatStore(sums[i][j], tiles, strip + j * MMA_N / 4, PITCH_SUMS, ROW_MAJOR);
+    subgroupBarrier();
+    UNROLLED for (uint first = 0; first < MMA_M * EACH_N / 4; first += SUBGROUP_SIZE) {
+      uint n = first + gl_SubgroupInvocationID, row = n / (EACH_N / 4), quad = n % (EACH_N / 4);
+      finish(corner.x + i * MMA_M + row, corner.y + 4 * quad, uintBitsToFloat(tiles[strip + row * PITCH_SUMS + quad]));
+    }
+    subgroupBarrier();
+  }
+}

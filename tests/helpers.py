@@ -1,0 +1,66 @@
+"""What the tests share: comparing with a reference, and seeing what ran."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+import gpulab as gl
+from gpulab.runtime import device as runtime
+
+# Relative to the largest reference value: a few roundings of each type.
+TOLERANCE = {gl.float32: 2e-5, gl.float16: 4e-3, gl.bfloat16: 3e-2}
+
+
+def values(x):
+    return (x.detach().double() if isinstance(x, torch.Tensor) else x).numpy() if hasattr(x, "numpy") else np.asarray(x)
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE[gl.float32], what=""):
+    """Shapes and non-finite values agree exactly; the rest, to `tolerance` times the largest expected value."""
+    actual, expected = values(actual).astype(np.float64), values(expected).astype(np.float64)
+    assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, expected {expected.shape}"
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, err_msg=what)
+
+
+def poison_free_memory():
+    """Leaves NaN where the next tensors will lie, so that an element that no shader writes shows."""
+    gl.synchronize()
+    poison = [gl.full((1 << size,), float("nan")) for size in (22, 18, 14, 14, 10, 10, 10, 6, 6, 6, 6)]
+    gl.synchronize()
+    del poison
+
+
+class _StepRecorder:
+    def __init__(self):
+        self.steps = []
+
+    def wants_each_step(self, plan):
+        return False
+
+    def observe(self, execution):
+        self.steps += execution.steps
+
+
+@contextmanager
+def recorded_steps():
+    """The dispatches that run inside, as a list that is filled on leaving."""
+    gl.synchronize()
+    queue, recorder = runtime.current().queue, _StepRecorder()
+    queue.observers += (recorder,)
+    try:
+        yield recorder.steps
+        runtime.synchronize()
+    finally:
+        queue.observers = queue.observers[:-1]
+
+
+@contextmanager
+def weaker_device(**restrictions):
+    """Reopens the device with features off or limits lowered. Tensors do not cross the border."""
+    gl.use_device(**restrictions)
+    try:
+        yield
+    finally:
+        gl.use_device()

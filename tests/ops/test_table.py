@@ -1,0 +1,118 @@
+"""Every row of the op table against PyTorch in float64: values and gradients, fused, unfused and captured."""
+
+import numpy as np
+import pytest
+import torch
+
+import gpulab as gl
+from gpulab.bench.case import GPULAB, Library, draw, outputs_of
+from gpulab.bench.cases import all_cases
+from tests.helpers import TOLERANCE, assert_close, poison_free_memory, weaker_device
+
+CASES = all_cases()
+# These have no value that a reference could predict, or are the way in. test_creation.py covers them.
+UNTABLED = {"tensor", "as_tensor", "empty", "empty_like", "manual_seed", "initial_seed", "get_rng_state"}
+UNTABLED |= {"set_rng_state", "fork_rng", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
+UNTABLED |= {"randint_like", "dropout"}
+
+
+def reference(case, dtype):
+    """The inputs as `dtype` holds them, a random gradient for each output, and what PyTorch makes of them."""
+    arrays = [a.astype(dtype.numpy).astype(np.float64) if a.dtype.kind == "f" else a for a in draw(case.small)]
+    wanted = [array.dtype.kind == "f" and not spec.fixed for array, spec in zip(arrays, case.small, strict=True)]
+    inputs = [torch.tensor(array, requires_grad=grad) for array, grad in zip(arrays, wanted, strict=True)]
+    outputs = outputs_of((case.peer or case.run)(Library(torch), *inputs))
+    rng = np.random.default_rng(1)
+    seeds = {
+        i: rng.standard_normal(tuple(out.shape)).astype(dtype.numpy)
+        for i, out in enumerate(outputs)
+        if out.requires_grad
+    }
+    if seeds:
+        torch.autograd.backward(
+            [outputs[i] for i in seeds], [torch.tensor(s.astype(np.float64)) for s in seeds.values()]
+        )
+    return arrays, wanted, seeds, outputs, [x.grad for x in inputs]
+
+
+def check(case, dtype=gl.float32, wrap=lambda function: function, calls=1):
+    arrays, wanted, seeds, expected, expected_gradients = reference(case, dtype)
+    inputs = [
+        gl.tensor(a, dtype if a.dtype.kind == "f" else None, grad) for a, grad in zip(arrays, wanted, strict=True)
+    ]
+    seeds = {i: gl.tensor(seed) for i, seed in seeds.items()}
+
+    @wrap
+    def run(*inputs):
+        for x in inputs:
+            x.grad = None
+        outputs = outputs_of(case.run(GPULAB, *inputs))
+        if seeds:
+            gl.autograd.backward([outputs[i] for i in seeds], list(seeds.values()))
+        return outputs, [x.grad for x in inputs]
+
+    for _ in range(calls):
+        poison_free_memory()
+        outputs, gradients = run(*inputs)
+    for i, (actual, value) in enumerate(zip(outputs, expected, strict=True)):
+        assert (actual.dtype.kind == "float", actual.dtype is gl.bool) == (
+            value.is_floating_point(),
+            value.dtype is torch.bool,
+        )
+        assert_close(actual, value, TOLERANCE[dtype] * value.is_floating_point(), f"{case.name}, output {i}")
+    for i, (actual, value) in enumerate(zip(gradients, expected_gradients, strict=True)):
+        assert (actual is None) == (value is None), f"{case.name}, gradient {i}"
+        if value is not None:
+            assert actual.dtype is dtype
+            assert_close(actual, value, TOLERANCE[dtype], f"{case.name}, gradient {i}")
+
+
+def every(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+@every(CASES)
+def test_fused(case):
+    check(case)
+
+
+@every(CASES)
+def test_unfused(case):
+    with gl.fusion(False):
+        check(case)
+
+
+@every(CASES)
+def test_captured(case):
+    check(case, wrap=gl.capture, calls=3)
+
+
+@pytest.mark.parametrize("dtype", [gl.float16, gl.bfloat16], ids=repr)
+@every([case for case in CASES if case.half])
+def test_half(case, dtype):
+    check(case, dtype)
+
+
+class TestMinimalDevice:
+    """The least that Vulkan promises. The cases that have half forms include every kind of shader."""
+
+    @pytest.fixture(scope="class", autouse=True)
+    def minimal(self):
+        without = ["subgroups", "float16", "storage16", "storage8", "timestamps", "cooperative_matrix"]
+        with weaker_device(without=without, shared_bytes=16384, threads=128, push_bytes=128):
+            yield
+
+    @every([case for case in CASES if case.half])
+    def test_float16(self, case):
+        check(case, gl.float16)
+
+
+def test_every_public_op_has_a_row():
+    public = {
+        name
+        for module in (gl, gl.nn.functional)
+        for name, value in vars(module).items()
+        if callable(value) and getattr(value, "__module__", "").startswith("gpulab.ops") and not isinstance(value, type)
+    }
+    assert len(public) > 100
+    assert public - UNTABLED - {case.op for case in CASES} == set()
