@@ -102,3 +102,11 @@ from gpulab.ops.shapes import (
 from gpulab.runtime.device import counters, device_info, devices, empty_cache, fusion, shutdown, use_device
 from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import synchronize
+
+# isort: split
+from gpulab.exports_lab import *  # noqa: F403
+from gpulab.exports_timing import *  # noqa: F403
+from gpulab.exports_values import *  # noqa: F403
+from gpulab.exports_kernels import *  # noqa: F403
+from gpulab.exports_headless import *  # noqa: F403
+from gpulab.exports_transformers import *  # noqa: F403

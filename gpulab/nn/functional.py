@@ -3,3 +3,8 @@
 from gpulab.ops.activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, swiglu, tanh
 from gpulab.ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
 from gpulab.ops.products import linear
+
+# isort: split
+from gpulab.nn.functional_layers import *  # noqa: F403
+from gpulab.nn.functional_transformers import *  # noqa: F403
+from gpulab.nn.functional_deltanet import *  # noqa: F403

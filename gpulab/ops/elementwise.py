@@ -1,4 +1,4 @@
-"""Element-wise arithmetic, comparisons, logic and casts, with broadcasting. The maths is in `shaders_glsl/functions`."""
+"""Element-wise arithmetic, comparisons, logic and casts. The maths is in `shaders_glsl/functions`."""
 
 from __future__ import annotations
 

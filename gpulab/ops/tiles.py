@@ -160,8 +160,9 @@ def launch_product(
     if half:
         arguments |= dict(zip(("MMA_M", "MMA_N", "MMA_K"), info.matrix_shape(half.name) or (), strict=True))
         arguments |= {"HALF": half.name, "IS_BFLOAT16": half is dtypes.bfloat16}
+    grid = -(-rows // tile.m) * -(-covered // tile.n), splits, batches
     launch(
-        shader, name, (-(-rows // tile.m) * -(-covered // tile.n), splits, batches), 2 * batches * rows * columns * depth,
+        shader, name, grid, 2 * batches * rows * columns * depth,
         batches=batches, rows=rows, columns=columns, depth=depth, splits=splits, span=span,
         THREADS=threads(tile, half, info), TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m,
         EACH_N=tile.each_n, SLICES=tile.slices, STAGES=tile.stages, MATRIX_UNITS=half is not None,

@@ -11,7 +11,7 @@ SMALL, LARGE = (37, 53), (8192, 4096)
 def each(name: str, *draws: Callable[..., Input], run: Any = None, timed: bool = True, **options: Any) -> Case:
     """A case whose arguments all have one shape. By default it calls the op that it is named for."""
     op = name.partition("/")[0]
-    run = run or (lambda lib, *x: (getattr(lib.module, op, None) or getattr(lib.F, op))(*x))
+    run = run or (lambda lib, *x: (getattr(lib.F, op, None) or getattr(lib.module, op))(*x))
     small, large = ([draw(*shape) for draw in draws] for shape in (SMALL, LARGE))
     return Case(name, run, small, large if timed else None, **options)
 

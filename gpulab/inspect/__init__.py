@@ -1,0 +1,1 @@
+"""Statistics, profiles and anomaly reports, as plain data. `gpulab.notebook` draws them."""

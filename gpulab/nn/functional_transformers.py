@@ -1,0 +1,1 @@
+"""Names for `gpulab.nn.functional`."""

@@ -1,0 +1,1 @@
+"""Magics, widgets and figures: thin views of what `gpulab.inspect` computes."""
