@@ -1,1 +1,3 @@
 """Names for `gpulab`."""
+
+from gpulab.extension import load_ipython_extension
