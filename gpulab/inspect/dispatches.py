@@ -1,0 +1,202 @@
+"""Timed dispatches as plain data: one at a time, and gathered over their repeats."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpulab.inspect.text import ABSENT, code_at, format_count, format_time, place_label, shorten, text_table
+from gpulab.runtime.origin import Origin
+from gpulab.runtime.plan import Step
+
+
+class BufferUse(NamedTuple):
+    """A dispatch's use of a buffer. Equal `buffer` numbers within one run are the same memory."""
+
+    name: str  # in the GLSL
+    access: str  # read, write or read and write
+    dtype: str
+    shape: tuple[int, ...]  # as the shader indexes it
+    contiguous: bool
+    bytes: int
+    buffer: int
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class TimedDispatch:
+    """What a dispatch was, where it came from and how long it took. `gpu_us` is None without timestamps."""
+
+    step: Step
+    origin: Origin
+    gpu_us: float | None
+
+    @property
+    def name(self) -> str:
+        return self.step.name
+
+    @property
+    def fused(self) -> tuple[str, ...]:
+        """The other ops that run inside this dispatch."""
+        return self.step.fused
+
+    @property
+    def fused_text(self) -> str:
+        return ", ".join(f"{name} ×{n}" if n > 1 else name for name, n in Counter(self.fused).items())
+
+    @property
+    def layer(self) -> str:
+        return self.origin.layer
+
+    @property
+    def phase(self) -> str:
+        """forward, backward, optimizer or transfer."""
+        return "transfer" if self.name in ("upload", "download") and not self.fused else self.origin.phase
+
+    @property
+    def line(self) -> str:
+        """The user's line, as `file:number`. Backward work has the line of its forward op."""
+        return place_label(self.origin.file, self.origin.line)
+
+    @property
+    def code(self) -> str:
+        """The text of the user's line."""
+        return code_at(self.origin.file, self.origin.line)
+
+    @property
+    def shader(self) -> str:
+        return self.step.shader
+
+    @property
+    def source(self) -> str:
+        """The complete GLSL that ran, with the fused ops in it."""
+        return self.step.assembly.source
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.step.assembly.grid
+
+    @property
+    def grid_text(self) -> str:
+        x, y, z = self.grid
+        return "×".join(map(str, (x, y, z) if z > 1 else (x, y) if y > 1 else (x,)))
+
+    @property
+    def level(self) -> int:
+        """Dispatches of one run on the same level have no barrier between them."""
+        return self.step.level
+
+    @property
+    def flops(self) -> int:
+        return self.step.flops
+
+    @property
+    def bytes(self) -> int:
+        """The least that it must move: each operand once."""
+        return self.step.bytes
+
+    @property
+    def flops_per_second(self) -> float | None:
+        return 1e6 * self.flops / self.gpu_us if self.gpu_us else None
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        return 1e6 * self.bytes / self.gpu_us if self.gpu_us else None
+
+    @property
+    def buffers(self) -> list[BufferUse]:
+        uses = []
+        for binding in self.step.assembly.bindings:
+            view = binding.view
+            access = " and ".join(["read"] * binding.reads + ["write"] * binding.writes)
+            shape = getattr(binding, "sizes", ()) or (view.count,)
+            nbytes = min(view.span[1] - view.span[0], view.count * view.dtype.itemsize)
+            uses.append(
+                BufferUse(binding.name, access, view.dtype.name, shape, view.is_contiguous, nbytes, view.buffer)
+            )
+        return uses
+
+    def __repr__(self) -> str:
+        where = " ".join(filter(None, (self.phase, self.layer, self.line)))
+        return f"<{' + '.join([self.name, *self.fused])}: {format_time(self.gpu_us)}, {where}>"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class DispatchRecord(TimedDispatch):
+    """One execution of a dispatch, in the profile's submission number `run`.
+
+    `start_us` counts from the start of the profile. A run that was left to overlap, to learn its true time, has no
+    stamps inside: `stamped` is False, and `gpu_us` is the share of that time that the dispatch had when last stamped.
+    """
+
+    start_us: float | None
+    run: int
+    stamped: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class DispatchRow(TimedDispatch):
+    """All the executions of the same work from the same place. `gpu_us` is the median of one."""
+
+    calls: int
+
+    @property
+    def total_us(self) -> float:
+        return self.calls * (self.gpu_us or 0.0)
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Work that is submitted together, such as a training step.
+
+    `serial_us` is the sum of its dispatches, timed one after another; `true_us` is what it takes when they overlap.
+    """
+
+    runs: int
+    dispatches: int
+    levels: int
+    serial_us: float | None
+    true_us: float | None
+
+    def __str__(self) -> str:
+        times = [f"true time {format_time(self.true_us)}"] if self.true_us else []
+        times += [f"sum of dispatches {format_time(self.serial_us)}"] if self.serial_us else []
+        return ", ".join([f"{self.runs:,} × {self.dispatches} dispatches on {self.levels} levels", *times])
+
+
+def work_key(step: Step, origin: Origin) -> tuple[object, ...]:
+    """Equal for the dispatches that belong in one row."""
+    return step.name, step.shader, step.fused, step.assembly.grid, step.flops, step.bytes, origin
+
+
+def slowest_first(rows: Iterable[DispatchRow]) -> list[DispatchRow]:
+    return sorted(rows, key=lambda row: -row.total_us)
+
+
+COLUMNS = ("dispatch", "layer", "phase", "line", "grid", "calls", "GPU time", "share", "FLOP/s", "GB/s", "fused")
+NUMERIC_COLUMNS = COLUMNS[4:10]
+
+
+def row_cells(row: DispatchRow, total_us: float) -> list[str]:
+    """A row's text under COLUMNS."""
+    share = f"{row.total_us / total_us:.1%}" if total_us else ABSENT
+    rate = row.bytes_per_second
+    gigabytes = ABSENT if not rate else f"{rate / 1e9:,.0f}" if rate >= 1e11 else f"{rate / 1e9:.3g}"
+    return [
+        *(row.name, row.layer, row.phase, row.line, row.grid_text, f"{row.calls:,}", format_time(row.gpu_us), share),
+        *(format_count(row.flops_per_second), gigabytes, row.fused_text),
+    ]
+
+
+def rows_table(rows: Sequence[DispatchRow], limit: int | None) -> str:
+    """The slowest rows as text."""
+    total = sum(row.total_us for row in rows)
+    ordered = slowest_first(rows)
+    shown = ordered[:limit]
+    cells = ([shorten(cell, 40) for cell in row_cells(row, total)] for row in shown)
+    text = text_table(COLUMNS, cells, NUMERIC_COLUMNS)
+    if rest := ordered[len(shown) :]:
+        text += f"\n… and {len(rest)} more"
+        text += f", {sum(row.total_us for row in rest) / total:.1%} of the time" if total else ""
+    return text

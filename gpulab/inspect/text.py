@@ -1,0 +1,66 @@
+"""Numbers with their units, places in the user's code, and tables, as plain text."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Collection, Iterable, Sequence
+
+from gpulab.runtime.vulkan import DeviceInfo
+
+ABSENT = "–"
+
+
+def format_time(microseconds: float | None) -> str:
+    if microseconds is None:
+        return ABSENT
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if abs(microseconds) >= size:
+            return f"{_three_digits(microseconds / size)} {unit}"
+    return f"{_three_digits(microseconds)} µs"
+
+
+def format_count(count: float | None, unit: str = "") -> str:
+    """With a decimal prefix: `format_count(2.5e12, "FLOP/s")` is `2.50 TFLOP/s`."""
+    if not count:
+        return ABSENT
+    for prefix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if abs(count) >= size:
+            return f"{_three_digits(count / size)} {prefix}{unit}"
+    return f"{count:.3g} {unit}".strip()
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def device_label(info: DeviceInfo) -> str:
+    """The device's name, with what a reader of its times must know."""
+    notes = ["software device: these are CPU times"] if info.is_software else []
+    notes += [] if "timestamps" in info.features else ["no timestamps: dispatches cannot be timed"]
+    return f"{info.name} [{'; '.join(notes)}]" if notes else info.name
+
+
+def place_label(file: str, line: int) -> str:
+    """`train.py:12`, or `In[3]:12` for a notebook's cell."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(file)
+    return f"{cell[1] if cell else os.path.basename(file)}:{line}"
+
+
+def code_at(file: str, line: int) -> str:
+    return linecache.getline(file, line).strip()
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()) -> str:
+    """Aligned columns. Those named in `numeric` are set to the right."""
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["─" * width for width in widths])
+    formats = [f"{'>' if name in numeric else '<'}{width}" for name, width in zip(header, widths, strict=True)]
+    return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in lines)
