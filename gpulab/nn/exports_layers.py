@@ -1,1 +1,4 @@
 """Names for `gpulab.nn`."""
+
+from gpulab.nn.convolution import Conv1d, Conv2d
+from gpulab.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d

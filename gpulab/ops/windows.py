@@ -1,0 +1,78 @@
+"""What convolution and pooling share: sliding windows over a batch of images."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gpulab.ops.creation import as_tensor
+from gpulab.tensors.launch import fits_binding
+from gpulab.tensors.tensor import Tensor, narrowed
+
+Sizes = int | Sequence[int]
+
+
+class Axis(NamedTuple):
+    """How windows slide along one axis: window i reads `start + i * stride + spot * dilation` for each spot."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    start: int = 0
+
+    @property
+    def reach(self) -> int:
+        """From a window's first element to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+
+def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    """An option given as one number, or as one for each of `rank` axes."""
+    values = list(value) if isinstance(value, (tuple, list)) else [value]
+    if len(values) not in (1, rank) or not all(hasattr(each, "__index__") and each >= least for each in values):
+        several = f", or {rank} of them" if rank > 1 else ""
+        raise ValueError(f"{op}: {name} must be a whole number of at least {least}{several}; got {value!r}")
+    return tuple(operator.index(each) for each in values) * (rank // len(values))
+
+
+def as_images(op: str, x: Tensor, rank: int) -> Tensor:
+    """x as [images, channels, height, width]. A sequence is an image one row high, and the batch axis is optional."""
+    x = as_tensor(x)
+    if x.ndim not in (rank + 1, rank + 2):
+        axes = "channels, length" if rank == 1 else "channels, height, width"
+        raise ValueError(f"{op}: needs an input of shape [batch, {axes}] or [{axes}], got {x.shape}")
+    if not x.dtype.is_floating_point:
+        raise TypeError(f"{op}: needs a floating-point input, got {x.dtype}; convert with float()")
+    if 0 in x.shape[-rank:]:
+        raise ValueError(f"{op}: an input of shape {x.shape} has nothing to slide over")
+    shape = (1,) * (rank + 2 - x.ndim) + x.shape[:-rank] + (1,) * (2 - rank) + x.shape[-rank:]
+    return x if shape == x.shape else x.reshape(shape)
+
+
+def like_input(out: Tensor, x: Tensor, rank: int) -> Tensor:
+    """Takes away the axes that `as_images` added to x."""
+    shape = out.shape[rank + 2 - x.ndim : 2] + out.shape[-rank:]
+    return out if shape == out.shape else out.reshape(shape)
+
+
+def axis_defines(axes: Sequence[Axis]) -> dict[str, int]:
+    """The windows as a shader takes them."""
+    down, across = axes
+    return {
+        "KERNEL_H": down.kernel, "STRIDE_H": down.stride, "DILATION_H": down.dilation, "top": down.start,
+        "KERNEL_W": across.kernel, "STRIDE_W": across.stride, "DILATION_W": across.dilation, "left": across.start,
+    }  # fmt: skip
+
+
+def bindable_parts(*tensors: Tensor | None) -> Iterator[list[Any]]:
+    """The tensors cut alike along their first axis, into parts that a shader can be given whole."""
+
+    def part(first: int, count: int) -> list[Tensor | None]:
+        return [x if x is None else narrowed(x, 0, first, count) for x in tensors]
+
+    total = next(x.shape[0] for x in tensors if x is not None)
+    step = max(total, 1)
+    while step > 1 and not fits_binding(*part(0, step)):
+        step = -(-step // 2)
+    return (part(first, min(step, total - first)) for first in range(0, total, step))
