@@ -68,7 +68,9 @@ from gpulab.ops.elementwise import (
     sub,
     where,
 )
+from gpulab.ops.indexing import flip, gather, index_select, scatter, scatter_add
 from gpulab.ops.joining import cat, repeat_interleave, stack, tril, triu
+from gpulab.ops.normalising import log_softmax, softmax
 from gpulab.ops.products import matmul, outer
 from gpulab.ops.random import (
     fork_rng,
@@ -99,14 +101,15 @@ from gpulab.ops.shapes import (
     unflatten,
     unsqueeze,
 )
+from gpulab.ops.sorting import argsort, cumsum, nonzero, sort, topk
 from gpulab.runtime.device import counters, device_info, devices, empty_cache, fusion, shutdown, use_device
 from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import synchronize
 
 # isort: split
+from gpulab.exports_headless import *  # noqa: F403
+from gpulab.exports_kernels import *  # noqa: F403
 from gpulab.exports_lab import *  # noqa: F403
 from gpulab.exports_timing import *  # noqa: F403
-from gpulab.exports_values import *  # noqa: F403
-from gpulab.exports_kernels import *  # noqa: F403
-from gpulab.exports_headless import *  # noqa: F403
 from gpulab.exports_transformers import *  # noqa: F403
+from gpulab.exports_values import *  # noqa: F403

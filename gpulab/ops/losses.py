@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from gpulab import dtypes
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.activations import softplus
 from gpulab.ops.creation import as_tensor
+from gpulab.ops.rows import launch_rows
 from gpulab.ops.shapes import reshaped
-from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Tensor, allocate, narrowed
+from gpulab.tensors.tensor import Tensor, allocate
 
 
 def _reduce(op: str, losses: Tensor, reduction: str) -> Tensor:
@@ -109,19 +108,9 @@ def _from_labels(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: f
     shape, dtype, rows, classes = logits.shape, logits.dtype, labels.numel(), logits.shape[-1]
     losses = allocate(labels.shape, dtypes.float32)
     unscaled = allocate((rows, classes), dtypes.float32) if needs_gradient(logits) else None
-    operands = {"logits": reshaped(logits, (rows, classes)), "gradient": unscaled}
-    operands |= {"labels": reshaped(labels, (rows,)), "losses": reshaped(losses, (rows,))}
-    step = max(rows, 1)
-    while step > 1 and not fits_binding(*(narrowed(x, 0, 0, step) for x in operands.values() if x is not None)):
-        step = math.ceil(step / 2)
-    for first in range(0, rows, step):
-        count = min(step, rows - first)
-        groups, defines = team_launch(count, classes)
-        launch(
-            "loss/cross_entropy", "cross_entropy", (groups,), 5 * count * classes, rows=count, classes=classes,
-            ignore_index=ignore_index, smoothing=float(smoothing), **defines,
-            **{name: narrowed(x, 0, first, count) for name, x in operands.items() if x is not None},
-        )  # fmt: skip
+    operands = {"logits": logits, "labels": labels, "losses": losses, "gradient": unscaled}
+    settings = {"ignore_index": ignore_index, "smoothing": float(smoothing)}
+    launch_rows("loss/cross_entropy", "cross_entropy", rows, classes, operands, **settings)
 
     def backward(g: Tensor, unscaled: Tensor) -> tuple[Tensor]:
         return (reshaped(apply("scale_gradient", unscaled, reshaped(g, (rows, 1)), dtype=dtype), shape),)

@@ -63,7 +63,9 @@ class Shader:
     @functools.cached_property
     def words(self) -> frozenset[str]:
         """Every identifier in the code, so that the glue defines only what is used."""
-        return frozenset(re.findall(r"\w+", re.sub(r"//.*", "", self.text)))
+        code = re.sub(r"//.*", "", self.text)
+        pasted = [prefix + slot.name for prefix in re.findall(r"(\w+_)##", code) for slot in self.slots]
+        return frozenset(re.findall(r"\w+", code) + pasted)
 
     @functools.cached_property
     def functions(self) -> frozenset[str]:

@@ -13,7 +13,7 @@ CASES = all_cases()
 # These have no value that a reference could predict, or are the way in. test_creation.py covers them.
 UNTABLED = {"tensor", "as_tensor", "empty", "empty_like", "manual_seed", "initial_seed", "get_rng_state"}
 UNTABLED |= {"set_rng_state", "fork_rng", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
-UNTABLED |= {"randint_like", "dropout"}
+UNTABLED |= {"randint_like", "dropout", "nonzero"}
 
 
 def reference(case, dtype):

@@ -1,0 +1,143 @@
+"""Reading and writing rows by index: the two ops, each the other's gradient, behind all indexing by tensors.
+
+A table is [*lines, rows, width], its indices are [*lines, count], and what they pick is [*lines, count, width].
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpulab import dtypes
+from gpulab.graph import record
+from gpulab.ops.creation import arange, as_tensor
+from gpulab.ops.ordering import THREADS, count_below, launch_threads, sort_lines, value_defines
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
+from gpulab.tensors.mapping import apply, copy, fill
+from gpulab.tensors.tensor import Tensor, allocate, expanded, narrowed
+
+_MOST_SOURCES = 1 << 15  # that one thread may have to add without the help of block sums
+
+
+def as_indices(op: str, indices: Any) -> Tensor:
+    indices = as_tensor(indices, dtypes.int32 if isinstance(indices, (list, tuple)) and not indices else None)
+    if indices.dtype is not dtypes.int32:
+        raise TypeError(f"{op}: indices must be int32, got {indices.dtype}")
+    return indices
+
+
+def checked(op: str, indices: Tensor, bound: int, from_end: bool = False) -> Tensor:
+    """The indices counted from the front. One that is out of range raises IndexError at the next read."""
+    out, count = allocate(indices.shape, dtypes.int32), indices.numel()
+    launch_threads(
+        "indexing/check", op, count, indices=indices, checked=out, count=count, bound=bound, FROM_END=from_end
+    )
+    return out
+
+
+def _halves(size: int) -> list[tuple[int, int]]:
+    return [(0, size // 2), (size // 2, size - size // 2)]
+
+
+def _long_line_axis(x: Tensor) -> int | None:
+    return next((axis for axis in range(x.ndim - 2) if x.shape[axis] > 1), None)
+
+
+def _read(op: str, table: Tensor, indices: Tensor, out: Tensor, first: int, all_rows: int) -> Tensor:
+    rows, width, count, last = *table.shape[-2:], indices.shape[-1], indices.ndim - 1
+    if (axis := _long_line_axis(out)) is not None and not fits_binding(table, out):
+        for place in _halves(out.shape[axis]):
+            _read(op, *(narrowed(x, axis, *place) for x in (table, indices, out)), first, all_rows)  # type: ignore[call-arg]
+    elif count > 1 and not fits_binding(out):
+        for place in _halves(count):
+            _read(op, table, narrowed(indices, last, *place), narrowed(out, last, *place), first, all_rows)
+    elif rows > 1 and not fits_binding(table):
+        parts = [
+            _read(
+                op, narrowed(table, last, start, size), indices, allocate(out.shape, out.dtype), first + start, all_rows
+            )
+            for start, size in _halves(rows)
+        ]
+        apply("add", *parts, dtype=out.dtype, kinds=[value_defines(out.dtype)["VALUE"]] * 3, out=out, name=op)
+    else:
+        launch_threads(
+            "indexing/take", op, indices.numel() * -(-width // 4), table=table, indices=indices, y=out,
+            lines=math.prod(indices.shape[:-1]), count=count, rows=rows, width=width, first=first, all_rows=all_rows,
+            **value_defines(out.dtype),
+        )  # fmt: skip
+    return out
+
+
+def _sum_sources(op: str, source: Tensor, order: Tensor, starts: Tensor, out: Tensor, **options: Any) -> Tensor:
+    """Runs put.comp, in parts if a binding cannot hold `out`."""
+    count, width, rows, last = *source.shape[-2:], out.shape[-2], out.ndim - 2
+    if rows > 1 and not fits_binding(out):
+        for first, size in _halves(rows):
+            base = options.get("base")
+            part = options | {"base": None if base is None else narrowed(base, last, first, size)}
+            _sum_sources(
+                op, source, order, narrowed(starts, last, first, size + 1), narrowed(out, last, first, size), **part
+            )
+        return out
+    overwrite, software = options["OVERWRITE"], runtime.current().info.is_software
+    across = min(power_of_two_above(-(-width // 4)), 32)
+    turns = 1 if overwrite or software else min(power_of_two_above(count // rows // 4), 32)
+    across = min(across, THREADS // turns)
+    lines = math.prod(out.shape[:-2])
+    launch(
+        "indexing/put", op, (-(-lines * rows * across * turns // THREADS), -(-width // (4 * across))), source.numel(),
+        source=source, order=order, starts=starts, y=out, lines=lines, count=count, rows=rows, bounds=rows + 1,
+        width=width, THREADS=THREADS, ACROSS=across, TURNS=turns, UNROLL=4 if count > rows and not software else 1,
+        **value_defines(out.dtype), **({"block": 1, "block_count": 0} | options),
+    )  # fmt: skip
+    return out
+
+
+def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, overwrite: bool) -> Tensor:
+    """Indices that are out of range are left out."""
+    count, last = indices.shape[-1], indices.ndim - 1
+    if not source.numel() or not out.numel():
+        return fill(out, 0) if base is None else copy(base, out=out)
+    if count > 1 and not fits_binding(source):
+        for place, target in zip(_halves(count), (allocate(out.shape, out.dtype), out), strict=True):
+            base = _write(op, base, narrowed(indices, last, *place), narrowed(source, last, *place), target, overwrite)
+        return out
+    ordered, order = sort_lines(f"{op}_sort", indices, count)
+    options: dict[str, Any] = {"base": base, "OVERWRITE": overwrite}
+    if count > _MOST_SOURCES and not overwrite:
+        block = math.isqrt(count)
+        lead, block_count = indices.shape[:-1], count // block
+        exact = dtypes.float32 if out.dtype.is_floating_point else dtypes.int32
+        borders = expanded(arange(0, block * block_count + 1, block), (*lead, block_count + 1))
+        blocks = allocate((*lead, block_count, source.shape[-1]), exact)
+        options |= {"blocks": _sum_sources(op, source, order, borders, blocks, OVERWRITE=False)}
+        options |= {"block": block, "block_count": block_count}
+    return _sum_sources(op, source, order, count_below(f"{op}_sort", ordered, 0, out.shape[-2] + 1), out, **options)
+
+
+def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = None) -> Tensor:
+    """The rows that the indices pick. `frozen_row` gets no gradient."""
+    shape, dtype = table.shape, table.dtype
+    out = _read(op, table, indices, allocate((*indices.shape, shape[-1]), dtype), 0, shape[-2])
+
+    def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
+        indices = indices if frozen_row is None else indices.masked_fill(indices == frozen_row, -1)
+        return (_write(f"{op}_grad", None, indices, g, allocate(shape, dtype), overwrite=False),)
+
+    return record(op, out, (table,), backward, (indices,))
+
+
+def put_rows(op: str, table: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    """The table with each source row added to, or put in place of, the row that its index names. The last one wins."""
+    indices = checked(op, indices, table.shape[-2])
+    out = _write(op, table, indices, source, allocate(table.shape, table.dtype), overwrite=not accumulate)
+    source_shape = source.shape
+
+    def backward(g: Tensor, indices: Tensor) -> tuple[Any, ...]:
+        def untouched() -> Tensor:
+            return g if accumulate else put_rows(f"{op}_grad", g, indices, g.new_zeros(source_shape), False)
+
+        return untouched, lambda: take_rows(f"{op}_grad", g, indices)
+
+    return record(op, out, (table, source), backward, (indices,))
