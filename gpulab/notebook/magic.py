@@ -16,7 +16,7 @@ from gpulab.runtime import device as runtime
 
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|.""", re.DOTALL)
 _QUOTED = re.compile(r"""(--[\w-]+=)?(?:'([^']*)'|"([^"]*)")""")
-_PREFIXES = {"line": "%gpulab", "cell": "%%gpulab", "either": "%gpulab"}
+_PREFIXES = {"line": "%gpulab", "cell": "%%gpulab", "either": "%%gpulab"}
 
 
 class _HelpShown(Exception):

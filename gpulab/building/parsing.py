@@ -1,0 +1,192 @@
+"""Reads a block's text into a tree of the layers that it asks for. No layer is made yet, and no size is known."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+from gpulab import nn
+from gpulab.building.layers import Apply
+from gpulab.building.source import Source
+
+_MOST_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class Written:
+    """A value that cannot be spelled from itself, such as a lambda, with the text that gave it."""
+
+    value: Any
+    text: str
+
+
+@dataclass(eq=False)
+class Spec:
+    """`make(*args, **kwargs)`, less the input size. An argument that is a layer is a Spec too.
+
+    Without `make` it stands for a module that exists already, which is its one argument.
+    """
+
+    make: Callable[..., Any] | None
+    line: int
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)  # of a Sequential: its layers by name
+
+    def walk(self) -> Iterator[Spec]:
+        yield self
+        for value in [*self.args, *self.kwargs.values()]:
+            if isinstance(value, Spec):
+                yield from value.walk()
+
+
+def parse(source: Source, variables: dict[str, Any]) -> Spec:
+    """The block as a Sequential. Arguments are evaluated now, so later changes to the variables do not reach it."""
+    if "\0" in source.text:
+        raise source.error(source.text.partition("\0")[0].count("\n") + 1, "a null character is not allowed")
+    with source.blaming(len(source.text) - len(source.text.lstrip("\n")) + 1):
+        try:
+            statements = ast.parse(source.text).body
+        except SyntaxError as error:
+            raise source.error(error.lineno or 1, error.msg) from None
+    if not statements:
+        raise source.error(1, "there is no layer in it; write one a line, such as Linear(10)")
+    reader, block = _Reader(source, variables), Spec(nn.Sequential, statements[0].lineno)
+    for statement in statements:
+        with source.blaming(statement.lineno):
+            match statement:
+                case ast.Expr(value):
+                    for spec in reader.layers(value):
+                        block.kwargs[str(len(block.kwargs))] = spec
+                case ast.Assign([ast.Name(name)], value):
+                    check_name(name, block.kwargs, nn.Sequential())
+                    block.kwargs[name] = reader.layer(value)
+                case _:
+                    raise ValueError("a line holds one layer, such as Linear(10) or name = Linear(10)")
+    return block
+
+
+def check_name(name: str, taken: Mapping[str, Any], owner: nn.Module) -> None:
+    if name in taken or hasattr(owner, name) or name.startswith("_"):
+        raise ValueError(f"the name {name!r} is taken; choose another")
+
+
+def is_layer_class(value: Any) -> bool:
+    return inspect.isclass(value) and issubclass(value, nn.Module)
+
+
+class _Reader:
+    def __init__(self, source: Source, variables: dict[str, Any]) -> None:
+        self.source, self.variables = source, variables
+        self.count = 0
+
+    def evaluate(self, node: ast.expr) -> Any:
+        with self.source.blaming(node.lineno):
+            return eval(compile(ast.Expression(node), self.source.file, "eval"), self.variables)
+
+    def look_up(self, node: ast.expr) -> Any:
+        """A layer of `nn` by its bare name, unless the user has a layer of that name; else any expression's value."""
+        if not isinstance(node, ast.Name):
+            return self.evaluate(node)
+        own, built_in = self.variables.get(node.id), getattr(nn, node.id, None)
+        if is_layer_class(built_in) and not (is_layer_class(own) or isinstance(own, nn.Module)):
+            return built_in
+        if node.id not in self.variables:
+            known = [name for name, value in (vars(nn) | self.variables).items() if is_layer_class(value)]
+            close = get_close_matches(node.id.capitalize(), known, n=2, cutoff=0.5)
+            advice = f"; did you mean {' or '.join(close)}?" if close else ""
+            raise self.source.error(node.lineno, f"there is no layer called {node.id}{advice}")
+        return own
+
+    def layers(self, node: ast.expr) -> list[Spec]:
+        """The layers in a row that an expression stands for: a list gives its items, and `layer * n` repeats."""
+        match node:
+            case ast.List(items) | ast.Tuple(items):
+                return [spec for item in items for spec in self.layers(item)]
+            case ast.BinOp(left, ast.Mult(), right):
+                repeated, times = (left, right) if self.is_layer(left) else (right, left)
+                count = self.evaluate(times)
+                if not hasattr(count, "__index__") or not 0 <= count <= _MOST_LAYERS:
+                    raise self.source.error(node.lineno, f"a layer repeats 0 to {_MOST_LAYERS} times, not {count!r}")
+                return [spec for _ in range(count) for spec in self.layers(repeated)]
+        self.count += 1
+        if self.count > _MOST_LAYERS:
+            raise self.source.error(node.lineno, f"a block holds at most {_MOST_LAYERS} layers")
+        with self.source.blaming(node.lineno):
+            return [self.call(node) if isinstance(node, ast.Call) else self.uncalled(node)]
+
+    def layer(self, node: ast.expr) -> Spec:
+        specs = self.layers(node)
+        return specs[0] if len(specs) == 1 else _sequence(specs, node.lineno)
+
+    def uncalled(self, node: ast.expr) -> Spec:
+        value = self.look_up(node)
+        if is_layer_class(value):
+            return Spec(value, node.lineno)
+        if isinstance(value, nn.Module):
+            return Spec(None, node.lineno, [Written(value, ast.unparse(node))])
+        if inspect.isroutine(value):
+            return Spec(Apply, node.lineno, [self.argument(node)])
+        raise TypeError(f"expected a layer or a function, got {_kind(value)}")
+
+    def call(self, node: ast.Call) -> Spec:
+        make = self.look_up(node.func)
+        if isinstance(make, nn.Module):
+            raise TypeError(f"{ast.unparse(node.func)} is a layer already; write it without brackets")
+        if not (is_layer_class(make) or inspect.isroutine(make)):
+            raise TypeError(f"expected a layer, got {_kind(make)}")
+        args: list[Any] = []
+        if make is nn.Sequential or make is nn.Residual:
+            if node.keywords:
+                raise TypeError(f"{make.__name__} takes only layers, with no keywords")
+            inner = [spec for item in node.args for spec in self.layers(item)]
+            if make is nn.Sequential:
+                return _sequence(inner, node.lineno)
+            if not inner:
+                raise TypeError("Residual needs a layer inside, such as Residual(Linear(64))")
+            args = inner if len(inner) == 1 else [_sequence(inner, node.lineno)]
+        else:
+            for item in node.args:
+                if isinstance(item, ast.Starred):
+                    args += self.evaluate(item.value)
+                else:
+                    args.append(self.layer(item) if make is nn.Parallel else self.argument(item))
+        kwargs: dict[str, Any] = {}
+        for each in node.keywords:
+            given = {each.arg: self.argument(each.value)} if each.arg else dict(self.evaluate(each.value))
+            if twice := given.keys() & kwargs.keys():
+                raise TypeError(f"{twice.pop()} is given twice")
+            kwargs |= given
+        return Spec(make, node.lineno, args, kwargs)
+
+    def argument(self, node: ast.expr) -> Any:
+        if self.is_layer(node):
+            return self.layer(node)
+        value = self.evaluate(node)
+        if isinstance(node, ast.Lambda) or isinstance(value, nn.Module):
+            return Written(value, ast.unparse(node))
+        return value.copy() if type(value) in (list, dict) else value
+
+    def is_layer(self, node: ast.expr) -> bool:
+        match node:
+            case ast.List([first, *_]) | ast.Tuple([first, *_]):
+                return self.is_layer(first)
+            case ast.BinOp(left, ast.Mult(), right):
+                return self.is_layer(left) or self.is_layer(right)
+            case ast.Call(ast.Name(name)):
+                return is_layer_class(self.variables.get(name)) or is_layer_class(getattr(nn, name, None))
+            case ast.Call(ast.Attribute(ast.Name() as holder, name)):
+                return is_layer_class(getattr(self.evaluate(holder), name, None))
+        return False
+
+
+def _sequence(specs: list[Spec], line: int) -> Spec:
+    return Spec(nn.Sequential, line, kwargs={str(i): spec for i, spec in enumerate(specs)})
+
+
+def _kind(value: Any) -> str:
+    kind = value if inspect.isclass(value) else type(value)
+    return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"

@@ -1,0 +1,49 @@
+"""Copy the tutorials into a folder and open JupyterLab there.
+
+A tutorial that is there already is never overwritten. Arguments after -- go to JupyterLab.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from gpulab.runtime.shaders import ROOT
+
+TUTORIALS = ROOT.with_name("notebooks")  # beside the shaders: inside a wheel's package, or at the top of a checkout
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--folder", type=Path, default=Path("gpulab-tutorials"), help="default: %(default)s")
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.add_argument("jupyter", nargs="*", metavar="-- ARGUMENT", help="for JupyterLab, such as -- --port 8890")
+
+
+def copy_tutorials(folder: Path) -> list[Path]:
+    """Copies the files that the folder lacks, and returns the copies."""
+    copies = []
+    for source in sorted(TUTORIALS.rglob("*")):
+        relative = source.relative_to(TUTORIALS)
+        target = folder / relative
+        if source.is_file() and not any(part[0] in "._" for part in relative.parts) and not os.path.lexists(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            copies.append(shutil.copyfile(source, target))  # without the mode: an installed file may be read-only
+    return copies
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = arguments.folder.resolve()
+    try:
+        copies = copy_tutorials(folder)
+    except OSError as error:
+        print(f"gpulab lab: cannot copy the tutorials: {error}", file=sys.stderr)
+        return 1
+    print(f"Copied {len(copies)} files to {folder}; any that were there are untouched.", flush=True)
+    if not arguments.copy_only:
+        first = folder / min(TUTORIALS.glob("*.ipynb")).name
+        os.chdir(folder)
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "jupyterlab", str(first), *arguments.jupyter])
+    return 0
