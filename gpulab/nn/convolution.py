@@ -8,6 +8,7 @@ from gpulab.nn.linear import uniform_parameter
 from gpulab.nn.module import Module
 from gpulab.ops import activations
 from gpulab.ops.convolution import conv1d, conv2d, sliding
+from gpulab.ops.indexing import pad
 from gpulab.ops.windows import Sizes, per_axis
 from gpulab.tensors.tensor import Tensor
 
@@ -33,6 +34,10 @@ class _Conv(Module):
         activations.by_name(name, activation)
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(f"{name}: groups={groups} must divide {in_channels} inputs and {out_channels} outputs")
+        if padding_mode not in ("zeros", "reflect", "replicate", "circular"):
+            raise ValueError(
+                f"{name}: padding_mode must be zeros, reflect, replicate or circular; got {padding_mode!r}"
+            )
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._rank, 1)
         axes, _ = sliding(name, self.kernel_size, stride, padding, dilation)
@@ -45,9 +50,13 @@ class _Conv(Module):
         self.bias = uniform_parameter((out_channels,), math.prod(shape[1:])) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        function = conv1d if self._rank == 1 else conv2d
-        out = function(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
-        return activations.by_name(type(self).__name__, self.activation)(out)
+        name, function, padding = type(self).__name__, conv1d if self._rank == 1 else conv2d, self.padding
+        if self.padding_mode != "zeros":
+            axes, after = sliding(name, self.kernel_size, self.stride, padding, self.dilation)
+            amounts = [n for axis, end in zip(axes[::-1], after[::-1], strict=True) for n in (-axis.start, end)]
+            x, padding = pad(x, amounts, self.padding_mode), "valid"
+        out = function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return activations.by_name(name, self.activation)(out)
 
 
 class Conv1d(_Conv):

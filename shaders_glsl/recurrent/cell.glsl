@@ -1,0 +1,26 @@
+// What the shaders of a recurrent layer share. Forward or BACKWARD, a time step has one form:
+//
+//   sums = carried[before] . weights          carried[after] = cell(sums, the step's own inputs)
+//
+// Forward carries the hidden state, and backward the gates' gradients. `carried` has one slot more than there are
+// times, so the weights' gradients are single products over all steps afterwards. An LSTM's four GATES (i, f, g, o)
+// lie together for each unit, so that one vec4 is all a cell needs. A plain RNN has one gate.
+
+constant uint times, slots, samples, units;
+constant uint varying_step;  // the first step of this dispatch
+
+// Time t lies between the slots t and t + 1.
+uint time_of(uint step) { return DESCENDING != 0 ? times - 1 - step : step; }
+uint slot_before(uint step) { return time_of(step) + DESCENDING; }
+uint slot_after(uint step) { return time_of(step) + 1 - DESCENDING; }
+
+// The including shader writes element `column` of one sample's row in carried[after].
+void carry(uint step, uint row, uint column, float value);
+
+// Each pass defines `Sums`, one unit's share of the product; `gather`, which loads what a cell needs besides; and
+// `advance`, the cell itself.
+#if BACKWARD
+#include "recurrent/backward.glsl"
+#else
+#include "recurrent/forward.glsl"
+#endif

@@ -1,0 +1,42 @@
+// One unit of one step, where z = x W_ih^T + biases + h W_hh^T:
+//
+//   LSTM   i, f, o = sigmoid(z)    g = tanh(z)    c = f c + i g    h = o tanh(c)
+//   RNN    h = tanh(z), or with RELU, max(z, 0)
+//
+// `gates` comes in holding the input's part of z for all times, and leaves holding what backward needs.
+inout float gates[times][samples][units * GATES];
+inout float cells[slots][samples][units];
+inout float y[times][samples][units];
+
+#if GATES == 4
+#define Sums vec4
+#define SUMS_A_UNIT 4
+struct Inputs { vec4 z; float c; };
+
+Inputs gather(uint step, uint row, uint unit) {
+  return Inputs(load4_gates(time_of(step), row, 4 * unit), load_cells(slot_before(step), row, unit));
+}
+
+void advance(uint step, uint row, uint unit, Inputs own, vec4 sums) {
+  vec4 z = own.z + sums;
+  float i = op_sigmoid(z.x), f = op_sigmoid(z.y), g = op_tanh(z.z), o = op_sigmoid(z.w);
+  float c = f * own.c + i * g, h = o * op_tanh(c);
+  carry(step, row, unit, h);
+  store_y(time_of(step), row, unit, h);
+  store_cells(slot_after(step), row, unit, c);
+  store4_gates(time_of(step), row, 4 * unit, vec4(i, f, g, o));
+}
+#else
+#define Sums float
+#define SUMS_A_UNIT 1
+#define Inputs float
+
+float gather(uint step, uint row, uint unit) { return load_gates(time_of(step), row, unit); }
+
+void advance(uint step, uint row, uint unit, float z, float sum) {
+  float h = RELU != 0 ? op_relu(z + sum) : op_tanh(z + sum);
+  carry(step, row, unit, h);
+  store_y(time_of(step), row, unit, h);
+  store_gates(time_of(step), row, unit, h);
+}
+#endif
