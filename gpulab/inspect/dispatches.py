@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpulab.inspect.text import ABSENT, code_at, format_count, format_time, place_label, shorten, text_table
 from gpulab.runtime.origin import Origin
 from gpulab.runtime.plan import Step
+from gpulab.runtime.queue import Execution
 
 
 class BufferUse(NamedTuple):
@@ -29,8 +30,12 @@ class TimedDispatch:
     """What a dispatch was, where it came from and how long it took. `gpu_us` is None without timestamps."""
 
     step: Step
-    origin: Origin
+    execution: Execution  # the submission that it was part of
     gpu_us: float | None
+
+    @property
+    def origin(self) -> Origin:
+        return self.execution.origins[self.step.sources[0]]
 
     @property
     def name(self) -> str:
@@ -110,12 +115,19 @@ class TimedDispatch:
         for binding in self.step.assembly.bindings:
             view = binding.view
             access = " and ".join(["read"] * binding.reads + ["write"] * binding.writes)
-            shape = getattr(binding, "sizes", ()) or (view.count,)
+            shape = binding.sizes or (view.count,)
             nbytes = min(view.span[1] - view.span[0], view.count * view.dtype.itemsize)
             uses.append(
                 BufferUse(binding.name, access, view.dtype.name, shape, view.is_contiguous, nbytes, view.buffer)
             )
         return uses
+
+    def writer_of(self, buffer: int) -> TimedDispatch | None:
+        """The dispatch that last wrote one of its `buffers`, if that was in the same submission."""
+        for step in reversed(self.execution.steps):
+            if step.level < self.level and any(b.writes and b.view.buffer == buffer for b in step.assembly.bindings):
+                return TimedDispatch(step, self.execution, None)
+        return None
 
     def __repr__(self) -> str:
         where = " ".join(filter(None, (self.phase, self.layer, self.line)))

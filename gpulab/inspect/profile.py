@@ -45,7 +45,7 @@ class _Recorder:
     def wants_each_step(self, plan: Plan) -> bool:
         if plan not in self.runs:
             for part in plan.parts:
-                self.layouts[id(part.steps)] = _Layout(len(self.runs), part.steps, getattr(part, "warm_us", None))
+                self.layouts[id(part.steps)] = _Layout(len(self.runs), part.steps, part.warm_us)
         self.runs[plan] += 1
         self.room -= sum(len(part.steps) for part in plan.parts)
         if self.room <= 0:
@@ -91,8 +91,7 @@ class Profile:
                 scale = execution.gpu_us / (sum(shares) or 1)
                 times = [share * scale for share in shares]
             for step, gpu_us in zip(execution.steps, times, strict=True):
-                origin = execution.origins[step.sources[0]]
-                records.append(DispatchRecord(step, origin, gpu_us, start, run, execution.step_us is not None))
+                records.append(DispatchRecord(step, execution, gpu_us, start, run, execution.step_us is not None))
                 start = None if start is None else start + gpu_us
         return records
 
@@ -122,7 +121,7 @@ class Profile:
         for group in groups.values():
             timed = [record for record in group if record.stamped] or group
             gpu_us = _median([record.gpu_us for record in timed])
-            rows.append(DispatchRow(group[0].step, group[0].origin, gpu_us, len(group)))
+            rows.append(DispatchRow(group[0].step, group[0].execution, gpu_us, len(group)))
         return rows
 
     @functools.cached_property

@@ -9,6 +9,7 @@ from __future__ import annotations
 import html
 import json
 import re
+import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -53,7 +54,11 @@ def asset(name: str) -> str:
     return resources.files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
 
 
-STYLE = Markup("<style>" + re.sub(r"\s+", " ", asset("theme.css")) + "</style>")
+def style_sheet(name: str) -> Markup:
+    return Markup("<style>" + re.sub(r"\s+", " ", asset(name)) + "</style>")
+
+
+STYLE = style_sheet("theme.css")
 
 
 def figure(data: Any = None, height: int = 300, **layout: Any) -> go.Figure:
@@ -65,6 +70,11 @@ def styled(fig: go.Figure, height: int = 300, **layout: Any) -> go.Figure:
     """Gives this look to a figure that was made elsewhere, as by `make_subplots`."""
     fig.layout.template = TEMPLATE
     return fig.update_layout(height=height, **layout).update_annotations(font_size=12)
+
+
+def unique_name() -> str:
+    """Ties a figure to the HTML beside it."""
+    return uuid.uuid4().hex
 
 
 def label(text: object) -> str:
@@ -90,9 +100,9 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{name}{pairs}>{join(children)}</{name}>")
 
 
-def panel(*children: object, class_: str = "") -> Markup:
+def panel(*children: object, class_: str = "", **attributes: object) -> Markup:
     """The outermost element of a view, with the style sheet. MathJax leaves what is inside alone."""
-    return tag("div", STYLE, *children, class_=f"gl-view tex2jax_ignore mathjax_ignore {class_}".strip())
+    return tag("div", STYLE, *children, class_=f"gl-view tex2jax_ignore mathjax_ignore {class_}".strip(), **attributes)
 
 
 def heading(title: object, remark: object = "") -> Markup:

@@ -1,0 +1,48 @@
+// Draws the frames of a LiveView. A browser that falls behind skips to the newest.
+
+async function loadPlotly(script) {
+  const url = URL.createObjectURL(new Blob([script], { type: "text/javascript" }));
+  await import(url);
+  URL.revokeObjectURL(url);
+  return window.Plotly;
+}
+
+function replaceKeepingScroll(element, html) {
+  const { scrollTop, scrollLeft } = element.querySelector(".gl-table") ?? {};
+  element.innerHTML = html;
+  element.querySelector(".gl-table")?.scrollTo(scrollLeft ?? 0, scrollTop ?? 0);
+}
+
+function render({ model, el }) {
+  const [above, plot, below] = [0, 1, 2].map(() => el.appendChild(document.createElement("div")));
+  el.classList.add("gl-live");
+  let plotly = null, queued = false, closed = false;
+
+  function draw() {
+    queued = false;
+    if (closed || !model.get("frame")) return;
+    const frame = JSON.parse(model.get("frame"));
+    above.innerHTML = frame.above;
+    plot.style.height = `${frame.plot.layout.height}px`;
+    plotly?.react(plot, frame.plot);
+    replaceKeepingScroll(below, frame.below);
+  }
+
+  function queue() {
+    if (!queued) requestAnimationFrame(draw);
+    queued = true;
+  }
+
+  model.on("change:frame", queue);
+  queue();
+  (window.gpulabPlotly ??= loadPlotly(model.get("library"))).then((loaded) => {
+    plotly = loaded;
+    queue();
+  });
+  return () => {
+    closed = true;
+    plotly?.purge(plot);
+  };
+}
+
+export default { render };

@@ -1,0 +1,74 @@
+"""The loss and the accuracy of a training run, as a figure."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from gpulab.inspect.thinning import Thinned
+from gpulab.notebook import theme
+from gpulab.notebook.plots import Plot, as_figure, title
+from gpulab.training.history import History
+
+_SERIES = ("loss", "accuracy", "validation_loss", "validation_accuracy", "validation_steps")
+
+
+class Curves:
+    """Follows a History. Drawing it costs the same after ten steps as after ten million."""
+
+    def __init__(self) -> None:
+        self.series = {name: Thinned() for name in _SERIES}
+
+    def follow(self, history: History) -> Curves:
+        for name, series in self.series.items():
+            series.follow(getattr(history, name))
+        return self
+
+    def plot(self, total_steps: int | None = None, height: int = 260, bottom: float = 0.0) -> Plot:
+        """The curves side by side, from `bottom` to the top of the figure."""
+        legend = {"x": 1, "xanchor": "right"}
+        plot: Plot = {"data": [], "layout": {"height": height, "annotations": [], "legend": legend}}
+        places = {"loss": [0, 0.47], "accuracy": [0.53, 1]} if self.series["accuracy"].length else {"loss": [0, 1]}
+        for (name, across), suffix in zip(places.items(), ("", "2"), strict=False):
+            axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
+            plot["data"] += [trace | axes for trace in self._traces(name)]
+            steps = {"range": [0, total_steps]} if total_steps else {"rangemode": "nonnegative"}
+            plot["layout"][f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}"} | steps
+            plot["layout"][f"yaxis{suffix}"] = {"domain": [bottom, 1], "anchor": f"x{suffix}"} | self._scale(name)
+            plot["layout"]["annotations"].append(title(f"<b>{name.title()}</b> by step", across[0]))
+        if (broken := self.series["loss"].first_not_finite) is not None:
+            line = {"type": "line", "x0": broken + 1, "x1": broken + 1, "yref": "y domain", "y0": 0, "y1": 1}
+            plot["layout"]["shapes"] = [line | {"line": {"color": theme.RED, "width": 2}}]
+        return plot
+
+    def _traces(self, name: str) -> list[dict[str, Any]]:
+        train, held_out = self.series[name], self.series[f"validation_{name}"]
+        line = {"type": "scatter", "mode": "lines", "x": train.steps, "legendgroup": "training", "showlegend": False}
+        named = {"showlegend": name == "loss" and held_out.length > 0, "hovertemplate": "step %{x:,.0f}: %{y:.4g}"}
+        traces = []
+        if train.width > 1:
+            band = line | {"line": {"width": 0}, "hoverinfo": "skip", "fillcolor": "rgba(59,130,246,0.2)"}
+            traces += [band | {"y": train.low}, band | {"y": train.high, "fill": "tonexty"}]
+        traces.append(line | named | {"y": train.mean, "name": "training", "line": {"color": theme.BLUE, "width": 1.5}})
+        if held_out.length:
+            points = {"x": self.series["validation_steps"].mean, "y": held_out.mean}
+            look = {"mode": "lines+markers" if held_out.length <= 40 else "lines", "marker": {"size": 5}}
+            look |= {"name": "validation", "legendgroup": "validation", "line": {"color": theme.ORANGE, "width": 2}}
+            traces.append(line | named | points | look)
+        return traces
+
+    def _scale(self, name: str) -> dict[str, Any]:
+        if name == "accuracy":
+            return {"tickformat": ".0%", "range": [0, 1.03], "nticks": 6}
+        loss = self.series["loss"]
+        low, high = np.fmin.reduce(loss.low, initial=np.inf), np.fmax.reduce(loss.high, initial=-np.inf)
+        if low > 0 and high > 30 * low:  # a loss that falls this far would lie flat on the axis
+            return {"type": "log", "dtick": max(1, round(np.log10(high / low) / 5)), "tickformat": "~g"}
+        return {"type": "linear", "nticks": 6}
+
+
+def training_figure(history: History) -> go.Figure:
+    """A run's loss and accuracy. A long run is drawn as means, inside a band from the least to the greatest."""
+    return as_figure(Curves().follow(history).plot())

@@ -1,0 +1,93 @@
+"""Live timings of any cell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gpulab.inspect.sampling import Snapshot
+from gpulab.inspect.watching import Watch, watch
+from gpulab.notebook import theme
+from gpulab.notebook.dispatch_table import phase_color, plain_table, selectable_table
+from gpulab.notebook.live import LiveView
+from gpulab.notebook.plots import Plot, time_unit, title
+from gpulab.notebook.profile_view import hover_text
+from gpulab.notebook.timing_summary import summary
+
+LIVE_ROWS = 40
+_MOST_BARS = 1100
+_NAMED_BARS = 24
+
+
+def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None:
+    """Fills the figure below `top` with a bar for each dispatch of the step. A bar's `customdata` is its row."""
+    rows = snapshot.step_rows[:_MOST_BARS]
+    times = np.array([row.gpu_us or 0.0 for row in rows])
+    size, unit = time_unit(times.max(initial=0))
+    bars: dict[str, Any] = {"type": "bar", "xaxis": f"x{axis}", "yaxis": f"y{axis}", "showlegend": False}
+    bars |= {"x0": 1, "y": times / size, "hovertext": [hover_text(row) for row in rows], "hoverinfo": "text"}
+    bars |= {"marker": {"color": [phase_color(row.phase) for row in rows], "line": {"width": 0}}}
+    plot["data"].append(bars | {"customdata": snapshot.row_numbers[: len(rows)]})
+    names = [theme.label(row.name).replace("_", "<br>", 1) for row in rows] if len(rows) <= _NAMED_BARS else None
+    ticks = {"tickvals": list(range(1, len(rows) + 1)), "ticktext": names, "tickfont": {"size": 10}} if names else {}
+    plot["layout"][f"xaxis{axis}"] = {"anchor": f"y{axis}", "showgrid": False} | ticks
+    heights = {"domain": [0, top], "ticksuffix": f" {unit}", "rangemode": "tozero", "nticks": 4}
+    plot["layout"][f"yaxis{axis}"] = {"anchor": f"x{axis}"} | heights
+    plot["layout"]["annotations"].append(title("<b>Every dispatch of the step</b> in order", 0, top))
+
+
+def watch_plot(snapshot: Snapshot) -> Plot:
+    """The rate of dispatches, the device's load and the live memory over time, above the step's dispatches."""
+    seconds, compute, dispatches, live = np.array(snapshot.readings[1:] or snapshot.readings, float).T
+    spans = np.maximum(np.diff(seconds, prepend=0), 1e-9)
+    curves = [("Dispatches a second", np.diff(dispatches, prepend=0) / spans, {"tickformat": "~s"}, theme.BLUE)]
+    timed = "timestamps" in snapshot.device.features
+    if timed:
+        busy = np.minimum(1, np.diff(compute, prepend=0) / spans)
+        curves.append(("Device busy", busy, {"tickformat": ".0%", "range": [0, 1.05]}, theme.GREEN))
+    curves.append(("Live memory", live / 2**20, {"ticksuffix": " MiB"}, theme.PURPLE))
+    plot: Plot = {"data": [], "layout": {"height": 340 if timed else 190, "showlegend": False, "annotations": []}}
+    for i, (name, values, axis, color) in enumerate(curves):
+        suffix, left = str(i + 1) if i else "", i * 1.07 / len(curves)
+        line = {"type": "scatter", "mode": "lines", "line": {"color": color, "width": 1.5, "shape": "vh"}, "name": ""}
+        plot["data"].append(line | {"x": seconds, "y": values, "xaxis": f"x{suffix}", "yaxis": f"y{suffix}"})
+        across = [left, min(1.0, left + 1.07 / len(curves) - 0.07)]
+        plot["layout"][f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}", "ticksuffix": " s", "nticks": 6}
+        upward = {"domain": [0.62 * timed, 1], "anchor": f"x{suffix}", "rangemode": "tozero", "nticks": 4}
+        plot["layout"][f"yaxis{suffix}"] = upward | axis
+        plot["layout"]["annotations"].append(title(f"<b>{name}</b>", left))
+    if timed:
+        add_step_bars(plot, snapshot, len(curves) + 1, 0.38)
+    return plot
+
+
+def leave(view: LiveView, above: str, plot: Plot, snapshot: Snapshot, text: str) -> None:
+    """Ends a live view with a table whose rows can be selected, there or in the figure."""
+    plot["layout"]["meta"] = name = theme.unique_name()
+    view.finish(above, plot, selectable_table(snapshot.rows, name), text)
+
+
+@contextmanager
+def watch_live() -> Iterator[Watch]:
+    """`gl.watch`, drawn in the cell's output. The last state stays there, also after an error or an interrupt."""
+    view = LiveView()
+
+    def draw(snapshot: Snapshot) -> None:
+        above = summary("Watching", snapshot, snapshot.step)
+        view.update(above, watch_plot(snapshot), plain_table(snapshot.rows, LIVE_ROWS))
+
+    watched = None
+    try:
+        with watch(draw if view.is_live else None) as watched:
+            draw(watched.latest)
+            yield watched
+    finally:
+        if watched is None:
+            view.close()
+        else:
+            last = watched.latest
+            remark = theme.note("Times are medians of a sample of the steps, and calls are estimated from it.")
+            leave(view, summary("Watched", last, last.step, remark), watch_plot(last), last, last.table())

@@ -1,0 +1,34 @@
+// Measures the peak rate of the matrix units: sums += left * right, over and over, all from registers.
+//
+// One subgroup keeps DOWN x ACROSS sums that do not depend on each other. Each thread stores the total of its own
+// elements in y[thread], only so that the compiler cannot drop the work.
+#include "matrix_types.glsl"
+layout(local_size_x = THREADS) in;
+
+constant uint count, turns;
+output float y[count];
+
+void main() {
+  MatrixA left[DOWN];
+  MatrixB right[ACROSS];
+  MatrixSum sums[DOWN][ACROSS];
+  [[unroll]] for (uint i = 0; i < DOWN; i++)
+    [[unroll]] for (int e = 0; e < left[i].length(); e++) left[i][e] = half(float((thread + e + i) % 7) / 8);
+  [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+    [[unroll]] for (int e = 0; e < right[j].length(); e++) right[j][e] = half(float((thread + e + j) % 5) / 8);
+    [[unroll]] for (uint i = 0; i < DOWN; i++) sums[i][j] = MatrixSum(0.0);
+  }
+
+  for (uint turn = 0; turn < turns; turn++) {
+    [[unroll]] for (uint i = 0; i < DOWN; i++) {
+      left[i] = -left[i];  // so that no product can be worked out once, before the loop
+      [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = coopMatMulAdd(left[i], right[j], sums[i][j]);
+    }
+  }
+
+  float total = 0;
+  [[unroll]] for (uint i = 0; i < DOWN; i++)
+    [[unroll]] for (uint j = 0; j < ACROSS; j++)
+      [[unroll]] for (int e = 0; e < sums[i][j].length(); e++) total += sums[i][j][e];
+  store_y(workgroup.x * THREADS + thread, total);
+}
