@@ -1,1 +1,8 @@
 """Names for `gpulab`."""
+
+from gpulab.training.callbacks import Callback
+from gpulab.training.checkpoints import CheckpointError
+from gpulab.training.files import FormatError, load, save
+from gpulab.training.fit import fit
+from gpulab.training.history import History
+from gpulab.training.inference import evaluate, predict

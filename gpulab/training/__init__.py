@@ -1,0 +1,1 @@
+"""Training loops, inference, and the files that keep their results."""

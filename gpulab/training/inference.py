@@ -1,0 +1,164 @@
+"""Running a model over data without training it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpulab import dtypes, graph
+from gpulab.capturing import trees
+from gpulab.dtypes import DType
+from gpulab.nn.module import Module
+from gpulab.tensors.tensor import Tensor
+from gpulab.tensors.transfer import Download
+from gpulab.training import data, metrics
+from gpulab.training.interrupts import Pace
+from gpulab.training.objective import batch_loss, default_loss
+from gpulab.training.sources import Source
+
+_AHEAD = 2  # batches that are started before the oldest result is waited for
+
+
+class Evaluation(NamedTuple):
+    """The mean loss, and the accuracy if the targets are class labels."""
+
+    loss: float
+    accuracy: float | None
+
+
+@contextmanager
+def in_mode(model: Any, training: bool) -> Iterator[None]:
+    """Switches a model, and back afterwards. One that is training keeps the layers that its owner set to `eval()`."""
+    before = [(module, module.training) for module in model.modules()] if isinstance(model, Module) else []
+    if before and not (training and model.training):
+        model.train(training)
+    try:
+        yield
+    finally:
+        for module, flag in before:
+            module.training = flag
+
+
+def precision(autocast: bool | DType | None) -> Any:
+    """The context for an `autocast` argument. None keeps what is in force."""
+    if autocast is None:
+        autocast = graph.mode.autocast or False
+    return graph.autocast(bool(autocast), autocast if isinstance(autocast, DType) else None)
+
+
+class Evaluator:
+    def __init__(self, model: Any, loss_function: Callable[..., Tensor], source: Source, capture: bool) -> None:
+        self.model, self.source = model, source
+        self.log = log = metrics.StepLog()
+        self.step = source.stepper(
+            lambda batch: log.add(*batch_loss(model, loss_function, batch, source.has_target)), capture
+        )
+
+    def run(self, abandoned: Callable[[], bool] = lambda: False) -> Evaluation | None:
+        """Each batch weighs as much as it has labels that count, or else rows."""
+        totals, pace = np.zeros(4), Pace()
+        rows: list[int] = []
+        with in_mode(self.model, False), graph.no_grad():
+            for arguments in self.source.epoch(0):
+                pace.before_step(len(rows))
+                self.step(*arguments)
+                rows.append(self.source.rows)
+                if abandoned():
+                    self._drain(rows)
+                    return None
+                if len(rows) == metrics.CAPACITY:
+                    totals += self._drain(rows)
+        loss, weight, right, counted = (totals + self._drain(rows)).tolist()
+        if not weight:
+            raise ValueError("evaluate: there are no validation batches, or none of their labels is a class")
+        return Evaluation(loss / weight, right / counted if counted else None)
+
+    def _drain(self, rows: list[int]) -> np.ndarray:
+        lines = self.log.read(len(rows))
+        if lines.fault is not None:
+            lines.fault.add_note("in the validation data")
+            raise lines.fault
+        weights = (lines.counted if self.log.classifies else np.array(rows)).astype(np.float64)
+        rows.clear()
+        loss = lines.loss[weights > 0] @ weights[weights > 0]
+        return np.array([loss, weights.sum(), lines.right.sum(), lines.counted.sum()])
+
+
+def evaluate(
+    model: Callable[..., Any],
+    x: Any,
+    y: Any = None,
+    *,
+    batch_size: int = 256,
+    loss: Callable[..., Tensor] | None = None,
+    autocast: bool | DType | None = None,
+    capture: bool = True,
+) -> Evaluation:
+    """The mean `loss` and the `accuracy` of a model in `eval()` mode. Takes the same data and loss as `fit`."""
+    source = data.make_source("evaluate", x, y, batch_size)
+    data.place(source, None)
+    with precision(autocast):
+        result = Evaluator(model, loss or default_loss, source, capture).run()
+    assert result is not None
+    return result
+
+
+def predict(
+    model: Callable[..., Any],
+    batches: Any,
+    *,
+    batch_size: int = 256,
+    autocast: bool | DType | None = None,
+    capture: bool = True,
+) -> Iterator[Any]:
+    """Yields the model's output for each batch, in order, as NumPy arrays. The model runs in `eval()` mode.
+
+    `batches` is an iterable of arrays (or of tuples of them, for several inputs), or one array, memory map or
+    DataFrame, which is cut into batches of `batch_size`. The data may be far larger than the device's memory: while
+    the GPU computes one batch, the host prepares the next and unpacks the one before.
+
+        logits = np.concatenate(list(gl.predict(model, x)))
+    """
+    source = data.make_source("predict", batches, None, batch_size, with_targets=False)
+    data.place(source, None if isinstance(batches, Tensor) else False)
+    return _predictions(model, source, (graph.mode.autocast or False) if autocast is None else autocast, capture)
+
+
+def _predictions(model: Callable[..., Any], source: Source, autocast: bool | DType, capture: bool) -> Iterator[Any]:
+    def forward(batch: Sequence[Tensor]) -> Any:
+        return model(*batch)
+
+    step = source.stepper(forward, capture)
+    waiting: deque[tuple[Any, list[Any]]] = deque()
+    try:
+        for arguments in source.epoch(0):
+            leaves: list[Any] = []
+            # Entered for each batch, or the modes would hold in the caller's code between two results.
+            with in_mode(model, False), graph.no_grad(), precision(autocast):
+                structure = trees.flatten(step(*arguments), leaves)
+                waiting.append((structure, [_start_download(leaf) for leaf in leaves]))
+            if len(waiting) > _AHEAD:
+                yield _finish(waiting)
+    except Exception:  # a bad batch does not take the good ones before it along
+        while waiting:
+            yield _finish(waiting)
+        raise
+    while waiting:
+        yield _finish(waiting)
+
+
+def _start_download(leaf: Any) -> Any:
+    return Download(leaf.float() if leaf.dtype is dtypes.bfloat16 else leaf) if isinstance(leaf, Tensor) else leaf
+
+
+def _finish(waiting: deque[tuple[Any, list[Any]]]) -> Any:
+    structure, leaves = waiting.popleft()
+    try:
+        return trees.rebuild(structure, iter([x.result() if isinstance(x, Download) else x for x in leaves]))
+    except Exception:
+        waiting.clear()
+        raise

@@ -1,0 +1,262 @@
+"""Where batches come from: arrays on the device, arrays on the host, or an iterable."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpulab import dtypes
+from gpulab.capturing import capture
+from gpulab.dtypes import DType
+from gpulab.runtime import device as runtime
+from gpulab.runtime import origin
+from gpulab.tensors import transfer
+from gpulab.tensors.launch import launch
+from gpulab.tensors.tensor import Tensor, allocate, narrowed
+
+_CAPTURED_SHAPES = 8  # recording costs far more than a plain step, so data with ever new shapes runs plainly
+
+
+class Column(NamedTuple):
+    """One of a model's inputs, or its targets, and the type that it has on the device."""
+
+    values: Any  # an array or a tensor
+    dtype: DType
+
+    @classmethod
+    def of(cls, op: str, data: Any) -> Column:
+        if isinstance(data, Tensor):
+            return cls(data.detach(), data.dtype)
+        try:
+            return cls(*transfer.as_array(data))
+        except TypeError as error:
+            table = hasattr(data, "select_dtypes")
+            names = list(data.columns[data.isna().any() | ~data.dtypes.map(_is_numeric)]) if table else None
+            found = f"the columns {names} have text or missing values" if names else error
+            raise TypeError(f"{op}: the data must be numbers, and classes must be numbered from 0; {found}") from None
+
+    def to_device(self) -> Tensor:
+        return self.values if isinstance(self.values, Tensor) else transfer.upload(self.values, self.dtype)
+
+
+def _is_numeric(dtype: Any) -> bool:
+    return dtype.kind in "biuf"
+
+
+class Source:
+    """`epoch` yields the arguments of each step, from which `take` makes the batch inside the step.
+
+    The first argument stands for the batch's shapes.
+    """
+
+    steps_per_epoch: int | None = None
+    has_target = True
+    runs_users_code = False
+    rows = 0  # of the current batch
+
+    def __init__(self) -> None:
+        self.captured_shapes: list[Any] = []  # checkpoints keep it, as plain and captured steps may round differently
+
+    def epoch(self, number: int, first: int = 0) -> Iterator[tuple[Any, ...]]:
+        raise NotImplementedError
+
+    def take(self, *arguments: Any) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def prefetch(self) -> None:
+        """The last thing in a step."""
+
+    def last_batch(self) -> tuple[Tensor, ...] | None:
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """What must be the same for a checkpoint's position to mean the same."""
+        return {"batches an epoch": self.steps_per_epoch}
+
+    def stepper(self, work: Callable[[Sequence[Tensor]], Any], captured: bool) -> Callable[..., Any]:
+        """A function that takes what `epoch` yields, and does `work` on that batch."""
+
+        def step(*arguments: Any) -> Any:
+            with origin.phase("transfer"):
+                batch = self.take(*arguments)
+            result = work(batch)
+            with origin.phase("transfer"):
+                self.prefetch()
+            return result
+
+        if not captured:
+            return step
+        replay, shapes = capture(step), self.captured_shapes
+
+        def choose(*arguments: Any) -> Any:
+            if arguments[0] not in shapes:
+                if len(shapes) == _CAPTURED_SHAPES:
+                    return step(*arguments)
+                shapes.append(arguments[0])
+            return replay(*arguments)
+
+        return choose
+
+
+class ArraySource(Source):
+    """Arrays with one example a row. The order of an epoch depends only on `seed` and the epoch's number."""
+
+    def __init__(self, columns: list[Column], has_target: bool, batch_size: int, drop_last: bool) -> None:
+        super().__init__()
+        self.columns, self.has_target, self.count = columns, has_target, len(columns[0].values)
+        self.batch_size = min(batch_size, self.count)
+        self.steps_per_epoch: int = (self.count + (0 if drop_last else self.batch_size - 1)) // self.batch_size
+        self.seed: int | None = None  # None: in order
+        self.current: np.ndarray | None = None  # the examples of this step
+        self.upcoming = np.empty(0, np.int32)  # and of the next, padded to a whole batch
+        self.on_device: list[Tensor] = []
+        self._batch: list[Tensor] = []
+        self._table: tuple[Any, np.ndarray] = None, self.upcoming
+        self._prefetched: Any = None
+
+    def fits_device(self) -> bool:
+        """Whether the data would leave most of the free memory to the model."""
+        device = runtime.current()
+        sizes = [math.prod(values.shape) * dtype.itemsize for values, dtype in self.columns]
+        largest = min(device.info.binding_bytes, device.info.allocation_bytes) - 1024
+        return max(sizes) <= largest and sum(sizes) <= (device.info.memory_bytes - device.pool.live) // 4
+
+    def place(self, resident: bool) -> None:
+        """Moves the data to the device, or else to the host, from where each batch travels with its step."""
+        if resident:
+            self.on_device = [column.to_device() for column in self.columns]
+            self._batch = [allocate((self.batch_size, *x.shape[1:]), x.dtype) for x in self.on_device]
+        else:
+            self.columns = [Column(np.asarray(values), dtype) for values, dtype in self.columns]
+
+    def _batches(self, epoch: int) -> np.ndarray:
+        """A row of example numbers for each step."""
+        key = "in order" if self.seed is None else (self.seed, epoch)
+        if self._table[0] != key:
+            order = np.arange(self.count, dtype=np.int32 if self.count < 2**31 else np.int64)
+            if self.seed is not None:
+                np.random.default_rng([self.seed, epoch]).shuffle(order)
+            order.resize((self.steps_per_epoch, self.batch_size), refcheck=False)
+            self._table = key, order
+        return self._table[1]
+
+    def epoch(self, number: int, first: int = 0) -> Iterator[tuple[Any, ...]]:
+        table, last = self._batches(number), self.steps_per_epoch - 1
+        if first > last:
+            return
+        if first or self._prefetched is not table:
+            self.upcoming = table[first]
+            self.prefetch()
+        self._prefetched, self.rows = None, self.batch_size
+        whole = (self.rows,)
+        for batch in range(first, last):
+            self.current, self.upcoming = self.upcoming, table[batch + 1]
+            yield whole
+        following = self._batches(number + 1)
+        self.rows = min(self.batch_size, self.count - last * self.batch_size)
+        self.current, self.upcoming = table[last, : self.rows], following[0]
+        yield (self.rows,)
+        self._prefetched = following
+
+    def take(self, *arguments: Any) -> Sequence[Tensor]:
+        (rows,) = arguments
+        if self.on_device:
+            return [narrowed(x, 0, 0, rows) for x in self._batch]
+        return [
+            transfer.feed(functools.partial(self._on_host, values), (rows, *values.shape[1:]), dtype)
+            for values, dtype in self.columns
+        ]
+
+    def _on_host(self, values: np.ndarray) -> np.ndarray:
+        assert self.current is not None
+        start = int(self.current[0])
+        return values[start : start + len(self.current)] if self.seed is None else values[self.current]
+
+    def prefetch(self) -> None:
+        """Picks the next batch now. That runs beside the optimiser, where a step's start would need a barrier."""
+        if self.on_device:
+            _pick(self.on_device, transfer.feed(lambda: self.upcoming, (self.batch_size,), dtypes.int32), self._batch)
+
+    def last_batch(self) -> tuple[Tensor, ...] | None:
+        if self.current is None:
+            return None
+        if not self.on_device:
+            return tuple(transfer.upload(self._on_host(values), dtype) for values, dtype in self.columns)
+        batch = [allocate((len(self.current), *x.shape[1:]), x.dtype) for x in self.on_device]
+        _pick(self.on_device, transfer.upload(self.current, dtypes.int32), batch)
+        return tuple(batch)
+
+    def describe(self) -> dict[str, Any]:
+        checksum = 0
+        for values, dtype in self.columns:
+            sample = np.asarray(values[:: max(self.count // 64, 1)]).astype(dtype.numpy)
+            checksum = zlib.crc32(sample.tobytes(), checksum)
+        shapes = [f"{dtype.name} {tuple(values.shape)}" for values, dtype in self.columns]
+        return super().describe() | {"data": shapes, "the data's checksum": checksum, "batch_size": self.batch_size}
+
+
+def _pick(tables: list[Tensor], indices: Tensor, batches: list[Tensor]) -> None:
+    threads = min(256, runtime.current().info.threads)
+    for examples, batch in zip(tables, batches, strict=True):
+        rows, width = batch.shape[0], math.prod(batch.shape[1:])
+        launch(
+            "training/pick_rows", "pick_rows", (-(-rows * -(-width // 4) // threads),), count=examples.shape[0],
+            rows=rows, width=width, indices=indices, examples=examples, batch=batch, THREADS=threads,
+            KIND=batch.dtype.kind,
+        )  # fmt: skip
+
+
+class IterableSource(Source):
+    """Batches that the user makes: an iterable that is gone through in each epoch, or a function of the epoch."""
+
+    runs_users_code = True
+
+    def __init__(self, op: str, batches: Iterable[Any] | Callable[[int], Iterable[Any]], with_targets: bool) -> None:
+        super().__init__()
+        self.op, self.batches, self.with_targets = op, batches, with_targets
+        self.current: list[Column] = []
+        if isinstance(batches, Sized):
+            try:
+                self.steps_per_epoch = len(batches)
+            except TypeError:  # a PyTorch DataLoader over a stream has the method, but no length
+                self.steps_per_epoch = None
+
+    def epoch(self, number: int, first: int = 0) -> Iterator[tuple[Any, ...]]:
+        batches = iter(self.batches if isinstance(self.batches, Iterable) else self.batches(number))
+        if (skipped := sum(1 for _ in itertools.islice(batches, first))) < first:
+            raise ValueError(f"{self.op}: cannot resume after batch {first}, because the data ends after {skipped}")
+        return map(self._arguments, batches)
+
+    def _arguments(self, batch: Any) -> tuple[Any, ...]:
+        if isinstance(batch, dict):
+            raise TypeError(f"{self.op}: a batch is an array, or a tuple of inputs and then the target, not a dict")
+        parts = batch if isinstance(batch, (tuple, list)) else (batch,)
+        self.current = columns = [Column.of(self.op, part) for part in parts]
+        self.has_target = self.with_targets and len(columns) > 1
+        self.rows = (*columns[0].values.shape, 1)[0]
+        if self.with_targets and not self.rows:
+            raise ValueError(f"{self.op}: a batch is empty: its shape is {columns[0].values.shape}")
+        shapes = str([(values.shape, dtype.name, isinstance(values, Tensor)) for values, dtype in columns])
+        return shapes, *[values for values, _ in columns if isinstance(values, Tensor)]
+
+    def take(self, *arguments: Any) -> Sequence[Tensor]:
+        tensors = iter(arguments[1:])
+        return [
+            next(tensors) if isinstance(values, Tensor) else self._feed(position)
+            for position, (values, _) in enumerate(self.current)
+        ]
+
+    def _feed(self, position: int) -> Tensor:
+        values, dtype = self.current[position]
+        if not values.size:
+            return allocate(values.shape, dtype)
+        return transfer.feed(lambda: self.current[position].values, values.shape, dtype)
+
+    def last_batch(self) -> tuple[Tensor, ...] | None:
+        return tuple(column.to_device() for column in self.current) or None
