@@ -124,17 +124,19 @@ def mark_places(block: Built, source: Source) -> None:
 def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> dict[int, int]:
     """For positions in `new`, the position of the same item in `old`.
 
-    The fewest edits decide, so that among equal layers each keeps its own weights. Items that moved come after that.
+    Among equal layers the fewest edits decide, so that each keeps its own weights. Items that moved are paired last.
     """
     if old == new:
         return {i: i for i in range(len(new))}
+    reward = -len(old) - len(new)  # a pair outweighs any number of edits
     edits = [[len(old) - i + len(new) - j for j in range(len(new) + 1)] for i in range(len(old) + 1)]
     for i in reversed(range(len(old))):
         for j in reversed(range(len(new))):
-            edits[i][j] = min(edits[i + 1][j + 1] + (old[i] != new[j]), edits[i + 1][j] + 1, edits[i][j + 1] + 1)
+            both = edits[i + 1][j + 1] + (reward if old[i] == new[j] else 1)
+            edits[i][j] = min(both, edits[i + 1][j] + 1, edits[i][j + 1] + 1)
     pairs, i, j = {}, 0, 0
     while i < len(old) and j < len(new):
-        if edits[i][j] == edits[i + 1][j + 1] + (old[i] != new[j]):
+        if edits[i][j] == edits[i + 1][j + 1] + (reward if old[i] == new[j] else 1):
             if old[i] == new[j]:
                 pairs[j] = i
             i, j = i + 1, j + 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -45,8 +46,8 @@ class Spec:
 
 def parse(source: Source, variables: dict[str, Any]) -> Spec:
     """The block as a Sequential. Arguments are evaluated now, so later changes to the variables do not reach it."""
-    if "\0" in source.text:
-        raise source.error(source.text.partition("\0")[0].count("\n") + 1, "a null character is not allowed")
+    if found := re.search(r"[\0\ud800-\udfff]", source.text):  # Python refuses these without naming a line
+        raise source.error(source.text.count("\n", 0, found.start()) + 1, f"{found[0]!r} is not allowed")
     with source.blaming(len(source.text) - len(source.text.lstrip("\n")) + 1):
         try:
             statements = ast.parse(source.text).body
@@ -95,8 +96,8 @@ class _Reader:
         if is_layer_class(built_in) and not (is_layer_class(own) or isinstance(own, nn.Module)):
             return built_in
         if node.id not in self.variables:
-            known = [name for name, value in (vars(nn) | self.variables).items() if is_layer_class(value)]
-            close = get_close_matches(node.id.capitalize(), known, n=2, cutoff=0.5)
+            known = {name.lower(): name for name, value in (vars(nn) | self.variables).items() if is_layer_class(value)}
+            close = [known[name] for name in get_close_matches(node.id.lower(), known, n=2)]
             advice = f"; did you mean {' or '.join(close)}?" if close else ""
             raise self.source.error(node.lineno, f"there is no layer called {node.id}{advice}")
         return own

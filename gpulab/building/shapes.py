@@ -32,7 +32,7 @@ class Flow(NamedTuple):
 
 
 def is_built_in(make: Any) -> bool:
-    return getattr(make, "__module__", "").startswith("gpulab.")
+    return str(getattr(make, "__module__", "")).startswith("gpulab.")
 
 
 def probe(layer: nn.Module, flow: Flow) -> tuple[Flow, bool]:

@@ -99,6 +99,6 @@ def _paths(info: DeviceInfo) -> list[KernelPath]:
         products("float16"),
         products("bfloat16"),
         either("reductions", "subgroups", f"subgroups of {info.subgroup_size}", "shared memory"),
-        either("half storage", "storage16", "16-bit loads and stores", "packed in 32-bit words"),
+        either("half storage", "storage16", "16-bit stores", "stores into 32-bit words"),
         either("timing", "timestamps", f"timestamps in steps of {info.timestamp_ns:g} ns", "none for dispatches"),
     ]
