@@ -1,0 +1,88 @@
+// The parallel half of the chunked form: turns each block of BLOCK tokens into a single step for the scan.
+//
+// With D(i, j) the product of the decays after token j up to token i, and G the running sum of g in the block:
+//
+//   Akk[i][j] = -(b k)_i . D(i, j) k_j   for j < i        Aqk[i][j] = q_i . D(i, j) k_j   for j <= i
+//   T = (I - Akk)^-1      E = b k exp(G)      K = k exp(G_last - G)      queries = q exp(G)      decays = exp(G_last)
+//
+//                 mixing      reading    writing    scores
+//   forwards      T           -T E       K          Aqk
+//   REVERSE       T^T Aqk^T   T^T K      -E
+//
+// Every decay is a running product of factors of at most 1: nothing overflows, and no large sums of g are subtracted.
+// A team shares a block, and each member keeps four channels of all its tokens in registers.
+layout(local_size_x = THREADS) in;
+
+#include "delta/tokens.glsl"
+#include "team.glsl"
+
+constant uint blocks;
+output float mixing[heads][blocks][BLOCK][BLOCK];
+output float scores[heads][blocks][BLOCK][BLOCK];
+output float reading[heads][blocks][BLOCK][keys];
+output float writing[heads][blocks][BLOCK][keys];
+output float queries[heads][blocks][BLOCK][keys];
+output float decays[heads][blocks][keys];
+
+#define FOR_EACH_TOKEN(i) UNROLLED for (uint i = 0; i < BLOCK; i++)
+#define own_pairs pairs[thread / TEAM]
+
+shared vec2 pairs[THREADS / TEAM][BLOCK][BLOCK];  // Akk and Aqk
+vec4 rows[BLOCK];
+
+float score(uint i, uint j) { return j <= i ? own_pairs[i][j].y : 0; }
+
+// rows = T rows by forward substitution, or T^T rows by back substitution.
+void substitute() {
+  FOR_EACH_TOKEN(i) FOR_EACH_TOKEN(j) {
+    if (j >= i) continue;
+    if (REVERSE != 0) rows[BLOCK - 1 - i] += own_pairs[BLOCK - 1 - j][BLOCK - 1 - i].x * rows[BLOCK - 1 - j];
+    else rows[i] += own_pairs[i][j].x * rows[j];
+  }
+}
+
+void main() {
+  uint place = min(team, heads * blocks - 1);  // spare teams repeat the last block, because all must reach the barriers
+  uint head = place / blocks, block = place % blocks, channel = 4 * member;
+  bool stores = team == place && channel < keys;
+
+  vec4 decayed[BLOCK], decay = vec4(1);  // each earlier key, and the state, as token i finds them
+  Token ahead[AHEAD];                    // loads in flight
+  [[unroll]] for (uint i = 0; i < AHEAD; i++) ahead[i] = load_token(head, block * BLOCK + i, channel);
+  FOR_EACH_TOKEN(i) {
+    Token token = ahead[i % AHEAD];
+    if (i + AHEAD < BLOCK) ahead[i % AHEAD] = load_token(head, block * BLOCK + i + AHEAD, channel);
+    decay *= token.decay;
+    decayed[i] = token.key;
+    FOR_EACH_TOKEN(j) {
+      if (j > i) continue;
+      if (j < i) decayed[j] *= token.decay;
+      vec2 pair = team_sum2(vec2(-dot(token.erase, decayed[j]), dot(token.query, decayed[j])));
+      if (member == 0) own_pairs[i][j] = pair;
+    }
+    if (stores) store4_queries(head, block, i, channel, token.query * decay);
+    if (REVERSE == 0) rows[i] = -token.erase * decay;
+    else if (stores) store4_writing(head, block, i, channel, -token.erase * decay);
+  }
+  barrier();
+  if (team != place) return;
+
+  if (stores) {
+    store4_decays(head, block, channel, decay);
+    FOR_EACH_TOKEN(i) {
+      if (REVERSE != 0) rows[i] = decayed[i];
+      else store4_writing(head, block, i, channel, decayed[i]);
+    }
+    substitute();
+    FOR_EACH_TOKEN(i) store4_reading(head, block, i, channel, rows[i]);
+  }
+  for (uint j = 4 * member; j < BLOCK; j += 4 * TEAM) {
+    FOR_EACH_TOKEN(i) {
+      if (REVERSE != 0) rows[i] = vec4(score(j, i), score(j + 1, i), score(j + 2, i), score(j + 3, i));
+      else rows[i] = vec4(equal(uvec4(i), j + uvec4(0, 1, 2, 3)));
+      store4_scores(head, block, i, j, vec4(score(i, j), score(i, j + 1), score(i, j + 2), score(i, j + 3)));
+    }
+    substitute();
+    FOR_EACH_TOKEN(i) store4_mixing(head, block, i, j, rows[i]);
+  }
+}
