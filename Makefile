@@ -22,7 +22,7 @@ lint: install
 	$(RUN) lint-imports
 
 wheel: install
-	rm -rf build/wheel
+	rm -rf build/wheel dist
 	$(CONDA) run -p "$(ENV)" python -m pip wheel --no-deps --wheel-dir build/wheel --config-settings build-dir= .
 	$(RUN) LD_LIBRARY_PATH="$(ENV)/lib" auditwheel repair --wheel-dir dist build/wheel/*.whl
 

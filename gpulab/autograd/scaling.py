@@ -10,7 +10,7 @@ from gpulab.ops.elementwise import where
 from gpulab.tensors.fault import resident
 from gpulab.tensors.tensor import Tensor
 
-_FIRST, _SMALLEST, _LARGEST = 2.0**10, 2.0**-14, 2.0**24
+_FIRST, SMALLEST_SCALE, _LARGEST = 2.0**10, 2.0**-14, 2.0**24
 _PATIENCE = 200  # good steps before the scale doubles
 
 
@@ -27,7 +27,7 @@ class LossScale:
         assert isinstance(overflowed, Tensor)
         due = self.good_steps + 1 >= _PATIENCE
         factor = where(overflowed, 0.5, where(due, 2.0, 1.0))
-        self.scale.copy_((self.scale * factor).clamp(_SMALLEST, _LARGEST))
+        self.scale.copy_((self.scale * factor).clamp(SMALLEST_SCALE, _LARGEST))
         self.good_steps.copy_(where(overflowed | due, 0, self.good_steps + 1))
         return overflowed
 

@@ -45,12 +45,11 @@ class CapturedFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = runtime.current()
         with device.lock:
-            if device.stream.trace is not None or device.stream.listeners:
-                return self.function(*args, **kwargs)
             if device is not self._device:
                 self._device, self._recordings = device, OrderedDict()
             leaves: list[Any] = []
             structure = trees.flatten((args, kwargs) if kwargs else args, leaves)
+            plain = device.stream.trace is not None or device.stream.listeners
             inputs, described = [], []
             for i, leaf in enumerate(leaves):
                 if isinstance(leaf, np.ndarray):
@@ -58,7 +57,7 @@ class CapturedFunction:
                 if _is_input(leaf):
                     inputs.append(leaf)
                     described.append((leaf.shape, leaf.dtype))
-                else:
+                elif not plain:
                     described.append(_constant(leaf))
             key = (structure, bool(kwargs), mode.recording, mode.autocast, device.stream.fuse, *described)
 
@@ -67,6 +66,8 @@ class CapturedFunction:
                 rebuilt = trees.rebuild(structure, (next(given) if _is_input(leaf) else leaf for leaf in leaves))
                 return self.function(*rebuilt[0], **rebuilt[1]) if kwargs else self.function(*rebuilt)
 
+            if plain:
+                return call(inputs)
             for recording in self._recordings.get(key, ()):
                 if recording.applies() and not recording.is_obsolete():
                     self._misses = 0

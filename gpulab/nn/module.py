@@ -55,7 +55,9 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         guard(self, self._call_state)
-        outer, scope.layer = scope.layer, self.path
+        outer = scope.layer, scope.place
+        # A layer that was written in a block cell has that line as its `_place`.
+        scope.layer, scope.place = self.path, self.__dict__.get("_place", scope.place)
         try:
             for hook in list(self._forward_pre_hooks.values()):
                 if (replaced := hook(self, args)) is not None:
@@ -70,7 +72,7 @@ class Module:
                 error.add_note(f"in layer {scope.layer}: {type(self).__name__}({self.extra_repr()})")
             raise
         finally:
-            scope.layer = outer
+            scope.layer, scope.place = outer
 
     def _call_state(self) -> tuple[Any, ...]:
         return self.training, self._revision, *self._forward_hooks, *self._forward_pre_hooks

@@ -1,4 +1,4 @@
-"""Stable sorting and running sums along the last axis, with no history. Indexing and its gradients are built on them."""
+"""Stable sorting and running sums along the last axis, with no history. Indexing is built on them."""
 
 from __future__ import annotations
 

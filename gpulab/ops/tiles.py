@@ -118,11 +118,11 @@ def _microseconds(product: Product, tile: Tile, splits: int, efficiency: float, 
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(product: Product, info: DeviceInfo) -> tuple[Tile, int]:
+def choose(product: Product, info: DeviceInfo, whole_depth: bool = False) -> tuple[Tile, int]:
     """The tile and the number of splits of the depth that should be fastest."""
     if info.is_software:
         tiles = SOFTWARE_MATRIX_TILES if product.half else SOFTWARE_TILES
-        splits = [math.ceil(product.depth / _DEEPEST_SPAN)]
+        splits = [1 if whole_depth else math.ceil(product.depth / _DEEPEST_SPAN)]
         if math.prod(product[:4]) < _WORTH_COMPILING:
             return min(tiles), splits[0]
     else:
@@ -131,7 +131,7 @@ def choose(product: Product, info: DeviceInfo) -> tuple[Tile, int]:
             n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256) if n == 1 or product.depth >= 64 * n
         ]
     options = usable(tiles, product.half, info)
-    choices = [(tile, n) for tile in options for n in splits]
+    choices = [(tile, n) for tile in options for n in splits if n == 1 or not whole_depth]
     return min(choices, key=lambda choice: _microseconds(product, *choice, options[choice[0]], info))
 
 
@@ -141,22 +141,24 @@ def matrix_type(a: Tensor, b: Tensor) -> DType | None:
 
 
 def launch_product(
-    shader: str, name: str, product: Product, out: Tensor, row_sums: Tensor | None = None, **arguments: Any
+    shader: str, name: str, product: Product, out: Tensor | None, row_sums: Tensor | None = None, **arguments: Any
 ) -> None:
     """Runs a shader that includes the core and declares `c[splits][batches][rows][columns]` and `row_sums`.
 
-    `arguments` are the shader's own, with A_ALONG_K and B_ALONG_K. `out` may have any strides.
+    `arguments` are the shader's own, with A_ALONG_K and B_ALONG_K. `out` may have any strides. A shader that
+    does something else with the sums has no `out`; then the depth is never split, so they are complete.
     """
     info = runtime.current().info
     batches, rows, columns, depth, half = product
     covered = columns if row_sums is None else -(-columns // 8) * 8 + 1  # the column of ones starts a pack
-    tile, splits = _forced[-1] if _forced else choose(product._replace(columns=covered), info)
-    splits = max(1, min(splits, info.binding_bytes // 2 // (4 * out.numel())))
+    tile, splits = _forced[-1] if _forced else choose(product._replace(columns=covered), info, out is None)
+    splits = 1 if out is None else max(1, min(splits, info.binding_bytes // 2 // (4 * out.numel())))
     span = -(-depth // (splits * tile.k)) * tile.k
     splits = -(-depth // span)
-    results = {"c": out, "row_sums": row_sums}
+    wholes = {key: x for key, x in {"c": out, "row_sums": row_sums}.items() if x is not None}
+    results = wholes
     if splits > 1:
-        results = {key: x if x is None else allocate((splits, *x.shape), dtypes.float32) for key, x in results.items()}
+        results = {key: allocate((splits, *x.shape), dtypes.float32) for key, x in wholes.items()}
     if half:
         arguments |= dict(zip(("MMA_M", "MMA_N", "MMA_K"), info.matrix_shape(half.name) or (), strict=True))
         arguments |= {"HALF": half.name, "IS_BFLOAT16": half is dtypes.bfloat16}
@@ -170,6 +172,5 @@ def launch_product(
         WHOLE_TILES=not (rows % tile.m or covered % tile.n or depth % tile.k or info.is_software),
         **results, **arguments,
     )  # fmt: skip
-    for partial, whole in zip(results.values(), (out, row_sums), strict=True):
-        if splits > 1 and partial is not None and whole is not None:
-            reduce("sum", partial, [0], whole, f"{name}_sum")
+    for key, whole in wholes.items() if splits > 1 else ():
+        reduce("sum", results[key], [0], whole, f"{name}_sum")

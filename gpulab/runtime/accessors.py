@@ -25,6 +25,7 @@ class Binding:
     reads: bool = False
     writes: bool = False
     coherent: bool = False
+    sizes: tuple[int, ...] = ()  # as the shader indexes it
     arrays: dict[str, str] = field(default_factory=dict)
 
     def array(self, form: str, element: str | None = None) -> str:

@@ -32,10 +32,14 @@ class Assembly:
     push: list[int]
     grid: tuple[int, int, int]
     subgroup_size: int  # that the pipeline must have, or 0 for any
+    exact: bool = False  # whether each binding ends with its view's last element, so that `length()` is true
 
 
 def assemble(node: Node, info: DeviceInfo, specialise: bool) -> Assembly:
-    """With `specialise`, sizes become literals: faster code, but a pipeline for every shape."""
+    """With `specialise`, sizes become literals: faster code, but a pipeline for every shape.
+
+    Constants named `varying_...`, such as a time step, are pushed even then, so that their dispatches share a pipeline.
+    """
     return _Glue(node, info, specialise).assemble() if node.call.shader.glued else _assemble_complete(node)
 
 
@@ -46,7 +50,7 @@ def _assemble_complete(node: Node) -> Assembly:
         for port in node.ports
     ]
     push = [scalar(values[name], kind).bits for name, kind in shader.constants]
-    return Assembly(shader.text, bindings, push, node.call.grid, values.get("SUBGROUP_SIZE", 0))
+    return Assembly(shader.text, bindings, push, node.call.grid, values.get("SUBGROUP_SIZE", 0), exact=True)
 
 
 def _literal(value: Scalar) -> str:
@@ -100,7 +104,8 @@ class _Glue:
         return Assembly("\n".join(lines), bindings, [value.bits for _, value in self.pushed], grid, subgroup_size)
 
     def _constant(self, name: str, value: Scalar) -> str:
-        if self.specialise or 4 * len(self.pushed) >= self.info.push_bytes:
+        fixed = self.specialise and not name.startswith("varying_")
+        if fixed or 4 * len(self.pushed) >= self.info.push_bytes:
             self.fixed.append(f"const {value.kind} {name} = {_literal(value)};")
         else:
             self.pushed.append((name, value))
@@ -143,7 +148,7 @@ class _Glue:
             binding = None
             if view.buffer != POSITIONS:
                 key = port if "raw" in port.slot.qualifiers else view  # a raw array must bear its slot's name
-                binding = self.bindings.setdefault(key, Binding(view, name))
+                binding = self.bindings.setdefault(key, Binding(view, name, sizes=port.sizes))
                 binding.reads |= view in loaded
                 binding.writes |= view in stored
                 binding.coherent |= "coherent" in port.slot.qualifiers

@@ -16,6 +16,7 @@ from gpulab.runtime import _native, vulkan
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.origin import Origin
 from gpulab.runtime.ranges import FreeRanges
+from gpulab.runtime.usage import UsageLog
 
 log = logging.getLogger("gpulab")
 
@@ -98,6 +99,7 @@ class Pool:
         self.mapped: dict[int, np.ndarray] = {}
         self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self.live = self.peak = self.reserved = 0
+        self.usage = UsageLog()
         self.before_release: Callable[[], None] = lambda: None
         self._free = FreeRanges()
         self._slabs: dict[int, tuple[_native.Slab, int]] = {}
@@ -113,6 +115,7 @@ class Pool:
         self.live += size
         if self.live > self.peak:
             self.peak = self.live
+        self.usage.note(self.live, self.reserved)
 
     def collect(self) -> None:
         """Takes back the memory of the buffers that have died."""
@@ -130,6 +133,7 @@ class Pool:
         for region in unused:
             self.reserved -= self._slabs.pop(region)[1]
             self.mapped.pop(region, None)
+        self.usage.note(self.live, self.reserved)
 
     def close(self, reason: str) -> None:
         for buffer in list(self.buffers):

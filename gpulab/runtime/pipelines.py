@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpulab.errors import ShaderError
 from gpulab.runtime import _native
+from gpulab.runtime.bounds import confine
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.glue import Assembly
 from gpulab.runtime.memory import ALIGNMENT
@@ -23,10 +24,10 @@ _REMEMBERED = 1024
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def compile_glsl(source: str) -> bytes:
-    """SPIR-V for a complete compute shader."""
+def compile_glsl(source: str, lines: bool = False) -> bytes:
+    """SPIR-V for a complete compute shader. With `lines`, it says where each instruction came from."""
     try:
-        return _native.compile_glsl(source)
+        return _native.compile_glsl(source, lines)
     except ValueError as error:
         raise ShaderError(str(error).strip()) from None
 
@@ -35,10 +36,10 @@ class Pipelines:
     def __init__(self, device: _native.Device, info: DeviceInfo, counters: Counters) -> None:
         self.device, self.info, self.counters = device, info, counters
         self._placeholder = device.slab(ALIGNMENT, False, 0)  # Kompute wants tensors before it builds a pipeline
-        self._built: OrderedDict[tuple[str, bool], _native.Pipeline] = OrderedDict()
+        self._built: OrderedDict[tuple[str | bytes, bool], _native.Pipeline] = OrderedDict()
 
     def get(self, wanted: list[tuple[Shader, Assembly]]) -> list[_native.Pipeline]:
-        keys = [(assembly.source, shader.checked) for shader, assembly in wanted]
+        keys = [(shader.spirv or assembly.source, shader.checked) for shader, assembly in wanted]
         missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in self._built}
         if missing:
             started = time.perf_counter()
@@ -59,10 +60,11 @@ class Pipelines:
         # Built-in shaders check their own indices, so they need not pay for the device's checks.
         unchecked = not shader.checked and "pipeline_robustness" in self.info.features
         sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size
+        code = shader.spirv or compile_glsl(assembly.source)
+        if shader.checked:
+            code = confine(code, buffers="robust_access2" not in self.info.features)
         try:
-            pipeline = _native.Pipeline(
-                self.device, self._placeholder, compile_glsl(assembly.source), *sizes, unchecked
-            )
+            pipeline = _native.Pipeline(self.device, self._placeholder, code, *sizes, unchecked)
         except _native.VulkanError as error:
             raise ShaderError(f"{self.info.name} cannot build {shader.name}: {error}") from None
         log.debug("compile %s in %.1f ms", shader.name, 1e3 * (time.perf_counter() - started))

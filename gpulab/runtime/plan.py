@@ -56,12 +56,14 @@ class Step:
     assembly: Assembly
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Part:
     """The steps of one submission."""
 
     steps: list[Step]
     recipe: _native.Recipe
+    runs: int = 0
+    warm_us: float | None = None  # of its last run without stamps inside, unless that was its first
 
 
 class Plan:
@@ -90,6 +92,7 @@ class Plan:
                 ranges = []
                 for binding in step.assembly.bindings:
                     (block, base), (start, stop) = places[binding.view.buffer], binding.view.span
+                    stop = binding.view.end if step.assembly.exact else stop
                     ranges.append((block, base + start, stop - start))
                 barrier = i == first or step.level != steps[i - 1].level
                 recipe.append((built[i], ranges, step.assembly.grid, step.assembly.push, barrier))

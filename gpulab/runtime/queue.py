@@ -127,6 +127,9 @@ class Queue:
             microseconds, wrap = self.info.timestamp_ns / 1e3, 1 << self.info.timestamp_bits
             start, total = stamps[0] * microseconds, (stamps[-1] - stamps[0]) % wrap * microseconds
             self.counters.compute += total / 1e6
+            submission.part.runs += 1
+            if submission.timing is Timing.WHOLE and submission.part.runs > 1:
+                submission.part.warm_us = total
             if submission.timing is Timing.EACH:
                 each = [(stamps[i + 1] - stamps[i]) % wrap * microseconds for i in range(len(stamps) - 1)]
         self._idle.setdefault(submission.key, []).append(submission.program)

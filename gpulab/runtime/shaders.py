@@ -59,6 +59,7 @@ class Shader:
     constants: tuple[tuple[str, str], ...]  # name and type
     glued: bool = True
     checked: bool = False
+    spirv: bytes | None = None  # of a complete shader, if it is compiled already
 
     @functools.cached_property
     def words(self) -> frozenset[str]:

@@ -90,6 +90,10 @@ class Stream:
                 self._plans.popitem(last=False)
         return plan
 
+    def recent_signatures(self) -> list[Signature]:
+        """Of the plans that are remembered, newest first."""
+        return list(reversed(self._plans))
+
     def forget_plans(self) -> None:
         self._plans.clear()
 

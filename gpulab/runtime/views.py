@@ -32,6 +32,11 @@ class View(NamedTuple):
         return not self.dims or (len(self.dims) == 1 and self.dims[0][1] == 1)
 
     @property
+    def end(self) -> int:
+        """The byte after the last element."""
+        return (self.offset + extent(self.dims)) * self.dtype.itemsize
+
+    @property
     def span(self) -> tuple[int, int]:
         """The bytes that a binding of this view covers."""
         first, end = self.offset, self.offset + extent(self.dims)

@@ -26,7 +26,7 @@ using Words = vector<uint32_t>;
 using Stage = vk::PipelineStageFlagBits;
 using Access = vk::AccessFlagBits;
 
-Words compile_glsl(const string& source);
+Words compile_glsl(const string& source, bool lines);
 
 // Vulkan's feature and property structs are a header and a row of words. Python names them by structure type, so
 // the build does not depend on the age of the installed headers.
@@ -353,14 +353,14 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // objects that a notebook still holds at exit are no leak
   nb::exception<vk::SystemError>(module, "VulkanError", PyExc_RuntimeError);
   module.def("adapters", &adapters);
-  module.def("compile_glsl", [](const string& source) {
+  module.def("compile_glsl", [](const string& source, bool lines) {
     Words words;
     {
       nb::gil_scoped_release released;
-      words = compile_glsl(source);
+      words = compile_glsl(source, lines);
     }
     return nb::bytes(words.data(), 4 * words.size());
-  });
+  }, nb::arg("source"), nb::arg("lines") = false);
   nb::enum_<Timing>(module, "Timing").value("NONE", Timing::NONE).value("WHOLE", Timing::WHOLE).value("EACH", Timing::EACH);
   nb::class_<Adapter>(module, "Adapter")
       .def("describe", &Adapter::describe)

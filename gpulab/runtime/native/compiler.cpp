@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-std::vector<uint32_t> compile_glsl(const std::string& source) {
+std::vector<uint32_t> compile_glsl(const std::string& source, bool lines) {
   [[maybe_unused]] static int started = glslang_initialize_process();
   glslang_input_t input{GLSLANG_SOURCE_GLSL, GLSLANG_STAGE_COMPUTE, GLSLANG_CLIENT_VULKAN, GLSLANG_TARGET_VULKAN_1_2,
                         GLSLANG_TARGET_SPV,  GLSLANG_TARGET_SPV_1_5, source.c_str(),        460,
@@ -20,7 +20,10 @@ std::vector<uint32_t> compile_glsl(const std::string& source) {
   glslang_program_add_shader(program.get(), shader.get());
   if (!glslang_program_link(program.get(), GLSLANG_MSG_SPV_RULES_BIT | GLSLANG_MSG_VULKAN_RULES_BIT))
     throw std::invalid_argument(glslang_program_get_info_log(program.get()));
-  glslang_program_SPIRV_generate(program.get(), input.stage);
+  glslang_spv_options_t options{};
+  options.generate_debug_info = lines;
+  options.disable_optimizer = true;
+  glslang_program_SPIRV_generate_with_options(program.get(), input.stage, &options);
   const uint32_t* words = glslang_program_SPIRV_get_ptr(program.get());
   return {words, words + glslang_program_SPIRV_get_size(program.get())};
 }

@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+import torch
+
+import gpulab as gl
+import gpulab.nn.functional as F
+from gpulab import nn, optim
+from tests.helpers import assert_close, recorded_steps, weaker_device
+
+SHAPES = [(13, 11), (5,), (), (128, 3)]
+SETTINGS = [
+    ("SGD", {}),
+    ("SGD", {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.01}),
+    ("SGD", {"momentum": 0.9, "nesterov": True}),
+    ("Adam", {"weight_decay": 0.1, "betas": (0.8, 0.99)}),
+    ("AdamW", {}),
+]
+
+
+def train(lib, parameters, optimizer, steps):
+    """The second parameter sits out every other step."""
+    for step in steps:
+        rng = np.random.default_rng(step)
+        for i, parameter in enumerate(parameters):
+            gradient = lib.tensor(rng.standard_normal(tuple(parameter.shape), np.float32))
+            parameter.grad = None if i == 1 and step % 2 else gradient
+        optimizer.step()
+
+
+def make(lib, name, options, shapes=SHAPES):
+    rng = np.random.default_rng(99)
+    parameters = [lib.nn.Parameter(lib.tensor(rng.standard_normal(shape, np.float32))) for shape in shapes]
+    groups = [{"params": parameters[:3]}, {"params": parameters[3:], "lr": 0.05}]
+    return parameters, getattr(lib.optim, name)(groups, lr=0.01, **options)
+
+
+def assert_same(ours, theirs):
+    for mine, other in zip(ours, theirs, strict=True):
+        assert_close(mine, other, 2e-6)
+
+
+@pytest.mark.parametrize(("name", "options"), SETTINGS)
+def test_follows_pytorch_and_takes_over_its_state(name, options):
+    (ours, optimizer), (theirs, reference) = make(gl, name, options), make(torch, name, options)
+    train(gl, ours, optimizer, range(6))
+    train(torch, theirs, reference, range(6))
+    assert_same(ours, theirs)
+    resumed = getattr(optim, name)([{"params": ours[:3]}, {"params": ours[3:]}])
+    resumed.load_state_dict(reference.state_dict())
+    train(gl, ours, resumed, range(6, 9))
+    train(torch, theirs, reference, range(6, 9))
+    assert_same(ours, theirs)
+
+
+def test_parameters_past_the_binding_limit():
+    shapes = [(300, 100), (5,), (9000,), (9000,), (3,)]
+    theirs, reference = make(torch, "AdamW", {}, shapes)
+    train(torch, theirs, reference, range(2))
+    with weaker_device(binding_bytes=1 << 16):
+        ours, optimizer = make(gl, "AdamW", {}, shapes)
+        train(gl, ours, optimizer, range(2))
+        assert_same(ours, theirs)
+
+
+def test_a_step_is_eight_levels_with_one_update():
+    model = nn.Sequential(nn.Linear(20, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 10))
+    optimizer, x, y = optim.AdamW(model.parameters()), gl.randn(12, 20), gl.randint(10, (12,))
+    for _ in range(2):
+        with recorded_steps() as steps:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    names = [step.name for step in steps]
+    assert len({step.level for step in steps}) == 8
+    assert names.count("adamw") == 1 and not {"pack", "relu", "relu_grad", "bias"} & set(names)
+
+
+def test_views_and_other_optimisers_follow_the_parameters():
+    a, b = nn.Parameter(gl.ones(3)), nn.Parameter(gl.ones(200))
+    view, first = a.detach()[1:], optim.SGD([a, b], lr=1)
+    second = optim.SGD([b, a], lr=2)
+    for optimizer in (first, second, first):
+        a.grad, b.grad = gl.ones(3), gl.ones(200)
+        optimizer.step()
+    assert view.tolist() == [-3, -3] and set(b.tolist()) == {-3}
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, gl.capture])
+def test_a_bad_label_raises_before_any_weight_changes(wrap):
+    model = nn.Linear(4, 3)
+    optimizer, x = optim.AdamW(model.parameters()), gl.randn(2, 4)
+
+    @wrap
+    def step(y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    for _ in range(3):
+        step(gl.tensor([0, 1]))
+    before = model.weight.numpy()
+    with pytest.raises(IndexError, match="cross_entropy: index 7 is out of range for size 3"):
+        step(gl.tensor([0, 7]))
+        step(gl.tensor([0, 1])).item()
+    assert np.array_equal(model.weight.numpy(), before) and optimizer.state[model.weight]["step"].item() == 3
+    step(gl.tensor([0, 1]))
+    assert not np.array_equal(model.weight.numpy(), before)
+
+
+@pytest.mark.parametrize("norm_type", [2.0, 1.0, float("inf")])
+def test_clipping(norm_type):
+    results = []
+    for lib in (gl, torch):
+        parameters, _ = make(lib, "SGD", {})
+        for parameter in parameters:
+            parameter.grad = parameter.detach() * 2
+        norm = lib.nn.utils.clip_grad_norm_(parameters, 1.5, norm_type)
+        lib.nn.utils.clip_grad_value_(parameters, 0.1)
+        results.append([norm, *(parameter.grad for parameter in parameters)])
+    assert_same(*results)
+
+
+def warm_up_then_cosine(schedules, optimizer):
+    parts = [schedules.LinearLR(optimizer, 0.1, total_iters=3), schedules.CosineAnnealingLR(optimizer, 9, 1e-4)]
+    return schedules.SequentialLR(optimizer, parts, [3])
+
+
+@pytest.mark.parametrize("build", [warm_up_then_cosine, lambda schedules, optimizer: schedules.StepLR(optimizer, 4)])
+def test_schedules(build):
+    rates = []
+    for lib in (gl, torch):
+        _, optimizer = make(lib, "SGD", {})
+        schedule = build(lib.optim.lr_scheduler, optimizer)
+        rates.append([(schedule.get_last_lr(), optimizer.step(), schedule.step())[0] for _ in range(12)])
+    assert_close(*rates, 1e-12)
+
+
+def test_warmup_cosine():
+    schedule = optim.lr_scheduler.WarmupCosineLR(optim.SGD([nn.Parameter(gl.ones(1))], lr=1), 2, 4, 0.2)
+    assert_close([(schedule.get_last_lr()[0], schedule.step())[0] for _ in range(6)], [0.5, 1, 1, 0.6, 0.2, 0.2])

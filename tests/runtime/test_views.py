@@ -1,0 +1,50 @@
+"""The arithmetic of views and free ranges, against plain enumeration."""
+
+import itertools
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpulab.dtypes import float32
+from gpulab.runtime.ranges import FreeRanges
+from gpulab.runtime.views import View, collapse, extent, positions_within, regroup, select
+
+DIMS = st.lists(st.tuples(st.integers(1, 6), st.sampled_from([0, 1, 2, 3, 4, 6, 12, 24])), max_size=3).map(collapse)
+
+
+def visited(offset, dims):
+    return [offset + sum(steps) for steps in itertools.product(*([i * s for i in range(n)] for n, s in dims))]
+
+
+@settings(max_examples=1500)
+@given(DIMS, DIMS, st.integers(0, 5))
+def test_select_and_positions_within(outer, inner, offset):
+    view, elements = View(0, float32, 2, outer), visited(2, outer)
+    if offset + extent(inner) <= view.count and (picked := select(view, offset, inner)):
+        assert visited(picked.offset, picked.dims) == [elements[i] for i in visited(offset, inner)]
+    if order := positions_within(View(0, float32, offset, inner), view):
+        assert [elements[i] for i in visited(order.offset, order.dims)] == visited(offset, inner)
+
+
+@given(DIMS, st.integers(1, 12))
+def test_regroup(dims, rows):
+    count = View(0, float32, 0, dims).count
+    if count % rows == 0 and (groups := regroup(dims, (rows, count // rows))):
+        assert [a + b for a in visited(0, groups[0]) for b in visited(0, groups[1])] == visited(0, dims)
+        assert len(visited(0, groups[0])) == rows
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 3)), max_size=40))
+def test_ranges_never_overlap_and_join_again(requests):
+    free, taken = FreeRanges(), []
+    free.give(0, 0, 100)
+    for size, release in requests:
+        if place := free.take(size):
+            taken.append((place[1], size))
+        used = [byte for start, size in taken for byte in range(start, start + size)]
+        assert len(set(used)) == len(used) and max(used, default=0) < 100
+        if release < len(taken):
+            free.give(0, *taken.pop(release))
+    for block in taken:
+        free.give(0, *block)
+    assert free.take_region(0, 100)
