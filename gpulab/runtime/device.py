@@ -7,7 +7,7 @@ import dataclasses
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,6 +64,7 @@ _current: Device | None = None
 _opening = threading.RLock()
 _opened_in: int | None = None  # the process that first called Vulkan
 _inherited: list[Device] = []
+on_open: list[Callable[[], None]] = []  # called whenever a device has been opened
 
 
 def current() -> Device:
@@ -170,6 +171,8 @@ def _open(info: DeviceInfo) -> Device:
     _current = Device(info)
     _current.stream.fuse = os.environ.get("GPULAB_FUSION", "1") != "0"
     log.debug("open %s (%s)", info.name, info.driver)
+    for hook in on_open:
+        hook()
     return _current
 
 
