@@ -50,6 +50,7 @@ class Buffer:
         "address",
         "error",
         "holders",
+        "layout",
         "nbytes",
         "origin",
         "pool",
@@ -68,6 +69,7 @@ class Buffer:
         self.replays = 0  # of captured steps that write it
         self.error: str | None = None  # why it has no value
         self.origin: Origin | None = None
+        self.layout: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the shape and strides it was made for
 
     def __del__(self) -> None:
         # This can run on any thread, in the middle of the pool's own code, so the pool does the work later.

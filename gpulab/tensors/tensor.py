@@ -210,7 +210,8 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None = None, host: boo
     if strides is not None and count:
         count = extent(zip(shape, strides, strict=True))
     storage = new_storage(runtime.current(), count * dtype.itemsize, host)
-    return Tensor(storage, dtype, shape, contiguous_strides(shape) if strides is None else strides)
+    storage.buffer.layout = layout = shape, contiguous_strides(shape) if strides is None else strides
+    return Tensor(storage, dtype, *layout)
 
 
 def strided(x: Tensor, shape: Shape, strides: Shape, shift: int = 0) -> Tensor:
