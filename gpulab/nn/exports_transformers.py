@@ -1,1 +1,3 @@
 """Names for `gpulab.nn`."""
+
+from gpulab.nn.attention import SelfAttention

@@ -1,0 +1,174 @@
+"""Launches the attention shaders. Nothing here records history."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpulab import dtypes
+from gpulab.ops.attention import tiles
+from gpulab.ops.attention.layout import matrix_defines
+from gpulab.ops.reductions import reduce
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
+from gpulab.tensors.mapping import apply, fill
+from gpulab.tensors.tensor import Tensor, allocate, narrowed
+
+LARGEST_HEAD = 256
+_CACHED_BYTES = 16 << 20  # of the keys and values that the running workgroups share
+_LONGEST_WHOLE_ROW = 1024  # keys, which one workgroup reads sooner than a second dispatch could start
+_SHORTEST_SPAN = 256
+
+# Tensors by their names in the shaders. Their axes begin with the batch and the heads, or 1 where all share them.
+Operands = dict[str, Tensor | None]
+
+
+class Options(NamedTuple):
+    scale: float
+    causal: bool = False
+    dropout: float = 0.0
+
+
+class Variant(NamedTuple):
+    plan: tiles.Plan
+    matrix: dict[str, Any] | None  # the defines for matrix units, if they are used
+
+    def folds_rope(self, dim: int) -> bool:
+        return self.plan.fold and dim == self.plan.width and dim % 16 == 0
+
+
+def variant_for(q: Tensor, k: Tensor, v: Tensor) -> Variant:
+    info = runtime.current().info
+    problem = tiles.Problem(q.shape[0] * q.shape[1], q.shape[2], k.shape[2], max(q.shape[3], v.shape[3], 1), 0)
+    matrix = matrix_defines(q.dtype) if q.dtype is k.dtype else None
+    plan = matrix and tiles.choose(problem._replace(matrix_side=matrix["MMA_M"]), info)
+    if plan and not plan.forward.team:
+        return Variant(plan, matrix)
+    plan = tiles.choose(problem, info)
+    assert plan is not None
+    return Variant(plan, None)
+
+
+def forward(operands: Operands, options: Options, variant: Variant) -> None:
+    """Fills `result`, and `softmax` if it is there. With `angles`, q and k are rotated on the way."""
+    for part in parts(operands):
+        q, tile = part["q"], variant.plan.forward
+        blocks = -(-q.shape[2] // tile.rows)
+        rope = part.get("angles") is not None
+        _launch_tiled("forward", "attention", part, options, variant, tile, q.shape[1], blocks, ROPE=rope)
+
+
+def backward(operands: Operands, options: Options, variant: Variant, rotates: bool) -> None:
+    """Fills the gradients in one dispatch, rotated back if there are `angles`. With `rotates`, q and k come raw."""
+    info, tile = runtime.current().info, variant.plan.backward
+    lanes = variant.plan.width // (8 if variant.matrix else 4) // (1 + rotates)  # that load one token
+    fold = variant.plan.fold and "subgroups" in info.features and info.subgroup_size % lanes == 0
+    if not fold:
+        out, grad = operands["result"], operands["out_grad"]
+        assert out is not None and grad is not None
+        products = apply("mul", grad, out, dtype=dtypes.float32, name="attention_deltas")
+        deltas = reduce("sum", products, [3], allocate(out.shape[:3], dtypes.float32), "attention_deltas")
+        operands = operands | {"deltas": deltas, "result": None}
+    for part in parts(operands):
+        (_, heads, queries, _), (_, kv_heads, keys, _) = part["q"].shape, part["k"].shape
+        blocks = -(-keys // tile.rows) + heads // kv_heads * -(-queries // tile.rows)
+        defines = {"ROPE": rotates, "FOLD_DELTAS": fold}
+        _launch_tiled("backward", "attention_grad", part, options, variant, tile, kv_heads, blocks, **defines)
+
+
+def _launch_tiled(
+    shader: str, name: str, part: dict[str, Any], options: Options, variant: Variant, tile: tiles.Tile, heads: int,
+    blocks: int, **defines: bool,
+) -> None:  # fmt: skip
+    info = runtime.current().info
+    batches = part["q"].shape[0]
+    each_head = (part["k"].nbytes + part["v"].nbytes) // (batches * heads)
+    bands = -(-batches * heads // max(_CACHED_BYTES // max(each_head, 1), 1))
+    band = -(-batches * heads // bands)
+    flops = _flops(part, options) * (5 if shader == "backward" else 2) // 2
+    launch(
+        f"attention/{shader}", name, (band, blocks, bands), flops, **part, **_sizes(part, options), **defines,
+        **(variant.matrix or {}), band=band, dropout=options.dropout, DROPOUT=options.dropout > 0,
+        MATRIX_UNITS=variant.matrix is not None, WIDTH=variant.plan.width, THREADS=tiles.threads(tile, info),
+        ROWS=tile.rows, COLUMNS=tile.columns, VISITS=tile.visits, TEAM=tile.team, STAGES=tile.stages,
+        PREFETCH=not info.is_software,
+    )  # fmt: skip
+
+
+def decode(operands: Operands, options: Options) -> None:
+    """`forward` for one query. With `new_k`, `new_v` and the caches, it also rotates and appends."""
+    info = runtime.current().info
+    for part in parts(operands):
+        (batches, heads, _, dim), (_, _, keys, v_dim) = part["q"].shape, part["v"].shape
+        packs = -(-max(dim, v_dim) // 4)
+        team = min(power_of_two_above(-(-packs // 2)), info.subgroup_size)
+        quads = -(-packs // team)
+        threads = max(info.subgroup_size, 16) if info.is_software else min(256, info.threads)
+        while threads * quads * 24 > info.shared_bytes:
+            threads //= 2
+        rows = batches * heads
+        splits = max(1, min(keys // _SHORTEST_SPAN, 4 * info.cores // rows)) if keys > _LONGEST_WHOLE_ROW else 1
+        outputs = {"result": part.pop("result"), "softmax": part.pop("softmax", None)}
+        spans = outputs
+        if splits > 1:
+            spans = {"result": allocate((splits, rows, v_dim), dtypes.float32)}
+            spans["softmax"] = allocate((splits, rows, 2), dtypes.float32)
+        launch(
+            "attention/decode", "attention_decode", (splits, heads, batches), _flops(part, options), **part, **spans,
+            **_sizes(part, options), splits=splits, THREADS=threads, TEAM=team, QUADS=quads,
+            UNROLL=1 if info.is_software else 4,
+        )  # fmt: skip
+        if splits > 1:
+            launch(
+                "attention/merge", "attention_merge", (rows,), 2 * spans["result"].numel(), parts=spans["result"],
+                part_softmax=spans["softmax"], **outputs, splits=splits, rows=rows, channels=v_dim, THREADS=64,
+                unit=(options.scale if part.get("mask") is None else 1.0) * math.log2(math.e),
+            )  # fmt: skip
+
+
+def attend(operands: Operands, options: Options, variant: Variant) -> None:
+    """The forward pass by whichever shader suits."""
+    q, k, out = operands["q"], operands["k"], operands["result"]
+    assert q is not None and k is not None and out is not None
+    if not (out.numel() and k.shape[2]):
+        fill(out, 0)
+    elif q.shape[2] == 1 and not options.dropout and operands.get("angles") is None:
+        decode(operands, options)
+    else:
+        forward(operands, options, variant)
+
+
+def _sizes(part: dict[str, Any], options: Options) -> dict[str, Any]:
+    (batches, heads, queries, dim), (_, kv_heads, keys, v_dim) = part["q"].shape, part["v"].shape
+    mask = part.get("mask")
+    return {
+        "batches": batches, "heads": heads, "kv_heads": kv_heads, "queries": queries, "keys": keys,
+        "scale": options.scale, "DIM": dim, "V_DIM": v_dim, "CAUSAL": options.causal,
+        "MASK": "float" if mask is None else mask.dtype.kind,
+    }  # fmt: skip
+
+
+def _flops(part: dict[str, Any], options: Options) -> int:
+    """Of the two products, over the scores that the causal mask leaves."""
+    (batches, heads, queries, dim), (_, _, keys, v_dim) = part["q"].shape, part["v"].shape
+    hidden = min(queries, keys) * (2 * keys - min(queries, keys) - 1) // 2
+    scores = queries * keys - (hidden if options.causal and part.get("starts") is None else 0)
+    return 2 * batches * heads * scores * (dim + v_dim)
+
+
+def parts(operands: Operands) -> Iterator[dict[str, Any]]:
+    """The operands, cut by sequences and then by groups of heads until a binding can hold each."""
+    present = {name: x for name, x in operands.items() if x is not None}
+    batches, kv_heads = present["k"].shape[:2]
+    if fits_binding(*present.values()) or batches == kv_heads == 1:
+        yield present
+        return
+    axis, count = (0, batches) if batches > 1 else (1, kv_heads)
+    for first, size in ((0, count // 2), (count // 2, count - count // 2)):
+        half: Operands = {}
+        for name, x in present.items():
+            shared = x.ndim <= axis or x.shape[axis] < count
+            each = 0 if shared else x.shape[axis] // count
+            half[name] = x if shared else narrowed(x, axis, first * each, size * each)
+        yield from parts(half)

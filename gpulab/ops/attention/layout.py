@@ -1,0 +1,69 @@
+"""Finds out which lane holds which element of a cooperative matrix, which Vulkan leaves to the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.runtime import device as runtime
+from gpulab.tensors.fault import resident
+from gpulab.tensors.launch import launch
+from gpulab.tensors.tensor import allocate
+from gpulab.tensors.transfer import download
+
+_MOST = 8  # elements in a lane: their indices must fit one word of hexadecimal digits
+
+
+def matrix_defines(dtype: DType) -> dict[str, Any] | None:
+    """What `attention/matrix_units.glsl` needs to know, or None if this type's matrices are absent or will not do."""
+    info = runtime.current().info
+    shape = info.matrix_shape(dtype.name)
+    if shape is None or len(set(shape)) > 1:
+        return None
+
+    def ask() -> dict[str, Any] | None:
+        defines = dict(zip(("MMA_M", "MMA_N", "MMA_K"), shape, strict=True))
+        types = defines | {"HALF": dtype.name, "IS_BFLOAT16": dtype is dtypes.bfloat16}
+        places = allocate((2, info.subgroup_size, _MOST + 1), dtypes.float32)
+        launch(
+            "attention/layout", "matrix_layout", (1,), places=places, LANES=info.subgroup_size, MOST=_MOST + 1, **types
+        )
+        layout = describe_layout(*download(places).astype(int), shape[0])
+        return layout and types | layout
+
+    return resident(f"matrix layout {dtype.name}", ask)
+
+
+def describe_layout(sums: np.ndarray, left: np.ndarray, side: int) -> dict[str, Any] | None:
+    """Takes the position of each lane's elements in a sum and in a left operand, with -1 past the last.
+
+    The kernels need both to be alike, and a grid of elements that each bit of a lane's number shifts along one axis.
+    """
+    lanes, held = len(sums), int((sums[0] >= 0).sum())
+    if held > _MOST or lanes * held != side * side or not np.array_equal(sums, left):
+        return None
+    places = sums[:, :held]
+    bits = np.arange(lanes.bit_length() - 1)
+    steps = places[1 << bits, 0] - places[0, 0]
+    shifts = (np.arange(lanes)[:, None] >> bits & 1) @ steps
+    rows, columns = np.unique(places[0] // side), np.unique(places[0] % side)
+    regular = np.array_equal(places, shifts[:, None] + places[0]) and len(rows) * len(columns) == held
+    if not regular or places[0].min() or ((steps >= side) & (steps % side != 0)).any():
+        return None
+    return {
+        "LANE_ROWS": _digits(steps // side),
+        "LANE_COLUMNS": _digits(steps % side),
+        "HELD_ROWS": _digits(rows),
+        "HELD_COLUMNS": _digits(columns),
+        "ROWS_HELD": len(rows),
+        "COLUMNS_HELD": len(columns),
+        "ELEMENTS": _digits(np.argsort(places[0])),
+    }
+
+
+def _digits(values: Iterable[int]) -> str:
+    return f"{sum(int(value) << 4 * i for i, value in enumerate(values)):#x}u"

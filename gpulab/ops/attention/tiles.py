@@ -1,0 +1,136 @@
+"""How flash attention is cut into tiles. See `shaders_glsl/attention/tiles.glsl`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from gpulab.errors import LimitError
+from gpulab.runtime.vulkan import DeviceInfo
+
+
+class Tile(NamedTuple):
+    """A workgroup owns `rows` tokens, and streams the others in tiles of `visits` times `columns`.
+
+    `each` of the rows belong to one subgroup on matrix units, and otherwise to one team of `team` threads.
+    """
+
+    rows: int
+    columns: int
+    each: int
+    team: int = 0
+    visits: int = 1
+    stages: int = 2
+
+
+class Problem(NamedTuple):
+    heads: int  # of the whole batch
+    queries: int
+    keys: int
+    dim: int  # the larger of the keys' and the values'
+    matrix_side: int  # or 0 for float32 arithmetic
+
+
+class Plan(NamedTuple):
+    """`fold` says to do RoPE and the deltas while loading: that repeats their work, but saves their dispatches."""
+
+    forward: Tile
+    backward: Tile
+    width: int
+    fold: bool
+
+
+# The first tile that fits the device, keeps its sums in registers and makes enough workgroups is taken.
+MATRIX_FORWARD = (Tile(128, 64, 32), Tile(64, 64, 16), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
+MATRIX_BACKWARD = (Tile(64, 64, 16), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
+_NARROW = (Tile(16, 16, 1, 8), Tile(8, 8, 1, 8), Tile(8, 4, 1, 4), Tile(2, 4, 1, 4))
+REGISTER_FORWARD = (Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW)
+REGISTER_BACKWARD = (Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW)
+# On a CPU a lane keeps a row to itself, so that all lanes read the same streamed value.
+SOFTWARE = (Tile(32, 8, 1, 1, 2, 1), Tile(16, 8, 1, 1, 1, 1), Tile(8, 4, 1, 4, 1, 1), Tile(2, 4, 1, 4, 1, 1))
+SOFTWARE_MATRIX = (Tile(16, 8, 8, 0, 2, 1), Tile(8, 8, 8, 0, 1, 1))
+
+_MOST_SUMS = 64  # of one operand, in one thread
+_FOLDED_SCORES = 1 << 15  # for each core
+
+_forced: list[Plan] = []
+
+
+@contextmanager
+def forced(plan: Plan) -> Iterator[None]:
+    """Runs all attention inside with this plan, to test or to time it."""
+    _forced.append(plan)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def threads(tile: Tile, info: DeviceInfo) -> int:
+    if not tile.team:
+        return tile.rows // tile.each * info.subgroup_size
+    return max(tile.rows // tile.each * tile.team, info.subgroup_size)
+
+
+def shared_bytes(tile: Tile, width: int, backward: bool, info: DeviceInfo) -> int:
+    line = width * (4 if tile.team else 2) + 16
+    streamed = tile.stages * tile.visits * tile.columns
+    own, stream = (1 + backward) * tile.rows * line, 2 * streamed * line
+    notes = backward * 12 * max(tile.rows, streamed)
+    if not tile.team:
+        return max(own, stream, tile.rows * (4 * width + 16)) + notes
+    return own + stream + notes + tile.rows * (4 * tile.columns + 16) + 8 * threads(tile, info)
+
+
+def usable(tiles: tuple[Tile, ...], width: int, backward: bool, info: DeviceInfo) -> list[Tile]:
+    """Those of the tiles that the device can run, with one stage where two do not fit."""
+    found = []
+    for tile in tiles:
+        if shared_bytes(tile, width, backward, info) > info.shared_bytes:
+            tile = tile._replace(stages=1)
+        fits = shared_bytes(tile, width, backward, info) <= info.shared_bytes and threads(tile, info) <= info.threads
+        if fits and width % max(4 * tile.team, 1) == 0:
+            found.append(tile)
+    return found
+
+
+def padded_width(problem: Problem, info: DeviceInfo) -> int:
+    step = problem.matrix_side or (8 if info.is_software and problem.dim <= 64 else 16 if problem.dim <= 16 else 32)
+    return -(-problem.dim // step) * step
+
+
+def choose(problem: Problem, info: DeviceInfo) -> Plan | None:
+    """The plan that should be fastest, or None if no tile suits the device's matrix units."""
+    return _forced[-1] if _forced else _choose(problem, info)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(problem: Problem, info: DeviceInfo) -> Plan | None:
+    width, side = padded_width(problem, info), problem.matrix_side
+    if info.is_software:
+        candidates = [SOFTWARE_MATRIX if side else SOFTWARE] * 2
+    else:
+        candidates = [MATRIX_FORWARD, MATRIX_BACKWARD] if side else [REGISTER_FORWARD, REGISTER_BACKWARD]
+    chosen = []
+    for backward, tiles in enumerate(candidates):
+        options = usable(tiles, width, bool(backward), info)
+        options = [tile for tile in options if not side or tile.each % side == tile.columns % side == 0]
+        if not options and side:
+            return None
+        if not options:
+            raise LimitError(f"attention: heads of {problem.dim} do not fit the shared memory of {info.name}")
+        chosen.append(options[0] if info.is_software else _best(options, problem, width, info))
+    fold = problem.heads * problem.queries * problem.keys <= _FOLDED_SCORES * info.cores and not info.is_software
+    return Plan(chosen[0], chosen[1], width, fold)
+
+
+def _best(options: list[Tile], problem: Problem, width: int, info: DeviceInfo) -> Tile:
+    options = [tile for tile in options if tile.rows * width <= _MOST_SUMS * threads(tile, info)] or options
+    for tile in options:
+        if tile.rows <= 32 or (
+            tile.rows < 2 * problem.queries and problem.heads * -(-problem.queries // tile.rows) >= 1.5 * info.cores
+        ):
+            return tile
+    return options[-1]

@@ -1,0 +1,60 @@
+// Flash attention: out = softmax(scale q k^T + mask) v, in memory that is linear in the number of tokens.
+//
+// A workgroup owns ROWS queries of one head and walks along the keys (tiles.glsl). For each row a thread keeps the top
+// score so far, and the sum of exp(score - top) and of those weights times v. When the top rises, both sums shrink to
+// match. `softmax` keeps each row's top and log2 of its sum, from which the backward pass makes the weights again.
+#define BACKWARD 0
+#define FOLD_DELTAS 0
+#include "attention/tiles.glsl"
+
+output float result[batches][heads][queries][V_DIM];
+output float softmax[batches][heads][2][queries];
+
+float top[OWN], total[OWN];  // `total` covers this thread's columns only, until the end
+
+void begin(bool owns_keys) {
+  EACH_ROW top[r] = LOWEST, total[r] = 0;
+}
+
+void visit(bool owns_keys, uint head, uint corner, uint seen, uint line, uint at) {
+  multiply(FIRST, at);
+  mask_scores(false, head, corner, seen);
+  EACH_ROW {
+    float highest = top[r];
+    EACH_COLUMN highest = max(highest, scores[FIRST][r][c]);
+    highest = row_max(highest);
+    float shrink = exp2((top[r] - highest) * to_exponent);
+    top[r] = highest;
+    total[r] *= shrink;
+    scale_sums(r, shrink);
+    EACH_COLUMN {
+      float weight = exp2((scores[FIRST][r][c] - highest) * to_exponent);
+      total[r] += weight;
+      scores[FIRST][r][c] = weight * kept(head, corner + own_row(r), seen + seen_column(c));
+    }
+  }
+  accumulate(0, FIRST, at + LINES * PITCH);
+}
+
+void main() {
+  if (head_of_all() >= batches * heads) return;
+  enter_sequence(head_of_all() / heads);
+  uint head = head_of_all() % heads, corner = (ceil_div(queries, ROWS) - 1 - workgroup.y) * ROWS;
+  walk(false, head, corner);
+
+  EACH_ROW {
+    float sum = row_sum(total[r]);
+    scale_sums(r, sum == 0 ? 0 : 1 / sum);
+    uint query = corner + own_row(r);
+    if (seen_column(0) == 0 && query < queries) {
+      store_softmax(batch, head, 0, query, top[r]);
+      store_softmax(batch, head, 1, query, sum == 0 ? 0 : log2(sum));
+    }
+  }
+  lay_out(0);
+  UNROLLED for (uint done = 0; done < ROWS * WIDTH; done += 4 * THREADS) {
+    uint row = (done + 4 * thread) / WIDTH, channel = (done + 4 * thread) % WIDTH;
+    if (row < ROWS && corner + row < queries && channel < V_DIM)
+      store4_result(batch, head, corner + row, channel, laid_out(row, channel));
+  }
+}

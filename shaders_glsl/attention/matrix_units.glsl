@@ -1,0 +1,103 @@
+// The half-precision arithmetic of tiles.glsl, on cooperative matrices. Each subgroup owns ROWS_TOGETHER rows.
+//
+// Which lane holds which element of a matrix is up to the driver, so layout.comp has asked it. With the answer the
+// softmax works on the scores where they are, and they go on to the second product without touching shared memory.
+// It comes as lists of hexadecimal digits, lowest first:
+//   LANE_ROWS, LANE_COLUMNS   what each bit of a lane's number adds to the row and to the column
+//   HELD_ROWS, HELD_COLUMNS   what is added to those for each of the ROWS_HELD x COLUMNS_HELD elements of a lane
+//   ELEMENTS                  the index of each of these elements, row by row
+#include "matrix_types.glsl"
+
+#define DIGIT(list, i) (uint(list) >> 4 * (i) & 15u)
+
+const uint SIDE = MMA_M;  // the matrices are square
+const uint ROWS_TOGETHER = ROWS / (THREADS / SUBGROUP_SIZE);
+const uint DOWN = ROWS_TOGETHER / SIDE, ACROSS = COLUMNS / SIDE, DEEP = WIDTH / SIDE;
+const uint OWN = DOWN * ROWS_HELD, SEEN = ACROSS * COLUMNS_HELD, HELD = ROWS_HELD * COLUMNS_HELD;
+
+float scores[1 + BACKWARD][OWN][SEEN];
+MatrixA owned[1 + BACKWARD][DOWN][DEEP];
+MatrixSum sums[1 + BACKWARD][DOWN][DEEP];
+
+#define PACK_OF(four, eight) eight
+uvec4 as_pack(uvec4 halves) { return halves; }
+#if IS_BFLOAT16
+vec4 quad_of(uvec4 pack, uint i) { return unpack4_bfloat16(i == 0 ? pack.xy : pack.zw); }
+#else
+vec4 quad_of(uvec4 pack, uint i) { return unpack4_float16(i == 0 ? pack.xy : pack.zw); }
+#endif
+void set_quad(inout uvec4 pack, uint i, vec4 values) {
+  if (i == 0) pack.xy = pack4_half(values);
+  else pack.zw = pack4_half(values);
+}
+
+uint lane_offset(uint steps) {
+  uint offset = 0;
+  [[unroll]] for (uint bit = 0; 1 << bit < SUBGROUP_SIZE; bit++) offset += (gl_SubgroupInvocationID >> bit & 1) * DIGIT(steps, bit);
+  return offset;
+}
+
+uint first_row() { return gl_SubgroupID * ROWS_TOGETHER; }
+uint own_row(uint r) { return first_row() + lane_offset(LANE_ROWS) + r / ROWS_HELD * SIDE + DIGIT(HELD_ROWS, r % ROWS_HELD); }
+uint seen_column(uint c) { return lane_offset(LANE_COLUMNS) + c / COLUMNS_HELD * SIDE + DIGIT(HELD_COLUMNS, c % COLUMNS_HELD); }
+
+#define EACH_LANE_OF_ROW [[unroll]] for (uint bit = 0; 1 << bit < SUBGROUP_SIZE; bit++) if (DIGIT(LANE_COLUMNS, bit) != 0)
+float row_max(float value) {
+  EACH_LANE_OF_ROW value = max(value, subgroupShuffleXor(value, 1 << bit));
+  return value;
+}
+float row_sum(float value) {
+  EACH_LANE_OF_ROW value += subgroupShuffleXor(value, 1 << bit);
+  return value;
+}
+
+// The score that is the n-th element held of the matrix in row i and column j.
+#define SCORE(side, i, j, n) scores[side][(i) * ROWS_HELD + (n) / COLUMNS_HELD][(j) * COLUMNS_HELD + (n) % COLUMNS_HELD]
+#define EACH_DOWN [[unroll]] for (uint i = 0; i < DOWN; i++)
+#define EACH_DEEP [[unroll]] for (uint d = 0; d < DEEP; d++)
+#define EACH_HELD [[unroll]] for (uint n = 0; n < HELD; n++)
+
+void take_own() {
+  [[unroll]] for (uint side = 0; side <= BACKWARD; side++) EACH_DOWN EACH_DEEP
+    coopMatLoad(owned[side][i][d], tiles, (side * ROWS + first_row() + i * SIDE) * PITCH + d * SIDE / 8, PITCH, ROW_MAJOR);
+  if (STAGES > 1) barrier();  // the first streamed tile takes their place
+}
+
+void clear_sums() {
+  [[unroll]] for (uint sum = 0; sum <= BACKWARD; sum++) EACH_DOWN EACH_DEEP sums[sum][i][d] = MatrixSum(0.0);
+}
+
+void scale_sums(uint r, float factor) {
+  EACH_DEEP [[unroll]] for (uint c = 0; c < COLUMNS_HELD; c++)
+    sums[0][r / ROWS_HELD][d][DIGIT(ELEMENTS, r % ROWS_HELD * COLUMNS_HELD + c)] *= factor;
+}
+
+void multiply(uint side, uint at) {
+  [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+    MatrixSum products[DOWN];
+    EACH_DOWN products[i] = MatrixSum(0.0);
+    EACH_DEEP {
+      MatrixB right;
+      coopMatLoad(right, tiles, at + j * SIDE * PITCH + d * SIDE / 8, PITCH, COLUMN_MAJOR);
+      EACH_DOWN products[i] = coopMatMulAdd(owned[side][i][d], right, products[i]);
+    }
+    EACH_DOWN EACH_HELD SCORE(side, i, j, n) = products[i][DIGIT(ELEMENTS, n)];
+  }
+}
+
+void accumulate(uint sum, uint side, uint at) {
+  [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+    MatrixA left[DOWN];
+    EACH_DOWN EACH_HELD left[i][DIGIT(ELEMENTS, n)] = half(SCORE(side, i, j, n));
+    EACH_DEEP {
+      MatrixB right;
+      coopMatLoad(right, tiles, at + j * SIDE * PITCH + d * SIDE / 8, PITCH, ROW_MAJOR);
+      EACH_DOWN sums[sum][i][d] = coopMatMulAdd(left[i], right, sums[sum][i][d]);
+    }
+  }
+}
+
+void spill(uint sum) {
+  EACH_DOWN EACH_DEEP
+    coopMatStore(sums[sum][i][d], tiles, (first_row() + i * SIDE) * RESULT_PITCH + d * SIDE / 4, RESULT_PITCH, ROW_MAJOR);
+}

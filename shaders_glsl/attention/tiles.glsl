@@ -1,0 +1,111 @@
+// The walk that flash attention's forward and backward passes share. The score matrix is never stored.
+//
+// A workgroup owns ROWS tokens of one side, queries or keys, and the other side streams past it in tiles of LINES
+// tokens. A token has two operands: k and v for a key; q and, going backward, the output's gradient for a query. The
+// next tile is on its way into registers while this one is visited, COLUMNS tokens at a time. Each thread then holds
+// OWN x SEEN of the scores. Heads are padded with zeros to WIDTH channels.
+layout(local_size_x = THREADS) in;
+
+#include "attention/scores.glsl"
+
+constant uint band;
+constant float dropout;
+input reused int seeds[batches][heads];  // for dropout
+// RoPE's cosines and then sines. With ROPE, q and k are rotated as they are loaded; without, they already have been.
+input reused float angles[keys][DIM];
+
+const uint LINES = COLUMNS * VISITS;
+const uint FIRST = 0, SECOND = 1, ANGLES = 2, RESULT = 3;  // what is loaded of a token
+
+// Tiles lie in packs of 16 bytes. One spare pack a line spreads them over the banks.
+const uint PACK = MATRIX_UNITS != 0 ? 8 : 4, PACKS = WIDTH / PACK, PITCH = PACKS + 1;
+const uint OWN_PACKS = (1 + BACKWARD) * ROWS * PITCH, STAGE = 2 * LINES * PITCH;
+// Matrix units keep the owned operands in registers, which frees their place. The results leave through here too.
+const uint STREAM = MATRIX_UNITS != 0 ? 0 : OWN_PACKS, RESULT_PITCH = WIDTH / 4 + 1;
+shared uvec4 tiles[max(max(STREAM + STAGES * STAGE, OWN_PACKS), ROWS * RESULT_PITCH)];
+
+// Either kind of arithmetic supplies:
+//   own_row(r), seen_column(c)       where this thread's scores lie in the ROWS x COLUMNS tile
+//   row_max, row_sum                 over the threads that share a row
+//   multiply(side, at)               scores[side] = the owned operand times the streamed one at `at`, transposed
+//   accumulate(sum, side, at)        sums[sum] += scores[side] times the streamed operand at `at`
+//   clear_sums, scale_sums, take_own, and spill, which leaves a sum in `tiles` as ROWS lines of floats
+#if MATRIX_UNITS
+#include "attention/matrix_units.glsl"
+#else
+#include "attention/registers.glsl"
+#endif
+
+#include "attention/loading.glsl"
+
+#define EACH_ROW [[unroll]] for (uint r = 0; r < OWN; r++)
+#define EACH_COLUMN [[unroll]] for (uint c = 0; c < SEEN; c++)
+
+// Workgroups take `band` heads at a time, few enough to stay in the cache, and start with their longest walks.
+uint head_of_all() { return workgroup.z * band + workgroup.x; }
+
+// What dropout multiplies a weight by. It is drawn again in the backward pass.
+float kept(uint head, uint query, uint key) {
+#if DROPOUT
+  return op_uniform(int(key), load_seeds(batch, head), int(query), 24) < dropout ? 0 : 1 / (1 - dropout);
+#else
+  return 1;
+#endif
+}
+
+// Applies the masks to scores[FIRST]. Most tiles lie clear of every edge and need nothing.
+void mask_scores(bool owns_keys, uint query_head, uint corner, uint seen) {
+  uint first_query = owns_keys ? seen : corner + first_row();
+  uint last_key = owns_keys ? corner + first_row() + ROWS_TOGETHER - 1 : seen + COLUMNS - 1;
+  if (!has_mask && last_key < real_keys && (CAUSAL == 0 || last_key <= start + first_query)) return;
+  EACH_ROW EACH_COLUMN {
+    uint row = corner + own_row(r), column = seen + seen_column(c);
+    scores[FIRST][r][c] = masked(scores[FIRST][r][c], query_head, owns_keys ? column : row, owns_keys ? row : column);
+  }
+}
+
+// The shader that includes this defines what happens once the owned tokens are there, and at each visit. `seen` is
+// the first streamed token, `line` its place among the streamed notes, and `at` that of its first operand in `tiles`.
+void begin(bool owns_keys);
+void visit(bool owns_keys, uint query_head, uint corner, uint seen, uint line, uint at);
+
+// Owns the tokens from `corner` on. Keys meet the queries of every head in their group.
+void walk(bool owns_keys, uint head, uint corner) {
+  uint from = owns_keys && CAUSAL != 0 ? corner : 0, end = real_keys;
+  if (owns_keys) end = corner < real_keys ? queries : 0;
+  else if (CAUSAL != 0) end = min(end, start + corner + ROWS);
+  uint other = owns_keys ? head * group : head / group, last = owns_keys ? other + group - 1 : other;
+
+  prefetch(!owns_keys, other, from);
+  share(owns_keys, head, corner, ROWS, 0, 0, false);
+  barrier();
+  take_own();
+  clear_sums();
+  begin(owns_keys);
+
+  // With two STAGES the tiles alternate between two places, and one barrier a tile is enough.
+  bool more = from < end;
+  [[dont_unroll]] for (uint first = from, stage = 0; more; stage = (stage + 1) % STAGES) {
+    uint tile = first, query_head = owns_keys ? other : head, place = STREAM + stage * STAGE;
+    if (STAGES == 1) barrier();
+    share(!owns_keys, other, first, LINES, place, stage * LINES, PREFETCH != 0);
+    barrier();
+    first += LINES;
+    if (first >= end) first = from, other++;
+    more = other <= last;
+    if (more) prefetch(!owns_keys, other, first);
+    [[dont_unroll]] for (uint line = 0; line < LINES; line += COLUMNS) {
+      uint seen = tile + line, row = corner + first_row();
+      bool future = CAUSAL != 0 && (owns_keys ? row >= seen + COLUMNS : seen >= start + row + ROWS_TOGETHER);
+      if (seen < end && !future) visit(owns_keys, query_head, corner, seen, stage * LINES + line, place + line * PITCH);
+    }
+  }
+}
+
+// Lays a finished sum out in shared memory, from where neighbouring threads can store neighbouring channels.
+void lay_out(uint sum) {
+  barrier();
+  spill(sum);
+  barrier();
+}
+vec4 laid_out(uint row, uint channel) { return uintBitsToFloat(tiles[row * RESULT_PITCH + channel / 4]); }
