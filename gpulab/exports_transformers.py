@@ -1,1 +1,3 @@
 """Names for `gpulab`."""
+
+from gpulab import models
