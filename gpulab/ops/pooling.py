@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from gpulab import dtypes
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.windows import Axis, Sizes, as_images, axis_defines, bindable_parts, like_input, per_axis
+from gpulab.ops.windows import Axis, Sizes, as_images, axis_defines, bindable_parts, in_blocks, like_input, per_axis
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import launch, team_launch
-from gpulab.tensors.tensor import Shape, Tensor, allocate
+from gpulab.tensors.mapping import apply, positions
+from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
 
 _LARGE_WINDOW = 64  # elements, from which a team of threads shares a window
 TUNE = {"repeats": 2}
@@ -179,8 +180,37 @@ def _arguments(pooling: _Pooling, shape: Shape) -> dict[str, Any]:
     }  # fmt: skip
 
 
+def _pool_blocks(op: str, x: Tensor, indices: Tensor | None, maximum: bool) -> Tensor:
+    """Windows of 2 x 2 that tile the image, as element-wise ops both ways, which fuse with a convolution."""
+    shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
+    out = allocate(blocks.shape[:4], dtype)
+    places = positions(blocks.shape, (0, 0, 2 * shape[3], 2, shape[3], 1))
+
+    def spread(each: Tensor) -> Tensor:
+        return strided(each, places.shape, (*each.strides, 0, 0))
+
+    apply("quad_max" if maximum else "quad_mean", blocks, dtype=dtype, out=spread(out), name=op)
+    if indices is not None:
+        kinds = "float", "float", "int", "int"
+        apply("quad_winner", blocks, spread(out), places, dtype=dtypes.int32, kinds=kinds, out=spread(indices), name=op)
+
+    def backward(g: Tensor, indices: Tensor | None) -> tuple[Tensor]:
+        dx, kinds = allocate(shape, dtype), ("float", "int", "int", "float")
+        into: dict[str, Any] = {"dtype": dtype, "out": in_blocks(dx), "name": f"{op}_grad"}
+        if indices is None:
+            apply("mul", spread(g), 0.25, **into)
+        else:
+            apply("to_winner", spread(g), spread(indices), places, kinds=kinds, **into)
+        return (dx,)
+
+    return record(op, out, (x,), backward, (indices,))
+
+
 def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) -> Tensor:
     info, shape, dtype = runtime.current().info, x.shape, x.dtype
+    halves = all(axis == Axis(2, 2) for axis in pooling.axes) and shape[2:] == tuple(2 * n for n in pooling.out_size)
+    if halves and not pooling.divisor:
+        return _pool_blocks(op, x, indices, pooling.maximum)
     out = allocate((*shape[:2], *pooling.out_size), dtype)
     spots = math.prod(axis.kernel for axis in pooling.axes)
     sides = list(zip(pooling.axes, shape[2:], pooling.out_size, strict=True))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpulab.ops.creation import as_tensor
 from gpulab.tensors.launch import fits_binding
-from gpulab.tensors.tensor import Tensor, narrowed
+from gpulab.tensors.tensor import Tensor, narrowed, strided
 
 Sizes = int | Sequence[int]
 
@@ -54,6 +54,12 @@ def like_input(out: Tensor, x: Tensor, rank: int) -> Tensor:
     """Takes away the axes that `as_images` added to x."""
     shape = out.shape[rank + 2 - x.ndim : 2] + out.shape[-rank:]
     return out if shape == out.shape else out.reshape(shape)
+
+
+def in_blocks(images: Tensor) -> Tensor:
+    """[..., y, x] of even sizes as [..., y / 2, x / 2, 2, 2]: four neighbours are then a block of 2 x 2."""
+    (*shape, height, width), (*strides, down, across) = images.shape, images.strides
+    return strided(images, (*shape, height // 2, width // 2, 2, 2), (*strides, 2 * down, 2 * across, down, across))
 
 
 def axis_defines(axes: Sequence[Axis]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from gpulab.runtime.views import POSITIONS, Dims, View
 VECTOR = {"float": "vec4", "int": "ivec4", "bool": "bvec4"}
 # The GLSL type of each array that can alias a binding, by bytes an element and the array's name.
 _WORD_ARRAYS = {
-    2: {"words": "uint", "data": "uint16_t", "data4": "uvec2", "data8": "uvec4"},
+    2: {"words": "uint", "data": "uint16_t", "data2": "uint", "data4": "uvec2", "data8": "uvec4"},
     1: {"words": "uint", "data": "uint8_t", "data4": "uint"},
 }
 
@@ -29,9 +30,9 @@ class Binding:
     arrays: dict[str, str] = field(default_factory=dict)
 
     def array(self, form: str, element: str | None = None) -> str:
-        """The name of the alias that shows the memory one, four or eight elements at a time, or as words."""
+        """The name of the alias that shows the memory one to eight elements at a time, or as words."""
         dtype = self.view.dtype
-        plain = {"data": dtype.kind, "data4": VECTOR[dtype.kind]}
+        plain = {"data": dtype.kind, "data2": VECTOR[dtype.kind].replace("4", "2"), "data4": VECTOR[dtype.kind]}
         self.arrays[f"{form}_{self.name}"] = element or _WORD_ARRAYS.get(dtype.itemsize, plain)[form]
         return f"{form}_{self.name}"
 
@@ -88,8 +89,30 @@ class Accessor:
         strides = [stride for dims in (*outer, last[:-1]) for _, stride in dims]
         return all(value % width == 0 for value in (self.offset, *strides))
 
-    def read(self, last: str | None = None) -> str:
-        address, dtype = self.address(last), self.view.dtype
+    def _stays_for_four(self) -> bool:
+        """Whether four neighbours along the last index are one element."""
+        last = self.groups[-1]
+        return not last or (last[-1][1] == 0 and (len(last) == 1 or last[-1][0] % 4 == 0))
+
+    def _lies_in_pairs(self) -> bool:
+        return (
+            self.view.buffer != POSITIONS and self.view.dtype.itemsize > 1 and self.length % 4 == 0 and self.runs_in(2)
+        )
+
+    @functools.cached_property
+    def _lanes(self) -> list[str]:
+        """The addresses of four neighbours. Those that differ by a fixed step share their divisions."""
+        *outer, (size, stride) = self.groups[-1]
+        first, second, third, fourth = (self.address(self.indices[-1] + f" + {n}" * bool(n)) for n in range(4))
+        if not outer or size % 2:
+            return [first, second, third, fourth]
+        if size % 4 == 0 or (size == 2 and outer[-1][0] % 2 == 0):
+            third = f"({first} + {self.number(2 * stride if size > 2 else outer[-1][1])})"
+        step = self.number(stride) if stride > 1 else stride
+        return [first, f"({first} + {step})", third, f"({third} + {step})"]
+
+    def read(self, address: str | None = None) -> str:
+        address, dtype = address or self.address(), self.view.dtype
         if self.view.buffer == POSITIONS:
             return f"int({address})"
         if dtype.itemsize == 4:
@@ -98,18 +121,20 @@ class Accessor:
 
     def read4(self, length: str) -> str:
         """Four neighbours. Those past the end hold anything, but are read from inside the binding."""
-        dtype, last, index = self.view.dtype, self.groups[-1], self.indices[-1]
-        if not last or (last[-1][1] == 0 and (len(last) == 1 or last[-1][0] % 4 == 0)):
+        dtype, index = self.view.dtype, self.indices[-1]
+        if self._stays_for_four():
             return f"{VECTOR[dtype.kind]}({self.read()})"
         if self.view.buffer != POSITIONS and self.runs_in(4):
             packed = f"{self.binding.array('data4')}[{self.address()} / 4]"
             return packed if dtype.itemsize == 4 else f"unpack4_{dtype.name}({packed})"
-        lanes = [f"{index} + {lane}" for lane in range(1, 4)]
-        lanes = [f"min({lane}, {length} - 1)" for lane in lanes] if self.length % 4 else lanes
-        return f"{VECTOR[dtype.kind]}({', '.join(self.read(lane) for lane in [index, *lanes])})"
+        if self._lies_in_pairs():
+            pairs = ", ".join(f"{self.binding.array('data2')}[{address} / 2]" for address in self._lanes[::2])
+            return f"{VECTOR[dtype.kind]}({pairs})" if dtype.itemsize == 4 else f"unpack4_{dtype.name}(uvec2({pairs}))"
+        lanes = [self.address(), *(self.address(f"min({index} + {lane}, {length} - 1)") for lane in range(1, 4))]
+        return f"{VECTOR[dtype.kind]}({', '.join(map(self.read, lanes if self.length % 4 else self._lanes))})"
 
-    def write(self, value: str, features: frozenset[str], last: str | None = None) -> str:
-        address, dtype = self.address(last), self.view.dtype
+    def write(self, value: str, features: frozenset[str], address: str | None = None) -> str:
+        address, dtype = address or self.address(), self.view.dtype
         if dtype.itemsize == 4:
             return f"{self.binding.array('data')}[{address}] = {value};"
         bits = 8 * dtype.itemsize
@@ -119,15 +144,19 @@ class Accessor:
 
     def write4(self, value: str, features: frozenset[str], length: str) -> list[str]:
         dtype, index = self.view.dtype, self.indices[-1]
-        whole = None
+        if self._stays_for_four():
+            return [self.write(f"{value}.x", features)]
+        whole, packed = None, value if dtype.itemsize == 4 else f"pack4_{dtype.name}({value})"
         if self.runs_in(4):
-            packed = value if dtype.itemsize == 4 else f"pack4_{dtype.name}({value})"
             whole = f"{self.binding.array('data4')}[{self.address()} / 4] = {packed};"
             if self.length % 4 == 0:
                 return [whole]
+        elif self._lies_in_pairs():
+            halves = zip(self._lanes[::2], ("xy", "zw") if dtype.itemsize == 4 else "xy", strict=True)
+            return [f"{self.binding.array('data2')}[{address} / 2] = {packed}.{half};" for address, half in halves]
         lanes = [
             f"if ({index} + {lane} < {length}) " * bool(lane and self.length % 4)
-            + self.write(f"{value}.{component}", features, f"{index} + {lane}")
+            + self.write(f"{value}.{component}", features, self._lanes[lane])
             for lane, component in enumerate("xyzw")
         ]
         return [f"if ({index} + 4 <= {length}) {whole}", f"else {{ {' '.join(lanes[:3])} }}"] if whole else lanes

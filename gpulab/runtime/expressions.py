@@ -87,6 +87,16 @@ def loads(roots: Iterable[Expression]) -> list[View]:
     return [term for term in terms(roots) if isinstance(term, View)]
 
 
+def mixes_neighbours(function: str) -> bool:
+    """A function named `quad_...` takes and gives four neighbouring elements at once, as a 2 x 2 pooling does."""
+    return function.startswith("quad_")
+
+
+def needs_quads(roots: Iterable[Expression]) -> bool:
+    """Whether the expressions hold only for elements taken four at a time, in their present order."""
+    return any(isinstance(term, Apply) and mixes_neighbours(term.function) for term in terms(roots))
+
+
 def substitute(roots: list[Expression], replace: Callable[[View], Expression]) -> list[Expression]:
     """The expressions with each load replaced. Parts that were shared stay shared."""
     new: dict[Expression, Expression] = {}

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gpulab.runtime.dispatch import Node, Port, Store
-from gpulab.runtime.expressions import Expression, as_stored, loads, substitute, terms
+from gpulab.runtime.expressions import Expression, as_stored, loads, needs_quads, substitute, terms
 from gpulab.runtime.hazards import Access, Hazards
 from gpulab.runtime.views import POSITIONS, View, positions_within, regroup, select
 
@@ -19,6 +19,7 @@ _MAX_TERMS = 96  # of one port's formulas, to bound compile time and registers
 _MAX_VIEWS = 20
 _CHEAP_TERMS = 8
 _SMALL_COUNT = 1 << 17  # below this many elements, computing something again costs less than a barrier
+_LARGE_BYTES, _MOST_SIDE_BY_SIDE = 1 << 18, 1 << 27
 
 
 def schedule(nodes: list[Node], kept: set[int], on_host: set[int], bindings: int, fuse: bool) -> list[Node]:
@@ -39,6 +40,7 @@ class _Scheduler:
     def __init__(self, nodes: list[Node], kept: set[int], on_host: set[int], max_views: int) -> None:
         self.kept, self.on_host, self.max_views = kept, on_host, max_views
         self.hazards = Hazards()
+        self.floor = self.deepest = self.bytes_side_by_side = 0  # of the nodes with large results
         self.readers: dict[int, list[Port]] = defaultdict(list)
         for node in nodes:
             for port in node.ports:
@@ -56,9 +58,20 @@ class _Scheduler:
             if node.is_elementwise and (host := self._deepest_producer(node)) and self._join(node, host):
                 return False
         node.level = self._first_free_level(node)
+        self._bound_memory(node)
         for port in node.ports:
             self.hazards.add(node, port, node.sources[0], port.reads(), port.stores)
         return True
+
+    def _bound_memory(self, node: Node) -> None:
+        """Running everything as early as it can would keep the results of a whole loop alive at once."""
+        nbytes = sum(view.count * view.dtype.itemsize for view in node.writes())
+        if nbytes > _LARGE_BYTES:
+            if self.bytes_side_by_side > _MOST_SIDE_BY_SIDE:
+                self.floor, self.bytes_side_by_side = self.deepest + 1, 0
+            node.level = max(node.level, self.floor)
+            self.bytes_side_by_side += nbytes
+            self.deepest = max(self.deepest, node.level)
 
     def _first_free_level(self, node: Node) -> int:
         return 1 + max((access.node.level for access in self.hazards.before(node.reads(), node.writes())), default=-1)
@@ -89,6 +102,9 @@ class _Scheduler:
             return False
         order = None if own_read == host.view else positions_within(host.view, own_read)
         if order is None and own_read != host.view:
+            return False
+        stores_quads = f"store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
+        if (order or not stores_quads) and needs_quads(guest.expressions()):
             return False
         moved = _reindex([*guest.reads(), *_position_loads(guest), *node.writes()], order, port.sizes)
         if moved is None:
@@ -128,7 +144,7 @@ class _Scheduler:
         assert access.store is not None
         formula = as_stored(access.store.value, view.dtype)
         inputs = loads([formula])
-        if not self._pays(node, port, view, access, formula):
+        if needs_quads([formula]) or not self._pays(node, port, view, access, formula):
             return
         order = None if view == access.view else positions_within(view, access.view)
         moved = _reindex(inputs, order, port.sizes) if order or view == access.view else None

@@ -16,7 +16,17 @@ from gpulab.errors import ShaderError
 from gpulab.runtime import shaders
 from gpulab.runtime.accessors import VECTOR, Accessor, Binding
 from gpulab.runtime.dispatch import Node, Port
-from gpulab.runtime.expressions import Apply, Expression, Result, Scalar, as_kind, kind_of, scalar, terms
+from gpulab.runtime.expressions import (
+    Apply,
+    Expression,
+    Result,
+    Scalar,
+    as_kind,
+    kind_of,
+    mixes_neighbours,
+    scalar,
+    terms,
+)
 from gpulab.runtime.views import POSITIONS, View, regroup
 from gpulab.runtime.vulkan import DeviceInfo
 
@@ -247,7 +257,7 @@ class _PortWriter:
                 self.glue.functions.add(term.function)
                 arguments = ", ".join(names[argument] for argument in term.arguments)
                 each = f"EACH{len(term.arguments)}({result}, op_{term.function}, {arguments})"
-                value = f"op_{term.function}({arguments})" if width == 1 else each
+                value = f"op_{term.function}({arguments})" if width == 1 or mixes_neighbours(term.function) else each
             names[term] = f"t{len(lines)}"
             lines.append(f"{result} {names[term]} = {value};")
         return [names[root] for root in roots]

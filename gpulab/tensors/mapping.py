@@ -12,7 +12,7 @@ from gpulab.dtypes import DType
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
 from gpulab.runtime.dispatch import ELEMENTWISE, Call, Dispatch
-from gpulab.runtime.expressions import Scalar, scalar
+from gpulab.runtime.expressions import Scalar, mixes_neighbours, scalar
 from gpulab.runtime.memory import ALIGNMENT
 from gpulab.runtime.origin import current_origin
 from gpulab.runtime.views import POSITIONS, View, collapse, extent
@@ -131,7 +131,8 @@ def _calls(
         out = Layout(*target)
         if broadcast_shapes(name, out.shape, *(layout.shape for layout in layouts)) != out.shape:
             raise ValueError(f"{name}: {' and '.join(str(each.shape) for each in layouts)} does not fit in {out.shape}")
-        if 0 not in out.shape and any(size > 1 and not stride for size, stride in zip(*out[2:], strict=True)):
+        repeats_itself = any(size > 1 and not stride for size, stride in zip(*out[2:], strict=True))
+        if repeats_itself and 0 not in out.shape and not mixes_neighbours(function):
             raise ValueError(f"{name}: cannot write to an expanded tensor, whose elements share memory; clone() it")
     order = sorted(range(len(out.shape)), key=lambda axis: -out.strides[axis])  # go through the output as it lies
 
