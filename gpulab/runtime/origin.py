@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_GO_BETWEENS = "contextlib.py", "interactiveshell.py"  # the second calls a magic from its cell
 _internal_files: dict[str, bool] = {}
 
 
@@ -43,7 +44,7 @@ def users_line() -> tuple[str, int]:
         file = frame.f_code.co_filename
         internal = _internal_files.get(file)
         if internal is None:
-            internal = _internal_files[file] = file.startswith(_PACKAGE) or file.endswith("contextlib.py")
+            internal = _internal_files[file] = file.startswith(_PACKAGE) or file.endswith(_GO_BETWEENS)
         if not internal:
             break
         frame = frame.f_back

@@ -123,7 +123,9 @@ class Queue:
         submission.done, submission.staging = True, ()
         start = total = each = None
         if submission.timing is not Timing.NONE:
+            asked = time.perf_counter()
             stamps = submission.program.timestamps()
+            self.counters.waiting += time.perf_counter() - asked  # lavapipe first finishes all that was submitted
             microseconds, wrap = self.info.timestamp_ns / 1e3, 1 << self.info.timestamp_bits
             start, total = stamps[0] * microseconds, (stamps[-1] - stamps[0]) % wrap * microseconds
             self.counters.compute += total / 1e6
