@@ -37,15 +37,23 @@ int op_floor_divide(int a, int b) {
   return (a < 0) == (b < 0) ? int(quotient) : -int(quotient) - int(!exact);
 }
 int op_remainder(int a, int b) { return b == 0 ? 0 : a - b * op_floor_divide(a, b); }
-float op_floor_divide(float a, float b) {
-  float quotient = floor(a / b);
-  if (!is_finite(quotient) || !is_finite(b)) return quotient;
-  precise float left = fma(-quotient, b, a) * sign(b);  // the division may be a unit or two off in the last place
-  return quotient + float(left >= abs(b)) - float(left < 0);
-}
+// Long division in base two, in which every subtraction is exact.
 float op_remainder(float a, float b) {
-  precise float left = fma(-op_floor_divide(a, b), b, a);
-  return left;
+  const uint EXPONENT = 0x7F800000u;
+  uint divisor = floatBitsToUint(abs(b));
+  if (!is_finite(a) || is_nan(b) || (divisor & EXPONENT) == 0) return NAN;
+  precise float left = abs(a);
+  while (left >= abs(b)) {
+    float multiple = uintBitsToFloat(floatBitsToUint(left) & EXPONENT | divisor & ~EXPONENT);
+    left -= multiple > left ? multiple / 2 : multiple;
+  }
+  left = a < 0 ? -left : left;
+  return left != 0 && (a < 0) != (b < 0) ? left + b : left;
+}
+float op_floor_divide(float a, float b) {
+  float left = op_remainder(a, b);
+  if (is_nan(left)) return b == 0 ? a / b : NAN;
+  return is_finite(b) ? roundEven((a - left) / b) : -float(!is_finite(left));
 }
 
 bool op_eq(float a, float b) { return a == b; }

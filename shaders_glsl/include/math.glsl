@@ -42,11 +42,28 @@ float erf(float x) {
   return 1.1283791671 * x * (1 - z * (1.0 / 3 - z * (1.0 / 10 - z * (1.0 / 42 - z * (1.0 / 216 - z / 1320)))));
 }
 
+// A large angle as a 32-bit fraction of a turn (Payne and Hanek). x is a whole number times a power of two, which
+// picks the only 64 bits of 1 / (2 pi) that matter: earlier ones give whole turns, and later ones too little.
+uint fraction_of_turn(float x) {
+  const uint DIGITS[] = {0u, 0x28BE60DBu, 0x9391054Au, 0x7F09D5F4u, 0x7D4D3770u, 0x36D8A566u, 0x4F10E410u, 0x7F9458EAu};
+  uint bits = floatBitsToUint(x), whole = bits & 0x7FFFFFu | 0x800000u, start = (bits >> 23 & 0xFFu) - 118;
+  uvec3 words = uvec3(DIGITS[start / 32], DIGITS[start / 32 + 1], DIGITS[start / 32 + 2]);
+  uvec2 window = words.xy << start % 32 | words.yz >> 1 >> 31 - start % 32;
+  uint carry, unused;
+  umulExtended(whole, window.y, carry, unused);
+  return x < 0 ? -(whole * window.x + carry) : whole * window.x + carry;
+}
+
 // Sine and cosine. Whole quarter turns are taken off with pi / 2 in pieces so short that their products are exact.
 vec2 sincos(float x) {
   float turns = roundEven(x * 0.6366197724);
   precise float r = x - turns * 1.5703125 - turns * 4.825592041015625e-4 - turns * 1.2665987014770508e-6
                     - turns * 9.920935184482005e-10;
+  if (abs(x) > 32768) {
+    uint fraction = fraction_of_turn(x), quarters = (fraction + (1u << 29)) >> 30;
+    turns = quarters;
+    r = int(fraction - (quarters << 30)) * 1.4629180792671596e-9;
+  }
   float z = r * r;
   vec2 near = vec2(r * (1 - z / 6 * (1 - z / 20 * (1 - z / 42 * (1 - z / 72)))),
                    1 - z / 2 * (1 - z / 12 * (1 - z / 30 * (1 - z / 56))));
