@@ -37,6 +37,7 @@ _FEATURES: dict[str, tuple[str | None, int, tuple[int, ...]]] = {
     "subgroup_control": ("VK_EXT_subgroup_size_control", 1000225002, (0, 1)),
     "robust_access2": ("VK_EXT_robustness2", 1000286000, (0,)),
     "pipeline_robustness": ("VK_EXT_pipeline_robustness", 1000068001, (0,)),
+    "maintenance4": ("VK_KHR_maintenance4", 1000413000, (0,)),  # SPIR-V 1.6 gives a workgroup's size by LocalSizeId
     "cooperative_matrix": ("VK_KHR_cooperative_matrix", 1000506000, (0,)),
     "cooperative_matrix2": ("VK_NV_cooperative_matrix2", 1000593000, (0, 1, 2, 3, 4, 5)),
     "bfloat16": ("VK_KHR_shader_bfloat16", 1000141000, (0, 2)),

@@ -8,9 +8,10 @@
 #include <vector>
 
 std::vector<uint32_t> compile_glsl(const std::string& source, bool lines) {
+  bool newer = source.find("#extension GL_NV_cooperative_matrix2") != std::string::npos;  // it needs SPIR-V 1.6
   [[maybe_unused]] static int started = glslang_initialize_process();
-  glslang_input_t input{GLSLANG_SOURCE_GLSL, GLSLANG_STAGE_COMPUTE, GLSLANG_CLIENT_VULKAN, GLSLANG_TARGET_VULKAN_1_2,
-                        GLSLANG_TARGET_SPV,  GLSLANG_TARGET_SPV_1_5, source.c_str(),        460,
+  glslang_input_t input{GLSLANG_SOURCE_GLSL, GLSLANG_STAGE_COMPUTE, GLSLANG_CLIENT_VULKAN, newer ? GLSLANG_TARGET_VULKAN_1_3 : GLSLANG_TARGET_VULKAN_1_2,
+                        GLSLANG_TARGET_SPV,  newer ? GLSLANG_TARGET_SPV_1_6 : GLSLANG_TARGET_SPV_1_5, source.c_str(),        460,
                         GLSLANG_NO_PROFILE};
   input.resource = glslang_default_resource();
   std::unique_ptr<glslang_shader_t, void (*)(glslang_shader_t*)> shader(glslang_shader_create(&input), glslang_shader_delete);
