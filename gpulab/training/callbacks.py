@@ -24,6 +24,8 @@ class Progress:
     history: History
     total_steps: int | None
     epochs: int | None
+    max_grad_norm: float | None = None
+    has_target: bool = True
     step: int = 0
     epoch: int = 0
     error: BaseException | None = None
@@ -32,7 +34,7 @@ class Progress:
 
     @property
     def last_batch(self) -> tuple[Tensor, ...] | None:
-        """The inputs and then the target of the latest step, or None before the first."""
+        """The inputs and then, if `has_target`, the target of the latest step, or None before the first."""
         return self.fetch_last_batch()
 
     def stop(self) -> None:

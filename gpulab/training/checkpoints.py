@@ -90,7 +90,8 @@ class Checkpoint:
         if version != VERSION:
             raise ValueError(f"it has format {version}, not {VERSION}" if version else "it is no checkpoint")
         saved = state["settings"] | {name: f"{x.dtype.name} {x.shape}" for name, x in state["model"].items()}
-        own = self.settings | {name: f"{x.dtype.name} {x.shape}" for name, x in progress.model.state_dict().items()}
+        own = {name: value for name, value in self.settings.items() if name in saved}  # a later release may have more
+        own |= {name: f"{x.dtype.name} {x.shape}" for name, x in progress.model.state_dict().items()}
         problems = [
             f"{name} was {saved.get(name, 'absent')} and is now {own.get(name, 'absent')}"
             for name in saved | own

@@ -78,8 +78,8 @@ def fit(
             data.check_count("fit", name, count, least)
     if not (loss is None or callable(loss)):
         raise TypeError(f"fit: loss must be a function, such as F.mse_loss, got {loss!r}")
-    if validation is None and (validate_every or hasattr(schedule, "patience")):
-        raise ValueError("fit: validate_every, and a schedule that waits for a plateau, need validation=")
+    if validation is None and validate_every:
+        raise ValueError("fit: validate_every needs validation=")
     if isinstance(x, Iterator) and (epochs or 1) > 1:
         raise ValueError(f"fit: an iterator can be read only once, not {epochs} times; pass a function that makes it")
     epochs = 1 if epochs is None and (steps is None or isinstance(x, Iterator)) else epochs
@@ -89,6 +89,7 @@ def fit(
     optimizer = make_optimizer(model, optimizer, lr)
     scheduler = make_schedule(schedule, optimizer, total_steps)
     progress = Progress(model, optimizer, loss or default_loss, History(optimizer=optimizer), total_steps, epochs)
+    progress.max_grad_norm, progress.has_target = max_grad_norm, source.has_target
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(precision(autocast))
@@ -97,7 +98,9 @@ def fit(
         if checkpoint is not None:
             settings = source.describe() | {
                 "shuffle": bool(shuffle),
-                "optimizer": f"{type(optimizer).__name__} {optimizer.defaults | ({} if lr is None else {'lr': lr})}",
+                "optimizer": type(optimizer).__name__,
+                **optimizer.defaults,
+                **({} if lr is None else {"lr": lr}),
                 "schedule": scheduler and (schedule if isinstance(schedule, str) else type(scheduler).__name__),
                 "max_grad_norm": max_grad_norm,
                 "autocast": graph.mode.autocast and graph.mode.autocast.name,
@@ -116,7 +119,7 @@ def fit(
         log = metrics.StepLog()
         loop = Loop(
             progress, position, source, log,
-            source.stepper(training_step(progress, source, log, max_grad_norm), capture), scheduler, steps,
+            source.stepper(training_step(progress, source, log), capture), scheduler, steps,
             held_out and Evaluator(model, progress.loss_function, held_out, capture), validate_every,
             folder, checkpoint_seconds, [*callbacks, *(make() for make in factories)],
         )  # fmt: skip

@@ -130,7 +130,12 @@ def predict(
 
 def _predictions(model: Callable[..., Any], source: Source, autocast: bool | DType, capture: bool) -> Iterator[Any]:
     def forward(batch: Sequence[Tensor]) -> Any:
-        return model(*batch)
+        leaves: list[Any] = []
+        structure = trees.flatten(model(*batch), leaves)
+        # An output may be a view of the batch, whose memory the next batch is about to take.
+        shared = {x.storage for x in batch}
+        kept = (x.clone() if isinstance(x, Tensor) and x.storage in shared else x for x in leaves)
+        return trees.rebuild(structure, kept)
 
     step = source.stepper(forward, capture)
     waiting: deque[tuple[Any, list[Any]]] = deque()

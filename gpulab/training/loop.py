@@ -42,12 +42,12 @@ class Position:
     batch: int = 0
 
 
-def training_step(
-    progress: Progress, source: Source, log: metrics.StepLog, max_grad_norm: float | None
-) -> Callable[[Sequence[Tensor]], None]:
+def training_step(progress: Progress, source: Source, log: metrics.StepLog) -> Callable[[Sequence[Tensor]], None]:
     model, optimizer, loss_function = progress.model, progress.optimizer, progress.loss_function
+    max_grad_norm = progress.max_grad_norm
 
     def train(batch: Sequence[Tensor]) -> None:
+        progress.has_target = source.has_target  # an iterable's is known only from its batches
         optimizer.zero_grad()
         with graph.enable_grad():
             loss, classified = batch_loss(model, loss_function, batch, source.has_target)
@@ -82,8 +82,6 @@ class Loop:
         self.within_step = False
         self.counted_until = self.saved_at = time.perf_counter()
         self.due = self.counted_until + min(_REPORT_SECONDS, self.checkpoint_seconds if self.checkpoint else math.inf)
-        # A scheduler that waits for a plateau moves with each validation, and any other with each step.
-        self.on_plateau = hasattr(self.schedule, "patience")
 
     def run(self) -> None:
         progress = self.progress
@@ -162,7 +160,7 @@ class Loop:
     def _run_epoch(self) -> bool:
         """Says whether it reached the epoch's end."""
         position, signals, step, clock = self.position, self.signals, self.step, time.perf_counter
-        advance = None if self.schedule is None or self.on_plateau else self.schedule.step
+        advance = None if self.schedule is None else self.schedule.step
         stop_at = self._next_stop()
         if self.validate_every and position.step and position.step % self.validate_every == 0:
             self._validate()  # one that was interrupted
@@ -246,8 +244,6 @@ class Loop:
         history.validation_loss.append(result.loss)
         if result.accuracy is not None:
             history.validation_accuracy.append(result.accuracy)
-        if self.on_plateau:
-            self.schedule.step(result.accuracy if getattr(self.schedule, "mode", None) == "max" else result.loss)
         self._tell("on_validation")
         return True
 

@@ -7,6 +7,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,11 @@ from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
 from gpulab.tensors import transfer
 from gpulab.tensors.launch import launch
+from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 
 _CAPTURED_SHAPES = 8  # recording costs far more than a plain step, so data with ever new shapes runs plainly
+_SHUFFLED_ASIDE = 1 << 14  # examples; the GPU would run dry while the training thread shuffled more
 
 
 class Column(NamedTuple):
@@ -77,7 +80,7 @@ class Source:
 
     def describe(self) -> dict[str, Any]:
         """What must be the same for a checkpoint's position to mean the same."""
-        return {"batches an epoch": self.steps_per_epoch}
+        return {"data": "an iterable", "batches an epoch": self.steps_per_epoch}
 
     def stepper(self, work: Callable[[Sequence[Tensor]], Any], captured: bool) -> Callable[..., Any]:
         """A function that takes what `epoch` yields, and does `work` on that batch."""
@@ -118,6 +121,7 @@ class ArraySource(Source):
         self.on_device: list[Tensor] = []
         self._batch: list[Tensor] = []
         self._table: tuple[Any, np.ndarray] = None, self.upcoming
+        self._following: tuple[int, Future[np.ndarray]] | None = None
         self._prefetched: Any = None
 
     def fits_device(self) -> bool:
@@ -128,23 +132,31 @@ class ArraySource(Source):
         return max(sizes) <= largest and sum(sizes) <= (device.info.memory_bytes - device.pool.live) // 4
 
     def place(self, resident: bool) -> None:
-        """Moves the data to the device, or else to the host, from where each batch travels with its step."""
+        """Moves the data to the device, or else to the host, from where it streams one batch ahead."""
         if resident:
             self.on_device = [column.to_device() for column in self.columns]
-            self._batch = [allocate((self.batch_size, *x.shape[1:]), x.dtype) for x in self.on_device]
         else:
             self.columns = [Column(np.asarray(values), dtype) for values, dtype in self.columns]
+        self._batch = [allocate((self.batch_size, *values.shape[1:]), dtype) for values, dtype in self.columns]
 
     def _batches(self, epoch: int) -> np.ndarray:
         """A row of example numbers for each step."""
         key = "in order" if self.seed is None else (self.seed, epoch)
         if self._table[0] != key:
-            order = np.arange(self.count, dtype=np.int32 if self.count < 2**31 else np.int64)
-            if self.seed is not None:
-                np.random.default_rng([self.seed, epoch]).shuffle(order)
-            order.resize((self.steps_per_epoch, self.batch_size), refcheck=False)
-            self._table = key, order
+            number, started = self._following or (None, None)
+            self._table = key, started.result() if started and number == epoch else self._order(epoch)
+            if self.seed is not None and self.count >= _SHUFFLED_ASIDE:
+                shuffler = ThreadPoolExecutor(1)
+                self._following = epoch + 1, shuffler.submit(self._order, epoch + 1)
+                shuffler.shutdown(wait=False)
         return self._table[1]
+
+    def _order(self, epoch: int) -> np.ndarray:
+        order = np.arange(self.count, dtype=np.int32 if self.count < 2**31 else np.int64)
+        if self.seed is not None:
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
+        order.resize((self.steps_per_epoch, self.batch_size), refcheck=False)
+        return order
 
     def epoch(self, number: int, first: int = 0) -> Iterator[tuple[Any, ...]]:
         table, last = self._batches(number), self.steps_per_epoch - 1
@@ -166,28 +178,28 @@ class ArraySource(Source):
 
     def take(self, *arguments: Any) -> Sequence[Tensor]:
         (rows,) = arguments
-        if self.on_device:
-            return [narrowed(x, 0, 0, rows) for x in self._batch]
-        return [
-            transfer.feed(functools.partial(self._on_host, values), (rows, *values.shape[1:]), dtype)
-            for values, dtype in self.columns
-        ]
+        return [narrowed(x, 0, 0, rows) for x in self._batch]
 
-    def _on_host(self, values: np.ndarray) -> np.ndarray:
-        assert self.current is not None
-        start = int(self.current[0])
-        return values[start : start + len(self.current)] if self.seed is None else values[self.current]
+    def _upcoming_rows(self, values: np.ndarray) -> np.ndarray:
+        if self.seed is None and (start := int(self.upcoming[0])) + self.batch_size <= self.count:
+            return values[start : start + self.batch_size]
+        return values[self.upcoming]
 
     def prefetch(self) -> None:
-        """Picks the next batch now. That runs beside the optimiser, where a step's start would need a barrier."""
+        """Fetches the next batch now. That runs beside this step's later work, and the next step need not wait."""
         if self.on_device:
             _pick(self.on_device, transfer.feed(lambda: self.upcoming, (self.batch_size,), dtypes.int32), self._batch)
+            return
+        for (values, dtype), batch in zip(self.columns, self._batch, strict=True):
+            if batch.numel():
+                rows = functools.partial(self._upcoming_rows, values)
+                copy(transfer.feed(rows, batch.shape, dtype), out=batch, name="upload")
 
     def last_batch(self) -> tuple[Tensor, ...] | None:
         if self.current is None:
             return None
         if not self.on_device:
-            return tuple(transfer.upload(self._on_host(values), dtype) for values, dtype in self.columns)
+            return tuple(transfer.upload(values[self.current], dtype) for values, dtype in self.columns)
         batch = [allocate((len(self.current), *x.shape[1:]), x.dtype) for x in self.on_device]
         _pick(self.on_device, transfer.upload(self.current, dtypes.int32), batch)
         return tuple(batch)
