@@ -15,7 +15,7 @@ from gpulab.runtime.bounds import confine
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.glue import Assembly
 from gpulab.runtime.memory import ALIGNMENT
-from gpulab.runtime.shaders import Shader
+from gpulab.runtime.shaders import Shader, is_edited
 from gpulab.runtime.vulkan import DeviceInfo
 
 log = logging.getLogger("gpulab")
@@ -32,6 +32,10 @@ def compile_glsl(source: str, lines: bool = False) -> bytes:
         raise ShaderError(str(error).strip()) from None
 
 
+def _is_checked(shader: Shader, assembly: Assembly) -> bool:
+    return shader.checked or (shader.glued and is_edited(assembly.source))
+
+
 class Pipelines:
     def __init__(self, device: _native.Device, info: DeviceInfo, counters: Counters) -> None:
         self.device, self.info, self.counters = device, info, counters
@@ -39,7 +43,7 @@ class Pipelines:
         self._built: OrderedDict[tuple[str | bytes, bool], _native.Pipeline] = OrderedDict()
 
     def get(self, wanted: list[tuple[Shader, Assembly]]) -> list[_native.Pipeline]:
-        keys = [(shader.spirv or assembly.source, shader.checked) for shader, assembly in wanted]
+        keys = [(shader.spirv or assembly.source, _is_checked(shader, assembly)) for shader, assembly in wanted]
         missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in self._built}
         if missing:
             started = time.perf_counter()
@@ -58,10 +62,11 @@ class Pipelines:
         shader, assembly = wanted
         started = time.perf_counter()
         # Built-in shaders check their own indices, so they need not pay for the device's checks.
-        unchecked = not shader.checked and "pipeline_robustness" in self.info.features
+        checked = _is_checked(shader, assembly)
+        unchecked = not checked and "pipeline_robustness" in self.info.features
         sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size
         code = shader.spirv or compile_glsl(assembly.source)
-        if shader.checked:
+        if checked:
             code = confine(code, buffers="robust_access2" not in self.info.features)
         try:
             pipeline = _native.Pipeline(self.device, self._placeholder, code, *sizes, unchecked)

@@ -100,6 +100,16 @@ def override(file: str, text: str | None) -> None:
     function_files.cache_clear()
 
 
+def overrides() -> tuple[tuple[str, str], ...]:
+    """Each swapped file with its text."""
+    return tuple(sorted(_overrides.items()))
+
+
+def is_edited(source: str) -> bool:
+    """Whether some of this expanded GLSL comes from a swapped file."""
+    return any(f'"{file}"' in source for file in _overrides)
+
+
 def expand(text: str, file: str, seen: set[str]) -> str:
     """Replaces each `#include`, once, leaving `#line` marks so that errors name the right file and line."""
 
@@ -117,15 +127,14 @@ def expand(text: str, file: str, seen: set[str]) -> str:
 @functools.cache
 def load(name: str) -> Shader:
     """The built-in shader at `shaders_glsl/<name>.comp`."""
-    files = {f"{name}.comp"}
-    text = expand(read(f"{name}.comp"), f"{name}.comp", files)
+    text = expand(read(f"{name}.comp"), f"{name}.comp", {f"{name}.comp"})
     constants = [(word.strip(), kind) for kind, words in _CONSTANTS.findall(text) for word in words.split(",")]
     slots = [
         Slot(slot, access, kind, _parse_dims(dims), frozenset(qualifiers.split()))
         for access, qualifiers, kind, slot, dims in _SLOT.findall(text)
     ]
     text = _SLOT.sub(r"// \g<0>", _CONSTANTS.sub(r"// \g<0>", text))
-    return Shader(name, text, tuple(slots), tuple(constants), checked=not files.isdisjoint(_overrides))
+    return Shader(name, text, tuple(slots), tuple(constants))
 
 
 @functools.cache
