@@ -104,20 +104,7 @@ def _draw_roofline(fig: go.Figure, rows: list[DispatchRow], ceilings: Ceilings, 
     points = [(number, row) for number, row in enumerate(rows) if row.flops and row.bytes and row.gpu_us]
     points = sorted(points, key=lambda point: -point[1].total_us)[:MOST_ROWS]
     intensity = [row.flops / row.bytes for _, row in points]
-    roofs = {"float32": ceilings.flops} | ({"matrix units": ceilings.matrix_flops} if ceilings.matrix_flops else {})
-    ridges = [peak / ceilings.bandwidth for peak in roofs.values()]
-    low, high = min([*intensity, min(ridges) / 8]) / 2, max([*intensity, 8 * max(ridges)]) * 2
-    axes = {"xaxis": "x2", "yaxis": "y2"}
-    for (name, peak), ridge in zip(roofs.items(), ridges, strict=True):
-        line = {"color": theme.GREY, "width": 1.5, "dash": "solid" if name == "float32" else "dot"}
-        heights = [low * ceilings.bandwidth, peak, peak]
-        fig.add_scatter(x=[low, ridge, high], y=heights, mode="lines", line=line, hoverinfo="skip", **axes)
-        side = "bottom" if peak == max(roofs.values()) else "top"
-        text = f"{name} {format_count(peak, 'FLOP/s')}"
-        fig.add_annotation(_remark(text, high, peak), xanchor="right", yanchor=side)
-    slope = math.sqrt(low * min(ridges))
-    text = format_count(ceilings.bandwidth, "B/s")
-    fig.add_annotation(_remark(text, slope, slope * ceilings.bandwidth), xanchor="right", yanchor="bottom")
+    draw_roofs(fig, intensity, ceilings, left)
     if points:
         fig.add_scatter(
             x=intensity,
@@ -132,8 +119,27 @@ def _draw_roofline(fig: go.Figure, rows: list[DispatchRow], ceilings: Ceilings, 
                 "opacity": 0.8,
                 "line": {"width": 0},
             },
-            **axes,
+            xaxis="x2",
+            yaxis="y2",
         )
+
+
+def draw_roofs(fig: go.Figure, intensity: list[float], ceilings: Ceilings, left: float) -> None:
+    """A roofline without its points, on the second axes, wide enough for these FLOPs a byte."""
+    roofs = {"float32": ceilings.flops} | ({"matrix units": ceilings.matrix_flops} if ceilings.matrix_flops else {})
+    ridges = [peak / ceilings.bandwidth for peak in roofs.values()]
+    low, high = min([*intensity, min(ridges) / 8]) / 2, max([*intensity, 8 * max(ridges)]) * 2
+    axes = {"xaxis": "x2", "yaxis": "y2"}
+    for (name, peak), ridge in zip(roofs.items(), ridges, strict=True):
+        line = {"color": theme.GREY, "width": 1.5, "dash": "solid" if name == "float32" else "dot"}
+        heights = [low * ceilings.bandwidth, peak, peak]
+        fig.add_scatter(x=[low, ridge, high], y=heights, mode="lines", line=line, hoverinfo="skip", **axes)
+        side = "bottom" if peak == max(roofs.values()) else "top"
+        text = f"{name} {format_count(peak, 'FLOP/s')}"
+        fig.add_annotation(_remark(text, high, peak), xanchor="right", yanchor=side)
+    slope = math.sqrt(low * min(ridges))
+    text = format_count(ceilings.bandwidth, "B/s")
+    fig.add_annotation(_remark(text, slope, slope * ceilings.bandwidth), xanchor="right", yanchor="bottom")
     fig.add_annotation(title("<b>Roofline</b> FLOP/s against FLOPs a byte", left))
     logarithmic = {"type": "log", "dtick": 1}
     fig.update_layout(
@@ -155,7 +161,9 @@ def _nearness(row: DispatchRow, ceilings: Ceilings) -> str:
 def comparison_parts(comparison: Comparison) -> list[go.Figure | str]:
     """The outputs that show how two profiles differ."""
     totals = comparison.totals()
-    tiles = {name: theme.join([f"{old} → {new} ", _signed(change)]) for name, old, new, change in totals}
+    tiles: dict[str, object] = {
+        theme.join([f"{name} ", _signed(change)]): f"{old} → {new}" for name, old, new, change in totals
+    }
     rows = ([*cells[:-1], _signed(cells[-1])] for cells in (c.cells() for c in comparison.changes[:MOST_ROWS]))
     return [
         theme.panel(theme.heading("Before and after", comparison.devices), theme.tiles(tiles)),
