@@ -7,27 +7,23 @@ layout(local_size_x = THREADS) in;
 #include "delta/blocks.glsl"
 #include "delta/state.glsl"
 
-shared vec4 reads[BLOCK][KEY_QUADS], writes[BLOCK][KEY_QUADS], query[BLOCK][KEY_QUADS], decay[KEY_QUADS];
-shared vec4 mixes[BLOCK][BLOCK / 4], score[BLOCK][BLOCK / 4], y[BLOCK][TEAMS], r[BLOCK][TEAMS];
+shared vec4 reader[BLOCK][KEY_QUADS], writer[BLOCK][KEY_QUADS], query[BLOCK][KEY_QUADS], decay[KEY_QUADS];
+shared vec4 mixes[BLOCK][BLOCK / 4], score[BLOCK][BLOCK / 4];
 
 void stage(uint block) {
-  barrier();
-  UNROLLED for (uint base = 0; base < BLOCK * KEY_QUADS; base += THREADS) {
-    uint i = (base + thread) / KEY_QUADS, n = (base + thread) % KEY_QUADS;
-    if (BLOCK * KEY_QUADS % THREADS != 0 && i >= BLOCK) break;
+  FOR_EACH_PLACE(i, n, KEY_QUADS) {
     bool real = 4 * n < keys;
-    reads[i][n] = real ? load4_reading(scan_head, block, i, 4 * n) : vec4(0);
-    writes[i][n] = real ? load4_writing(scan_head, block, i, 4 * n) : vec4(0);
+    reader[i][n] = real ? load4_reading(scan_head, block, i, 4 * n) : vec4(0);
+    writer[i][n] = real ? load4_writing(scan_head, block, i, 4 * n) : vec4(0);
     query[i][n] = real ? load4_queries(scan_head, block, i, 4 * n) : vec4(0);
   }
   for (uint n = thread; n < KEY_QUADS; n += THREADS)
     decay[n] = 4 * n < keys ? load4_decays(scan_head, block, 4 * n) : vec4(0);
-  for (uint place = thread; place < BLOCK * BLOCK / 4; place += THREADS) {
-    uint i = place / (BLOCK / 4), n = place % (BLOCK / 4);
+  FOR_EACH_PLACE(i, n, BLOCK / 4) {
     mixes[i][n] = load4_mixing(scan_head, block, i, 4 * n);
     score[i][n] = load4_scores(scan_head, block, i, 4 * n);
   }
-  for (uint i = member; i < BLOCK; i += TEAM) y[i][own_team] = fetch_source(block * BLOCK + i, own_column);
+  stage_sources(block * BLOCK);
   barrier();
 }
 
@@ -43,25 +39,27 @@ void main() {
     stage(first / BLOCK);
     UNROLLED for (uint i = 0; i < BLOCK; i++) {
       vec4 sum = vec4(0);
-      MIX(sum, mixes[i], y);
-      READ(sum, reads[i]);
+      MIX(sum, mixes[i], sources);
+      READ(sum, reader[i]);
       sum = team_sum4(sum);
-      if (member == 0) r[i][own_team] = sum, emit_written(first + i, own_column, sum);
+      if (member == 0) writes[i][own_team] = sum;
     }
     barrier();
 #if !REVERSE
     UNROLLED for (uint i = 0; i < BLOCK; i++) {
       vec4 sum = vec4(0);
-      MIX(sum, score[i], r);
+      MIX(sum, score[i], writes);
       READ(sum, query[i]);
       sum = team_sum4(sum);
-      if (member == 0) emit_output(first + i, own_column, sum);
+      if (member == 0) outputs[i][own_team] = sum;
     }
 #endif
     DECAY(decay);
     [[dont_unroll]] for (uint i = 0; i < BLOCK; i++) {
-      WRITE(writes[i], r[i][own_team]);
-      if (REVERSE != 0) WRITE(query[i], y[i][own_team]);
+      WRITE(writer[i], writes[i][own_team]);
+      if (REVERSE != 0) WRITE(query[i], sources[i][own_team]);
     }
+    barrier();
+    emit_rows(first);
   }
 }

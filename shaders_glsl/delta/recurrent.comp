@@ -12,21 +12,17 @@ layout(local_size_x = THREADS) in;
 #include "delta/state.glsl"
 
 shared vec4 query[BLOCK][KEY_QUADS], key[BLOCK][KEY_QUADS], erase[BLOCK][KEY_QUADS], decay[BLOCK][KEY_QUADS];
-shared vec4 sources[BLOCK][TEAMS];
 
 void stage(uint first) {
-  barrier();
-  UNROLLED for (uint base = 0; base < BLOCK * KEY_QUADS; base += THREADS) {
-    uint i = (base + thread) / KEY_QUADS, n = (base + thread) % KEY_QUADS;
-    if (BLOCK * KEY_QUADS % THREADS != 0 && i >= BLOCK) break;
+  FOR_EACH_PLACE(i, n, KEY_QUADS) {
     Token token = load_token(scan_head, first + i, 4 * n);
     query[i][n] = token.query, key[i][n] = token.key, erase[i][n] = token.erase, decay[i][n] = token.decay;
   }
-  for (uint i = member; i < BLOCK; i += TEAM) sources[i][own_team] = fetch_source(first + i, own_column);
+  stage_sources(first);
   barrier();
 }
 
-void advance(uint i, uint t) {
+void advance(uint i) {
   vec4 held = vec4(0), seen = vec4(0), source = sources[i][own_team];
 #if REVERSE
   WRITE(query[i], source);
@@ -41,9 +37,9 @@ void advance(uint i, uint t) {
   WRITE(key[i], r);
   READ(seen, query[i]);
   seen = team_sum4(seen);
-  if (member == 0) emit_output(t, own_column, seen);
+  if (member == 0) outputs[i][own_team] = seen;
 #endif
-  if (member == 0) emit_written(t, own_column, r);
+  if (member == 0 && has_written) writes[i][own_team] = r;
 }
 
 void main() {
@@ -55,9 +51,8 @@ void main() {
     stage(first);
     // On a GPU the tokens of one turn overlap: the next one starts while this one's output is being summed.
     [[dont_unroll]] for (uint turn = 0; turn < BLOCK; turn += OVERLAP)
-      [[unroll]] for (uint n = 0; n < OVERLAP; n++) {
-        uint i = REVERSE != 0 ? BLOCK - 1 - turn - n : turn + n;
-        advance(i, first + i);
-      }
+      [[unroll]] for (uint n = 0; n < OVERLAP; n++) advance(REVERSE != 0 ? BLOCK - 1 - turn - n : turn + n);
+    barrier();
+    emit_rows(first);
   }
 }

@@ -25,6 +25,26 @@ void save_state(uint done) {
   UNROLLED for (uint i = 0; i < 4 * QUADS; i++) emit_state(done, 4 * quad(i / 4) + i % 4, own_column, rows[i]);
 }
 
+// A block's rows of the workgroup's columns pass through shared memory, so that all threads load and store them, in
+// whole lines, and the serial part of a scan never waits for memory.
+shared vec4 sources[BLOCK][TEAMS], writes[BLOCK][TEAMS], outputs[BLOCK][TEAMS];
+
+#define FOR_EACH_PLACE(i, n, width)                                      \
+  UNROLLED for (uint base = 0, i, n; base < BLOCK * (width); base += THREADS) \
+    if (i = (base + thread) / (width), n = (base + thread) % (width), BLOCK * (width) % THREADS == 0 || i < BLOCK)
+#define column_of(n) (4 * (workgroup.x * TEAMS + (n)))
+
+void stage_sources(uint first) {
+  FOR_EACH_PLACE(i, n, TEAMS) sources[i][n] = fetch_source(first + i, column_of(n));
+}
+
+void emit_rows(uint first) {
+  FOR_EACH_PLACE(i, n, TEAMS) {
+    emit_written(first + i, column_of(n), writes[i][n]);
+    if (has_o) emit_output(first + i, column_of(n), outputs[i][n]);
+  }
+}
+
 // These take a vector over all channels, as an array of quads.
 // S = diag(factors) S
 #define DECAY(factors) FOR_EACH_QUAD(n) state[n] = matrixCompMult(state[n], outerProduct(vec4(1), factors[quad(n)]))

@@ -125,6 +125,19 @@ def test_padding_leaves_the_cache_alone(layer, x):
         assert_close(out.numpy()[row], expected[row, length : length + 8])
 
 
+def test_takes_the_place_of_attention_in_a_language_model(layer):
+    model = gl.models.Llama(50, WIDTH, layers=1, heads=2, mixer=lambda index: layer, tie_embeddings=False)
+    with gl.no_grad():
+        layer.out.weight.normal_()  # so that the next token depends on more than the last
+    prompts = [[3, 1, 4, 1, 5], [9, 2]]
+    for prompt, row in zip(prompts, model.generate(prompts, max_new_tokens=8), strict=True):
+        tokens = row.tolist()
+        with gl.no_grad():
+            likeliest = model(gl.tensor([tokens])).numpy()[0].argmax(1)
+        assert tokens == [*prompt, *likeliest[len(prompt) - 1 : -1]]
+        assert len(set(tokens[len(prompt) :])) > 2
+
+
 def test_initial_decays():
     layer = nn.GatedDeltaNet2(64, 64, head_dim=4)
     rates, steps = np.exp(layer.A_log.numpy()), np.log1p(np.exp(layer.dt_bias.numpy().astype(np.float64)))
@@ -181,6 +194,5 @@ def test_learns_associative_recall():
     for _ in range(300):
         tokens, answers = recall_problems(rng, 32)
         accuracy.append(np.mean(step(gl.tensor(tokens), gl.tensor(answers)).numpy().argmax(-1) == answers))
-    print(np.reshape(accuracy, (-1, 20)).mean(1))
     assert np.mean(accuracy[:5]) < 0.3
     assert np.mean(accuracy[-20:]) > 0.95

@@ -13,11 +13,10 @@ from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.ops.delta.scans import Problem
 from gpulab.ops.products import multiply, swapped
-from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
-from gpulab.tensors.launch import launch, power_of_two_above
-from gpulab.tensors.mapping import apply, copy, fill
+from gpulab.tensors.launch import launch, power_of_two_above, team_launch
+from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, narrowed
 
 _BLOCK, _LANES, _THREADS = 8, 32, 256
@@ -44,7 +43,7 @@ def key_gradients(
     problem: Problem, by_key: dict[str, Tensor], output_grad: Tensor, forward: Trail, reverse: Trail
 ) -> dict[str, Tensor]:
     """The gradients of q, k, g and b, by name. The names of the products are those of gradients.comp."""
-    heads, _, keys, _, _, chunk, dtype = problem
+    heads, _, keys, values, _, chunk, dtype = problem
     output_grad = _in_chunks(problem, output_grad)
     # A product may pass float16's range on its way to a gradient that does not.
     sums = dtypes.float32 if dtype is dtypes.float16 else dtype
@@ -59,8 +58,12 @@ def key_gradients(
         name: multiply(left, swapped(right), dtypes.float32 if name.startswith("pairs") else sums, f"delta_{name}")
         for name, (left, right) in factors.items()
     }
-    overlap = apply("mul", forward.borders, reverse.borders, dtype=dtypes.float32, name="delta_kept")
-    kept = reduce("sum", overlap, [4], allocate(overlap.shape[:4], dtypes.float32), "delta_kept")
+    kept = allocate(forward.borders.shape[:4], dtypes.float32)
+    groups, team = team_launch(kept.numel(), values)
+    launch(
+        "delta/kept", "delta_kept", (groups,), 2 * kept.numel() * values, state=forward.borders,
+        gradient=reverse.borders, kept=kept, rows=kept.numel(), values=values, **team,
+    )  # fmt: skip
 
     info = runtime.current().info
     block = 4 if info.is_software else _BLOCK
