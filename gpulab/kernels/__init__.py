@@ -1,0 +1,13 @@
+"""Kernels of your own: write, check, time, tune and differentiate them, or edit the built-in ones."""
+
+from gpulab.kernels.checking import Check, check
+from gpulab.kernels.editing import restore_shader, shader_files, shader_source, swap_shader, swapped_shaders
+from gpulab.kernels.kernel import Kernel
+from gpulab.kernels.pairing import KernelOp, differentiable
+from gpulab.kernels.timing import Benchmark, bench
+from gpulab.kernels.tuning import Tuning, tune
+
+__all__ = [
+    *("Benchmark", "Check", "Kernel", "KernelOp", "Tuning", "bench", "check", "differentiable", "restore_shader"),
+    *("shader_files", "shader_source", "swap_shader", "swapped_shaders", "tune"),
+]

@@ -1,0 +1,132 @@
+"""Swaps the text of a built-in shader while the session runs, and puts it back."""
+
+from __future__ import annotations
+
+import difflib
+from pathlib import PurePosixPath
+
+from gpulab.errors import ShaderError
+from gpulab.kernels.listing import Listing, normalised
+from gpulab.runtime import device as runtime
+from gpulab.runtime import shaders
+from gpulab.runtime.dispatch import Call, make_node
+from gpulab.runtime.glue import assemble
+from gpulab.runtime.pipelines import compile_glsl
+from gpulab.runtime.views import View
+
+_MOST_TRIALS = 24
+
+
+def shader_files() -> list[str]:
+    """Every built-in shader and include, such as `norm/softmax.comp`."""
+    paths = (path for path in shaders.ROOT.rglob("*") if path.suffix in (".comp", ".glsl"))
+    return sorted(path.relative_to(shaders.ROOT).as_posix() for path in paths)
+
+
+def swapped_shaders() -> list[str]:
+    """The files whose text has been swapped."""
+    return [file for file, _ in shaders.overrides()]
+
+
+def matching_files(name: str) -> list[str]:
+    """The files that a name may mean: a path, a folder, a file's own name, or an element-wise function in it."""
+    files = [PurePosixPath(file) for file in shader_files()]
+    for found in (
+        [file for file in files if name in (str(file), str(file.with_suffix("")))],
+        [file for file in files if str(file.parent) == name.rstrip("/")],
+        [file for file in files if name in (file.name, file.stem)],
+        [file for function, file in shaders.function_files().items() if function == name.removeprefix("op_")],
+    ):
+        if found:
+            return list(map(str, found))
+    known = [*(str(file.with_suffix("")) for file in files), *(file.stem for file in files), *shaders.function_files()]
+    close = difflib.get_close_matches(name, dict.fromkeys(known), 3)
+    raise ShaderError(f"there is no built-in shader {name!r}" + f"; did you mean {' or '.join(close)}?" * bool(close))
+
+
+def find_file(name: str) -> str:
+    first, *others = files = matching_files(name)
+    if others:
+        raise ShaderError(f"{name!r} could be any of {', '.join(files)}")
+    return first
+
+
+def shader_source(name: str) -> str:
+    """The present text of a built-in shader, such as `norm/softmax`, or of the file with a function such as `gelu`."""
+    return shaders.read(find_file(name))
+
+
+def swap_shader(name: str, source: str | Listing) -> int:
+    """Replaces the text of a built-in shader in this session. Weights stay, and captured steps are recorded again.
+
+    The new text is first compiled for the dispatches that lately used the old one, and their number is returned. If
+    that fails, or the operands or constants differ, it raises `gl.ShaderError` and nothing changes.
+    """
+    file, device = find_file(name), runtime.current()
+    listing = source if isinstance(source, Listing) else Listing(normalised(source), file)
+    listing = Listing(listing.text, listing.where, listing.first_line, mark=file)
+    with device.lock:
+        _settle()
+        before, interface = dict(shaders.overrides()).get(file), _interface()
+        shaders.override(file, listing.text)
+        try:
+            now = _interface()
+            if changed := next((key for key, value in interface.items() if now.get(key) != value), None):
+                raise ShaderError(f"{file}: the Python that calls it relies on {changed}, so that must stay")
+            return _compile_uses(file, listing)
+        except BaseException:
+            shaders.override(file, before)
+            raise
+
+
+def restore_shader(name: str | None = None) -> list[str]:
+    """Puts back the original text of a shader, or of all. Returns the files that had been swapped."""
+    files = [file for file in swapped_shaders() if name is None or file in matching_files(name)]
+    with runtime.current().lock:
+        _settle()
+        for file in files:
+            shaders.override(file, None)
+    return files
+
+
+def _settle() -> None:
+    """What was asked for before the swap runs with the text of that time."""
+    stream = runtime.current().stream
+    stream.refuse_in_capture("swapping a shader")
+    stream.flush()
+    runtime.renew_captures()
+
+
+def _interface() -> dict[str, object]:
+    """What Python relies on, each part under the words that name it in an error."""
+    parts: dict[str, object] = {f"the function op_{function}": True for function in shaders.function_files()}
+    for shader in map(shaders.load, shaders.names()):
+        parts[f"the inputs, outputs and constants that {shader.name} declares"] = shader.slots, set(shader.constants)
+    return parts
+
+
+def _recent_calls() -> list[Call]:
+    """One of each kind that ran lately, with the shaders as they are now."""
+    kinds: dict[object, Call] = {}
+    for signature in runtime.current().stream.recent_signatures():
+        for call, _ in signature.calls:
+            if call.shader.glued:
+                defines = tuple(pair for pair in call.values if pair[0].isupper())
+                kinds.setdefault((call.shader.name, call.function, call.kinds, defines), call)
+    return [call._replace(shader=shaders.load(call.shader.name)) for call in kinds.values()]
+
+
+def _compile_uses(file: str, listing: Listing) -> int:
+    info, count = runtime.current().info, 0
+    for call in _recent_calls():
+        buffers = tuple(range(sum(isinstance(operand, View) for operand in call.operands)))
+        try:
+            source = assemble(make_node(0, call, buffers), info, specialise=False).source
+            if f'"{file}"' in source:
+                compile_glsl(source)
+                count += 1
+        except ShaderError as error:
+            raise listing.explain(file, str(error)) from None
+        if count == _MOST_TRIALS:
+            break
+    return count

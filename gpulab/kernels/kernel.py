@@ -1,0 +1,285 @@
+"""`gl.Kernel`: the user's GLSL as a callable over tensors."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpulab.errors import LimitError, ShaderError
+from gpulab.graph import needs_gradient, record
+from gpulab.kernels import arguments, declarations, remembered
+from gpulab.kernels.completion import THREAD_COUNT, Grid
+from gpulab.kernels.listing import Listing, normalised
+from gpulab.kernels.program import Build, Program, folded
+from gpulab.runtime import device as runtime
+from gpulab.runtime import shaders
+from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.tensors.tensor import Tensor, allocate
+
+_REMEMBERED_PROGRAMS = 128
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A call with everything worked out. `tensors` has the outputs too, and `values` the sizes and constants."""
+
+    program: Program
+    tensors: dict[str, Tensor]
+    values: dict[str, Any]
+    push: list[int]
+    grid: Grid
+    flops: int
+
+    def run(self, **extra: Tensor) -> None:
+        self.program.dispatch(self.tensors | extra, self.push, self.grid, self.flops)
+
+
+@dataclass(frozen=True)
+class _NoBackward:
+    name: str
+
+    def __call__(self, *gradients: Tensor) -> None:
+        raise RuntimeError(f"backward: the kernel {self.name} has none; pair it by gl.differentiable({self.name}, ...)")
+
+
+def _has_history(x: Tensor) -> bool:
+    """Whether writing to x would spoil a gradient that could otherwise be had."""
+    node = (x if x.base is None else x.base).node
+    return needs_gradient(x) and not (node and isinstance(node.backward, _NoBackward))
+
+
+class Kernel:
+    """A compute shader that is called with tensors, by the shader's own names.
+
+    `source` is GLSL or the path of a file. It is either a whole shader, whose buffers, push constants, specialisation
+    constants and workgroup size are read from it:
+
+        saxpy = gl.Kernel(glsl)
+        saxpy(x=x, y=y, a=2.0, n=n, threads=n)        # or groups=; both take up to three numbers
+
+    or a body with declarations, which runs once for each element `i` of its first output:
+
+        scale = gl.Kernel("input float x[n]; output float y[n]; constant float a; y[i] = a * x[i];")
+        y = scale(x, a=2.0)
+
+    A call returns the tensors that the kernel writes. Specialisation constants and `#define NAME number` are arguments
+    too, each value with its own pipeline. No index can reach another tensor, unless `guard` is False. Compile errors
+    and wrong arguments raise `gl.ShaderError`.
+    """
+
+    def __init__(
+        self, source: str | os.PathLike[str] | Listing, name: str | None = None, *, guard: bool = True
+    ) -> None:
+        if isinstance(source, os.PathLike) or (
+            isinstance(source, str) and source.strip() and not {";", "\n", "{"} & set(source)
+        ):
+            path = Path(source).expanduser()
+            source, name = Listing(normalised(path.read_text(encoding="utf-8")), str(path)), name or path.stem
+        self.listing = source if isinstance(source, Listing) else Listing(normalised(source))
+        self.name = self.__name__ = name or "kernel"
+        self.guard = guard
+        self.successor: Kernel | None = None  # what its cell made when it was run again
+        self.declared = declared = declarations.parse(self.name, self.listing)
+        self.fixed: dict[str, Any] = {}  # by `specialise`
+        self._choices: dict[DeviceInfo, list[remembered.Choice]] = {}
+        self._compile = functools.lru_cache(_REMEMBERED_PROGRAMS)(
+            functools.partial(Program, self.name, self.listing, declared)
+        )
+
+        program = self._compile(runtime.current().info, Build(guard=guard, edits=shaders.overrides()))
+        self.interface = program.interface
+        self.roles = {each.name: each.role for each in self.interface.bindings}
+        self.roles |= {name: operand.role for name, operand in declared.operands.items()}
+        self._tunable = {name: declarations.number(match[2]) for name, match in declared.defines.items()}
+        self._kinds = {name: "float" if isinstance(value, float) else "int" for name, value in self._tunable.items()}
+        for key, (_, kind, default) in program.specialisable.items():
+            self._tunable[key], self._kinds[key] = default, kind
+        self.pushed = [each.name for each in self.interface.constants if each.name != THREAD_COUNT]
+        self.allocated = [name for name, operand in declared.operands.items() if operand.role == "output"]
+        self.written = [name for name, role in self.roles.items() if role != "input"]
+        self.required = [name for name in [*self.roles, *self.pushed] if name not in [*self.allocated, *declared.sizes]]
+        self._own_names = [*self.roles, *self.pushed, *self._tunable]
+        self._grid_names = [name for name in ("threads", "groups") if name not in self._own_names]
+        self.names = [*self._own_names, *self._grid_names]
+
+    @property
+    def source(self) -> str:
+        """The text as it was written."""
+        return self.listing.text
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The constants that are compiled in, and that `tune` can sweep, with their values."""
+        return self._tunable | self.fixed
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.name, *(f"{name}={value}" for name, value in self.fixed.items())])
+
+    def specialise(self, **constants: Any) -> Kernel:
+        """The same kernel with other values for some of its `constants`."""
+        variant = copy.copy(self)
+        variant.successor = None
+        with arguments.blamed_on(self.name):
+            arguments.refuse_unknown(constants, self._tunable)
+            variant.fixed = self.fixed | self._typed(constants)
+        build = Build(variant._changed(variant.fixed), self.guard, edits=shaders.overrides())
+        variant.interface = self._compile(runtime.current().info, build).interface
+        return variant
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        given = self.bind(positional, named)
+        launch = self.prepare(given)
+        results = [launch.tensors[name] for name in self.written]
+        inputs = [x for name, x in launch.tensors.items() if name not in self.written]
+        if changed := [name for name in self.written if _has_history(launch.tensors[name])]:
+            raise ShaderError(f"{self.name}: would overwrite {changed[0]}, which requires gradients; use gl.no_grad()")
+        launch.run()
+        # Without this, backward would stop here in silence and leave the layers below untrained.
+        record(self.name, [x if x.base is None else x.base for x in results], inputs, _NoBackward(self.name))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        """All arguments by name. Positional ones are the buffers that must be given, and then the constants."""
+        if len(positional) > len(self.required):
+            raise ShaderError(
+                f"{self.name}: got {len(positional)} arguments, but takes only {', '.join(self.required)}"
+            )
+        given = dict(zip(self.required, positional, strict=False))
+        if twice := given.keys() & named.keys():
+            raise ShaderError(f"{self.name}: got {', '.join(sorted(twice))} both by position and by name")
+        return given | named
+
+    def prepare(self, given: dict[str, Any], *, guard: bool | None = None, watch: bool = False) -> Launch:
+        """Checks a call's arguments and allocates its outputs, but runs nothing."""
+        info = runtime.current().info
+        build = Build(guard=self.guard if guard is None else guard, watch=watch, edits=shaders.overrides())
+        with arguments.blamed_on(self.name):
+            arguments.refuse_unknown(given, self.names)
+            if missing := [name for name in self.required if name not in given and name not in self.declared.defaults]:
+                raise ShaderError(f"missing {', '.join(missing)}; it takes {', '.join(self.names)}")
+            tensors = {
+                each.name: arguments.as_operand(each, self.roles[each.name], given[each.name])
+                for each in self.interface.bindings
+                if each.name in given
+            }
+            chosen = self.fixed | self._typed(given)
+            if not chosen and (choices := self.choices()):
+                choice = remembered.nearest(choices, *self.signature(given), given.keys().isdisjoint(self._grid_names))
+                chosen = self._typed(choice.constants) if choice else {}
+            values = (
+                self.declared.defaults
+                | self._tunable
+                | {name: given[name] for name in self.pushed if name in given}
+                | chosen
+            )
+            for name in self.declared.sizes:
+                if name in values:
+                    values[name] = arguments.as_number(name, "uint", values[name])
+            for name, shape in arguments.match_shapes(self.declared.operands, tensors, values).items():
+                tensors[name] = allocate(shape, self.declared.operands[name].dtype)
+
+            build = build._replace(constants=self._changed(chosen))
+            program = self._compile(info, build)
+            grid = self._grid(program, given, tensors, values)
+            if 0 not in grid and any(size > limit for size, limit in zip(grid, info.groups, strict=True)):
+                program, grid = self._compile(info, build._replace(fold=grid)), folded(grid, info.groups)
+            flops = sum(formula(values) for formula in self.declared.formulas.get("flops", ()))
+            return Launch(program, tensors, values, arguments.pack_constants(program.interface, values), grid, flops)
+
+    def signature(self, given: dict[str, Any]) -> tuple[str, int]:
+        """What the best constants may depend on in a call, and how many elements it has."""
+        operands = self.declared.operands
+        shapes = {name: tuple(given[name].shape) for name in self.roles if name in given and name not in self.allocated}
+        whole = [each.name for each in self.interface.constants if each.kind != "float"] + self._grid_names
+        told = {size for name in shapes.keys() & operands.keys() for dim in operands[name].dims for size in dim.names}
+        numbers = {name: arguments.as_text(given[name]) for name in whole if name in given and name not in told}
+        return repr(shapes | numbers), sum(map(math.prod, shapes.values()))
+
+    def choices(self) -> list[remembered.Choice]:
+        """What `tune` has found for this kernel on the current device."""
+        info = runtime.current().info
+        if info not in self._choices:
+            self._choices[info] = remembered.load(remembered.path_for(self.source, info)) if self._tunable else []
+        return self._choices[info]
+
+    def remember(self, choice: remembered.Choice) -> bool:
+        """Makes calls use a choice from now on. Says whether it could be saved for later sessions too."""
+        info = runtime.current().info
+        path = remembered.path_for(self.source, info)
+        known = {each.signature: each for each in [*self.choices(), *remembered.load(path), choice]}
+        self._choices[info] = list(known.values())
+        runtime.renew_captures()
+        return remembered.save(path, self._choices[info])
+
+    def latest(self) -> Kernel:
+        """This kernel, or the one that has replaced it since."""
+        kernel = self
+        while kernel.successor is not None:
+            kernel = kernel.successor
+        return kernel
+
+    def as_code(self) -> str:
+        """An expression that makes this kernel again."""
+        text = f'"""\n{self.source.strip()}\n"""' if set('"\\').isdisjoint(self.source) else repr(self.source)
+        constants = ", ".join(f"{name}={value}" for name, value in self.fixed.items())
+        made = f"gl.Kernel({text}, {self.name!r}{'' if self.guard else ', guard=False'})"
+        return f"{made}.specialise({constants})" if constants else made
+
+    def _typed(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: arguments.as_number(name, kind, given[name]) for name, kind in self._kinds.items() if name in given
+        }
+
+    def _changed(self, chosen: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+        return tuple(sorted((name, value) for name, value in chosen.items() if value != self._tunable[name]))
+
+    def _grid(
+        self, program: Program, given: dict[str, Any], tensors: dict[str, Tensor], values: dict[str, Any]
+    ) -> Grid:
+        workgroup, formulas = program.interface.workgroup, self.declared.formulas
+        asked = {name: given[name] for name in self._grid_names if name in given} or {
+            name: [formula(values) for formula in formulas[name]] for name in ("threads", "groups") if name in formulas
+        }
+        if not asked and (first := next((name for name in self.written if name in self.declared.operands), None)):
+            count, columns = tensors[first].numel(), self.declared.operands[first].dims[-1](values)
+            asked = {"threads": (columns, count // max(columns, 1)) if workgroup[1] > 1 else count}
+        if len(asked) != 1:
+            raise ShaderError("needs either threads= or groups=, to say how many to start")
+        ((unit, value),) = asked.items()
+        counts = (*arguments.as_extent(unit, value), 1, 1)[:3]
+        x, y, z = counts if unit == "groups" else (-(-n // size) for n, size in zip(counts, workgroup, strict=True))
+        if self.declared.body is not None:
+            if y * z * workgroup[1] * workgroup[2] > 1:
+                raise ShaderError("a body runs on a line of threads; write `void main()` to use two or three axes")
+            values[THREAD_COUNT] = counts[0] if unit == "threads" else x * workgroup[0]
+        if x * y * z >= 1 << 32:
+            raise LimitError(f"{self.name}: {x} x {y} x {z} workgroups are too many")
+        return x, y, z
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Kernel, guard=self.guard), (self.listing, self.name), {"fixed": self.fixed}
+
+    def __repr__(self) -> str:
+        interface, declared = self.interface, self.declared
+        lines = [f"Kernel {self.name}: workgroups of {' x '.join(str(n) for n in interface.workgroup if n > 1) or 1}"]
+        lines[0] += f", {interface.shared_bytes} bytes shared" * bool(interface.shared_bytes)
+        for binding in interface.bindings:
+            operand = declared.operands.get(binding.name)
+            text = f"{operand.type} {arguments.declaration(operand)}" if operand else f"{binding.type} {binding.name}[]"
+            lines.append(f"  {self.roles[binding.name]:9}{text}")
+        for each in interface.constants:
+            if each.name in self.required:
+                default = f" = {declared.defaults[each.name]}" if each.name in declared.defaults else ""
+                count = f"[{len(each.words)}]" * (len(each.words) > 1)
+                lines.append(f"  constant {declared.constants.get(each.name, each.kind + count)} {each.name}{default}")
+        lines += [f"  tunable  {name} = {value}" for name, value in self.constants.items()]
+        return "\n".join(lines)

@@ -1,0 +1,84 @@
+"""Makes a layer class of an op, with some of the op's inputs as its parameters."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from gpulab.kernels import arguments
+from gpulab.nn.module import Module, Parameter
+from gpulab.ops.creation import as_tensor, full
+
+if TYPE_CHECKING:
+    from gpulab.kernels.pairing import KernelOp
+
+
+class KernelLayer(Module):
+    """The base of the classes that `op.layer()` makes."""
+
+    op: ClassVar[KernelOp]
+    first_values: ClassVar[dict[str, Any]]
+    __signature__: ClassVar[inspect.Signature]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        kernel = self.op.forward
+        try:
+            self.settings = dict(type(self).__signature__.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise TypeError(f"{type(self).__name__}{type(self).__signature__}: {error}") from None
+        for name, first in self.first_values.items():
+            shape = tuple(dim(kernel.constants | self.settings) for dim in kernel.declared.operands[name].dims)
+            value = as_tensor(first(shape)) if callable(first) else full(shape, float(first))
+            if value.shape != shape:
+                raise ValueError(f"{type(self).__name__}: {name} must start with shape {shape}, not {value.shape}")
+            setattr(self, name, Parameter(value))
+
+    def forward(self, *inputs: Any) -> Any:
+        names = [name for name in self.op.inputs if name not in self.first_values]
+        if len(inputs) != len(names):
+            raise TypeError(f"{type(self).__name__}: takes {', '.join(names)}, but got {len(inputs)} inputs")
+        learned = {name: getattr(self, name) for name in self.first_values}
+        return self.op(**dict(zip(names, inputs, strict=True)), **learned, **self.settings)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.settings.items())
+
+    @classmethod
+    def as_code(cls) -> str:
+        """An expression that makes this class again."""
+        spelled = []
+        for name, first in cls.first_values.items():
+            if callable(first) and not getattr(first, "__module__", "").startswith("gpulab.ops"):
+                raise ValueError(
+                    f"export: {name} of {cls.__name__} must start as a number, or by a function like gl.randn"
+                )
+            spelled.append(f"{name}=gl.{first.__name__}" if callable(first) else f"{name}={float(first)}")
+        return f"{cls.op.as_code()}.layer({', '.join(spelled)})"
+
+
+def layer_class(op: KernelOp, first_values: dict[str, Any]) -> type[KernelLayer]:
+    kernel = op.forward
+    with arguments.blamed_on(f"{op.name}.layer"):
+        arguments.refuse_unknown(first_values, op.inputs)
+    for name, first in first_values.items():
+        if not (callable(first) or isinstance(first, numbers.Real)):
+            raise TypeError(
+                f"{op.name}.layer: {name} starts as a number or a function of a shape, not {arguments.describe(first)}"
+            )
+    operands, defaults = kernel.declared.operands, kernel.declared.defaults
+    learned = {size for name in first_values for dim in operands[name].dims for size in dim.names}
+    # A block fills in the first argument from its input's last axis, so that size comes first.
+    last_axes = [operands[name].dims[-1].text for name in op.inputs if name not in first_values]
+    sizes = [
+        size for size in dict.fromkeys([*last_axes, *kernel.declared.sizes]) if size in learned & set(kernel.pushed)
+    ]
+    parameters = [inspect.Parameter(size, inspect.Parameter.POSITIONAL_OR_KEYWORD) for size in sizes]
+    for name in kernel.required:
+        if name not in kernel.roles:
+            default = defaults.get(name, inspect.Parameter.empty)
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+    title = "".join(word[:1].upper() + word[1:] for word in op.name.split("_"))
+    members = {"op": op, "first_values": first_values, "__signature__": inspect.Signature(parameters)}
+    return type(title, (KernelLayer,), members | {"__doc__": f"A layer that runs {op!r}."})

@@ -1,0 +1,70 @@
+"""GLSL as its author sees it, so that messages can point at a line of the cell, the string or the file."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from gpulab.errors import ShaderError
+from gpulab.runtime import shaders
+
+_COMPLAINT = re.compile(r"^ERROR: (?:(.+?):(\d+): )?(.*)$", re.MULTILINE)
+_NOISE = ("compilation terminated", "compilation errors", "preprocessing errors")
+_SHOWN = 3
+
+
+def normalised(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\0", " ")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`mark` is the file name that the compiler knows the text by. In a cell, the first line is the magic's."""
+
+    text: str
+    where: str = ""
+    first_line: int = 1
+    mark: str = "kernel"
+
+    def place(self, file: str, line: int) -> str:
+        if file != self.mark:
+            return f"{file}:{line}" if "." in file else "the code that gpulab adds"
+        return f"line {self._clamped(line) + self.first_line - 1}{self.where and ' of '}{self.where}"
+
+    def excerpt(self, file: str, line: int, before: int = 0) -> str:
+        """A line with its number, after some of those before it."""
+        if file == self.mark:
+            lines, line, shift = self.text.split("\n"), self._clamped(line), self.first_line - 1
+        elif (shaders.ROOT / file).is_file():
+            lines, shift = shaders.read(file).split("\n"), 0
+        else:
+            return ""
+        numbers = [n for n in range(1, min(line, len(lines)) + 1) if n == line or lines[n - 1].strip()][-1 - before :]
+        return "\n".join(f"{'>' if n == line else ' '} {n + shift:3} | {lines[n - 1].rstrip()}" for n in numbers)
+
+    def error(self, name: str, position: int, message: str) -> ShaderError:
+        """A complaint about the character at `position`."""
+        line = self.text.count("\n", 0, position) + 1
+        return ShaderError(f"{name}: {self.place(self.mark, line)}: {message}\n{self.excerpt(self.mark, line)}")
+
+    def explain(self, name: str, log: str) -> ShaderError:
+        """The compiler's log as an error that shows the first faulty lines."""
+        complaints: dict[tuple[str, str], str] = {}
+        for file, line, message in _COMPLAINT.findall(log):
+            if not any(noise in message for noise in _NOISE):
+                complaints.setdefault((file, line), " ".join(message.removeprefix("'' :").split()))
+        parts = []
+        for (file, line), message in list(complaints.items())[:_SHOWN]:
+            if not line:
+                parts.append(message)
+                continue
+            if "syntax error" in message and ("expecting" not in message or "SEMICOLON" in message):
+                message += " (is a semicolon or a bracket missing before it?)"
+            parts.append(
+                f"{self.place(file, int(line))}: {message}\n{self.excerpt(file, int(line), before=1)}".rstrip()
+            )
+        return ShaderError(f"{name}: " + ("\n".join(parts) or log))
+
+    def _clamped(self, line: int) -> int:
+        """The compiler notices an open bracket only after the last line."""
+        return max(1, min(line, self.text.rstrip().count("\n") + 1))

@@ -1,0 +1,103 @@
+"""A kernel compiled for one device and one choice of constants, and its dispatch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gpulab import dtypes
+from gpulab.errors import LimitError, ShaderError
+from gpulab.kernels import reflection
+from gpulab.kernels.completion import Grid, complete
+from gpulab.kernels.declarations import Declarations
+from gpulab.kernels.listing import Listing
+from gpulab.kernels.reflection import Binding
+from gpulab.kernels.sanitizer import Sanitizer
+from gpulab.runtime.memory import ALIGNMENT
+from gpulab.runtime.pipelines import compile_glsl
+from gpulab.runtime.shaders import Shader, Slot
+from gpulab.runtime.spirv import Module
+from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.tensors.launch import launch
+from gpulab.tensors.mapping import copy, layout_of
+from gpulab.tensors.tensor import Tensor, allocate
+
+_TAKEN = {"shader", "name", "grid", "flops", "SUBGROUP_SIZE"}  # by `launch`
+
+
+class Build(NamedTuple):
+    """What a program is compiled for, beyond its text and its device."""
+
+    constants: tuple[tuple[str, Any], ...] = ()
+    guard: bool = True
+    watch: bool = False
+    fold: Grid | None = None
+    edits: tuple[tuple[str, str], ...] = ()  # of built-in files, which it may include
+
+
+class Program:
+    def __init__(self, name: str, listing: Listing, declared: Declarations, info: DeviceInfo, build: Build) -> None:
+        self.name, self.info = name, info
+        values = dict(build.constants)
+        defines = {key: value for key, value in values.items() if key in declared.defines}
+        try:
+            glsl, self.subgroup_size = complete(listing, declared, info, defines, build.fold, build.watch)
+            module = Module(compile_glsl(glsl, lines=build.watch))
+        except ShaderError as error:
+            raise listing.explain(name, str(error)) from None
+        try:
+            self.specialisable = reflection.specialisation_constants(module)
+            reflection.specialise(module, values)
+            self.interface = interface = reflection.reflect(module)
+            reflection.check_limits(module, interface, info)
+            if self.subgroup_size and interface.workgroup[0] % self.subgroup_size:
+                raise LimitError(f"uses SUBGROUP_SIZE, so local_size_x must be a multiple of {self.subgroup_size}")
+            if all(binding.role == "input" for binding in interface.bindings) and not declared.operands:
+                raise ShaderError("writes to no buffer")
+        except (ShaderError, LimitError) as error:
+            raise type(error)(f"{name}: {error}") from None
+        self.sanitizer = Sanitizer(module, interface) if build.watch else None
+        slots = [
+            Slot(each.name + "_" * (each.name in _TAKEN), each.role, "float", (), frozenset())
+            for each in interface.bindings
+        ]
+        self.words = [f"word {i}" for i in range(interface.push_words)]
+        constants = tuple((word, "uint") for word in self.words)
+        self.shader = Shader(
+            name, glsl, tuple(slots), constants, glued=False, checked=build.guard, spirv=module.assemble()
+        )
+
+    def dispatch(self, tensors: Mapping[str, Tensor], push: list[int], grid: Grid, flops: int) -> None:
+        """Adds the dispatch to the stream, between copies of the tensors that cannot be bound as they lie."""
+        arguments: dict[str, Any] = dict(zip(self.words, push, strict=True))
+        stand_ins = []
+        for binding, slot in zip(self.interface.bindings, self.shader.slots, strict=True):
+            x = bound = tensors[binding.name]
+            if not x.numel():
+                bound = allocate((1,), dtypes.bool)  # Vulkan binds no empty range; one byte holds no element
+            elif not _can_bind(binding, x):
+                bound = copy(x, x.dtype if x.dtype in binding.dtypes else binding.dtypes[0])
+                stand_ins += [(bound, x)] * (binding.role != "input")
+            arguments[slot.name] = bound
+        if self.subgroup_size:
+            arguments["SUBGROUP_SIZE"] = self.subgroup_size
+        launch(self.shader, self.name, grid, flops, **arguments)
+        for bound, x in stand_ins:
+            copy(bound, out=x)
+
+
+def folded(grid: Grid, limits: Grid) -> Grid:
+    """A grid within the limits that has at least as many workgroups."""
+    total = math.prod(grid)
+    depth = -(-total // (limits[0] * limits[1]))
+    rows = -(-total // (limits[0] * depth))
+    return -(-total // (rows * depth)), rows, depth
+
+
+def _can_bind(binding: Binding, x: Tensor) -> bool:
+    if x.dtype not in binding.dtypes or not x.is_contiguous() or layout_of(x)[1] * x.dtype.itemsize % ALIGNMENT:
+        return False
+    # The guards are exact to a word, and for a binding that is smaller than one of its elements, to that element.
+    is_fenced = x.nbytes % 4 == 0 and x.nbytes >= ALIGNMENT
+    return binding.role == "input" or is_fenced or x.nbytes == x.storage.buffer.nbytes

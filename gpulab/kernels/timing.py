@@ -1,0 +1,198 @@
+"""`bench`: kernels and other functions, timed side by side on the same arguments."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpulab.graph import no_grad
+from gpulab.inspect.profile import profile
+from gpulab.inspect.roofline import Ceilings, ceilings
+from gpulab.inspect.text import device_label, format_count, format_time, text_table
+from gpulab.kernels import references
+from gpulab.kernels.examples import Examples, Inputs
+from gpulab.kernels.kernel import Kernel
+from gpulab.kernels.pairing import KernelOp
+from gpulab.runtime import device as runtime
+
+COLUMNS = ("variant", "median", "spread", "runs", "speed-up", "arithmetic", "memory", "of the ceiling")
+
+_FEWEST_RUNS, _MOST_RUNS = 5, 100
+_SECONDS_EACH = 0.2
+_WARM_UP = 0.02  # seconds, for an idle GPU to raise its clock
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The runs of one variant. `agrees` says whether its results are those of the first."""
+
+    name: str
+    times_us: list[float]
+    agrees: bool = True
+    on_matrix_units: bool = False
+
+    @property
+    def median_us(self) -> float:
+        return float(np.median(self.times_us))
+
+    @property
+    def quartiles_us(self) -> tuple[float, float]:
+        """Half of the runs lie between these."""
+        low, high = np.percentile(self.times_us, [25, 75])
+        return float(low), float(high)
+
+    @property
+    def spread(self) -> str:
+        low, high = self.quartiles_us
+        return f"±{(high - low) / 2 / self.median_us:.1%}"
+
+
+@dataclass(frozen=True, repr=False)
+class Benchmark:
+    """What `bench` measured. `flops` and `bytes` are the least that the job takes, so they hold for every variant."""
+
+    label: str  # the sizes
+    timings: list[Timing]
+    flops: int
+    bytes: int
+    ceilings: Ceilings
+    notes: list[str]
+
+    def __getitem__(self, name: str) -> Timing:
+        return {timing.name: timing for timing in self.timings}[name]
+
+    def bound(self, timing: Timing) -> tuple[str, float]:
+        """The ceiling that limits a variant, and the share of it that is reached."""
+        peak = (timing.on_matrix_units and self.ceilings.matrix_flops) or self.ceilings.flops
+        least = {"arithmetic": 1e6 * self.flops / peak, "memory": 1e6 * self.bytes / self.ceilings.bandwidth}
+        least["latency"] = self.ceilings.latency_us or 0.0
+        by = max(least, key=least.__getitem__)
+        return by, least[by] / timing.median_us
+
+    def cells(self, timing: Timing) -> list[str]:
+        median, (by, reached) = timing.median_us, self.bound(timing)
+        return [
+            *(timing.name, format_time(median), timing.spread, str(len(timing.times_us))),
+            f"{self.timings[0].median_us / median:.2f}×",
+            *(format_count(1e6 * self.flops / median, "FLOP/s"), format_count(1e6 * self.bytes / median, "B/s")),
+            f"{reached:.0%} of {by}" if reached >= 0.1 else f"{reached:.1%} of {by}",
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        first = self.timings[0].name
+        return [f"{each.name} does not give the results of {first}." for each in self.timings if not each.agrees]
+
+    def __repr__(self) -> str:
+        table = text_table(COLUMNS, map(self.cells, self.timings), COLUMNS[1:])
+        return "\n".join([f"{self.label} on {device_label(self.ceilings.device)}", table, *self.warnings, *self.notes])
+
+
+def bench(
+    *variants: Callable[..., Any],
+    inputs: Inputs | None = None,
+    repeats: int | None = None,
+    flops: int | None = None,
+    **arguments: Any,
+) -> Benchmark:
+    """Times kernels by the GPU's timestamps: `gl.kernels.bench(naive, tiled, gl.matmul, m=512, n=512, k=512)`.
+
+    A variant is a kernel or any function of tensors. All get the arguments of the first kernel, which are made as for
+    `check`; sizes that are not given are large. They take turns, `repeats` times or for about 0.2 s each. A kernel's
+    FLOPs come from its `flops` declaration, or from the argument here.
+    """
+    runtime.current().stream.refuse_in_capture("bench")
+    functions = [each.forward if isinstance(each, KernelOp) else each for each in variants]
+    if not all(map(callable, functions)) or not any(isinstance(each, Kernel) for each in functions):
+        raise TypeError(
+            "bench: takes kernels and functions, and at least one gl.Kernel, which says what the arguments are"
+        )
+    kernels = [each for each in functions if isinstance(each, Kernel)]
+    kernel = kernels[0]
+    others = {name: arguments.pop(name) for each in kernels for name in each.constants if name in arguments}
+    functions = [
+        each.specialise(**{name: others[name] for name in others if name in each.constants})
+        if each in kernels
+        else each  # type: ignore[attr-defined]
+        for each in functions
+    ]
+    with no_grad():
+        example = Examples(kernel, inputs, arguments).large()
+        launch = kernel.prepare(example.given)
+        calls = [references.bound(function, kernel, example.fresh(kernel)) for function in functions]
+        results, steps = [], []
+        for call in calls:
+            with profile() as first_run:
+                result = call()
+            results.append(references.by_output(kernel, result))
+            steps.append(first_run.dispatches)
+        if not all(steps):
+            idle = _name(functions[steps.index([])])
+            raise ValueError(f"bench: {idle} ran nothing on the GPU at {example.label}, so there is nothing to time")
+        times = time_calls(calls, repeats)
+
+    names = [_name(function) for function in functions]
+    timings = [
+        Timing(
+            f"{name} ({names[: i + 1].count(name)})" if names.count(name) > 1 else name,
+            times[i],
+            references.agrees(
+                results[i], {key: x for key, x in results[0].items() if key in results[i]}, launch.tensors
+            ),
+            any(
+                step.source.count("coopMatMulAdd") and (functions[i] in kernels or "#define MMA_M " in step.source)
+                for step in steps[i]
+            ),
+        )
+        for i, name in enumerate(names)
+    ]
+    declared = [
+        sum(step.flops for step in own) for own, each in zip(steps, functions, strict=True) if isinstance(each, Kernel)
+    ]
+    flops = flops or next(filter(None, declared + [sum(step.flops for step in own) for own in steps]), 0)
+    notes = [] if flops else ["No kernel declares its `flops`, so one is counted for each element written."]
+    if "timestamps" not in runtime.current().info.features:
+        notes.append("These are the host's times, and include the submission.")
+    flops = flops or sum(launch.tensors[name].numel() for name in kernel.written)
+    moved = sum(x.nbytes * (2 if kernel.roles[name] == "inout" else 1) for name, x in launch.tensors.items())
+    return Benchmark(example.label, timings, flops, moved, ceilings(), notes)
+
+
+def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[list[float]]:
+    """Microseconds for each run of each call. They take turns, so that a drifting clock treats all alike."""
+    if repeats is not None and repeats < 1:
+        raise ValueError(f"repeats must be at least 1, not {repeats}")
+    for call in calls:
+        _run(call)  # builds its pipeline
+    warm = time.perf_counter() + _WARM_UP
+    while time.perf_counter() < warm:
+        _run(calls[0])
+    times: list[list[float]] = [[] for _ in calls]
+    end = time.perf_counter() + _SECONDS_EACH * len(calls)
+    for turn in range(repeats or _MOST_RUNS):
+        if repeats is None and turn >= _FEWEST_RUNS and time.perf_counter() > end:
+            break
+        for call, own in zip(calls, times, strict=True):
+            own.append(_run(call))
+    return times
+
+
+def _run(call: Callable[[], Any]) -> float:
+    device = runtime.current()
+    with device.lock:
+        runtime.synchronize()
+        before, started = device.counters.compute, time.perf_counter()
+        _held = call()  # work whose result nobody holds would be dropped
+        runtime.synchronize()
+        return 1e6 * (device.counters.compute - before or time.perf_counter() - started)
+
+
+def _name(function: Callable[..., Any]) -> str:
+    if isinstance(function, Kernel):
+        return function.label
+    name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    return f"built-in {name}" if str(getattr(function, "__module__", "")).startswith("gpulab.ops") else name

@@ -1,0 +1,187 @@
+"""`%%gpulab kernel`, and `%gpulab check`, `bench`, `tune` and `shader`."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import keyword
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from gpulab import kernels
+from gpulab.errors import LimitError, ShaderError
+from gpulab.kernels import Kernel, KernelOp, editing
+from gpulab.kernels.listing import Listing, normalised
+from gpulab.notebook import kernel_views, session, theme
+from gpulab.notebook.commands import Command
+from gpulab.runtime import device as runtime
+
+_SETTING = re.compile(r"(\w+)=(?!=)(.+)", re.DOTALL)
+_REFERENCE = 'a function such as np.matmul, another kernel, or a formula in the kernel\'s names such as "a @ b"'
+
+
+@contextlib.contextmanager
+def _briefly() -> Iterator[None]:
+    """The fault is in the user's GLSL or arguments, so gpulab's own frames are left out of its traceback."""
+    try:
+        yield
+    except (ShaderError, LimitError) as error:
+        lines = f"{type(error).__name__}: {error}".split("\n")
+        error._render_traceback_ = lambda: lines  # type: ignore[union-attr]
+        raise
+
+
+def _configure_kernel(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="the variable for the kernel")
+    parser.add_argument("--no-guard", action="store_true", help="run without bounds checks, once it passes `check`")
+
+
+def _kernel(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
+    name = arguments.name
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"kernel: {name!r} cannot be a variable's name")
+    with _briefly():
+        kernel = Kernel(_listing(cell), name, guard=not arguments.no_guard)
+    earlier, shell.user_ns[name] = shell.user_ns.get(name), kernel
+    if isinstance(earlier, Kernel) and earlier.name == name:
+        earlier.successor = kernel
+    runtime.renew_captures()
+    theme.show(kernel_views.kernel_panel(kernel), text=repr(kernel))
+
+
+def _listing(cell: str | None) -> Listing:
+    return Listing(normalised(cell or ""), "the cell", first_line=2)
+
+
+def _add_workload(parser: argparse.ArgumentParser, words: str, about: str) -> None:
+    parser.add_argument("words", nargs="+", metavar=words, help=about)
+    parser.add_argument("--inputs", metavar="FUNCTION", help="takes sizes and returns a dict of the kernel's arguments")
+    parser.add_argument("--into", metavar="NAME", help="also keep the result in this variable")
+
+
+def _configure_check(parser: argparse.ArgumentParser) -> None:
+    about = f"the kernel; the reference: {_REFERENCE}; and any arguments or sizes, as a=2.0 or n=100,4096"
+    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUE]", about)
+    parser.add_argument("--rtol", type=float, help="the relative tolerance (default: 1e-4 for float32)")
+    parser.add_argument("--atol", type=float, help="the absolute tolerance (default: rtol of a typical value)")
+
+
+def _check(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
+    functions, settings = _read(arguments, shell, most=2)
+    with _briefly():
+        result = kernels.check(*functions, rtol=arguments.rtol, atol=arguments.atol, **settings)
+    _present(result, kernel_views.check_parts(result), arguments, shell)
+
+
+def _configure_bench(parser: argparse.ArgumentParser) -> None:
+    about = 'kernels, functions such as gl.matmul and formulas such as "a @ b"; and any arguments or sizes, as n=4096'
+    _add_workload(parser, "KERNEL [VARIANT] [NAME=VALUE]", about)
+    parser.add_argument("--repeats", metavar="N", type=int, help="timed runs of each (default: about 0.2 s of them)")
+
+
+def _bench(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
+    functions, settings = _read(arguments, shell)
+    with _briefly():
+        result = kernels.bench(*functions, repeats=arguments.repeats, **settings)
+    _present(result, kernel_views.bench_parts(result), arguments, shell)
+
+
+def _configure_tune(parser: argparse.ArgumentParser) -> None:
+    about = f"the kernel; the reference: {_REFERENCE}; the constants to try, as TILE=8,16,32; and any sizes, as n=4096"
+    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUES]", about)
+    parser.add_argument("--repeats", metavar="N", type=int, help="timed runs of each (default: about 0.2 s of them)")
+    parser.add_argument("--rtol", type=float, help="the relative tolerance (default: 1e-4 for float32)")
+
+
+def _tune(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
+    functions, settings = _read(arguments, shell, most=2)
+    with _briefly():
+        result = kernels.tune(*functions, repeats=arguments.repeats, rtol=arguments.rtol, **settings)
+    _present(result, kernel_views.tuning_parts(result), arguments, shell)
+
+
+def _present(result: object, parts: list[Any], arguments: argparse.Namespace, shell: Any) -> None:
+    if arguments.into:
+        shell.user_ns[arguments.into] = result
+    theme.show(*parts, text=repr(result))
+
+
+def _read(arguments: argparse.Namespace, shell: Any, most: int | None = None) -> tuple[list[Any], dict[str, Any]]:
+    """The kernel and the functions after it, and the values of the words like `n=100`."""
+    matches = [_SETTING.fullmatch(word) for word in arguments.words]
+    settings = {match[1]: session.evaluate(match[2], shell) for match in matches if match}
+    settings |= {"inputs": session.evaluate(arguments.inputs, shell)} if arguments.inputs else {}
+    words = [word for word, match in zip(arguments.words, matches, strict=True) if not match]
+    if most and len(words) > most:
+        raise UsageError(f'expected a kernel and one reference; put a formula in quotes: "{" ".join(words[1:])}"')
+    kernel = session.evaluate(words[0], shell) if words else None
+    if not isinstance(kernel, (Kernel, KernelOp)):
+        raise UsageError(f"{words[0] if words else 'the first word'} is not a kernel; %%gpulab kernel NAME makes one")
+    forward = kernel.forward if isinstance(kernel, KernelOp) else kernel
+    return [kernel, *(_function(word, forward, shell) for word in words[1:])], settings
+
+
+def _function(text: str, kernel: Kernel, shell: Any) -> Callable[..., Any]:
+    """A function, or one made of a formula in the kernel's own names."""
+    try:
+        tree = ast.parse(text.strip(), mode="eval").body
+    except SyntaxError as error:
+        raise UsageError(f"cannot read {text}: {error.msg}") from None
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    read = [name for name, role in kernel.roles.items() if role != "output"]
+    if not isinstance(tree, ast.Lambda) and used & set(read):
+        names = [name for name in [*read, *kernel.pushed, *kernel.constants] if name in used]
+        function = session.evaluate(f"lambda {', '.join(names)}: ({text})", shell)
+        function.__name__ = text
+        return function
+    function = session.evaluate(text, shell)
+    if not callable(function):
+        raise UsageError(f"{text} is neither a function nor a formula in {', '.join(read)}")
+    return function
+
+
+def _configure_shader(parser: argparse.ArgumentParser) -> None:
+    about = "a shader such as norm/softmax, a folder such as matmul, or a function such as gelu; without it, list all"
+    parser.add_argument("name", nargs="?", help=about)
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--edit", action="store_true", help="load it into a new cell; running that cell swaps it in")
+    action.add_argument("--restore", action="store_true", help="put the original back; without a name, all of them")
+
+
+def _shader(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
+    name = arguments.name
+    if (cell is not None or arguments.edit) and not name:
+        raise UsageError("shader: needs a name; %gpulab shader lists them")
+    if cell is not None and (arguments.edit or arguments.restore):
+        raise UsageError("shader: --edit and --restore take one line, with a single %")
+    with _briefly():
+        if cell is not None:
+            file, uses = editing.find_file(name), kernels.swap_shader(name, _listing(cell))
+            tried = "" if uses else " Nothing has used it yet, so any compile error will come at its first use."
+            print(f"Swapped {file} in.{tried} To put it back: %gpulab shader {name} --restore")
+        elif arguments.restore:
+            restored = kernels.restore_shader(name)
+            print(f"Put back {', '.join(restored)}." if restored else "Nothing was swapped.")
+        elif arguments.edit:
+            shell.set_next_input(f"%%gpulab shader {editing.find_file(name)}\n{kernels.shader_source(name).rstrip()}")
+        elif len(files := editing.matching_files(name) if name else kernels.shader_files()) > 1:
+            theme.show(kernel_views.shader_list(files), text="\n".join(files))
+        else:
+            theme.show(kernel_views.shader_panel(files[0]), text=kernels.shader_source(files[0]))
+
+
+def _shader_names() -> list[str]:
+    return [file.rpartition(".")[0] for file in kernels.shader_files()]
+
+
+COMMANDS = [
+    Command("kernel", "make a gl.Kernel of the cell's GLSL", _kernel, _configure_kernel, "cell"),
+    Command("check", "a kernel against a reference at awkward sizes, and where it is wrong", _check, _configure_check),
+    Command("bench", "time kernels side by side, on the roofline", _bench, _configure_bench),
+    Command("tune", "find and remember a kernel's fastest constants", _tune, _configure_tune),
+    Command("shader", "read a built-in shader, or edit it live", _shader, _configure_shader, "either", _shader_names),
+]

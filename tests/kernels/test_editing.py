@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+import gpulab as gl
+from gpulab import nn
+from gpulab.kernels import restore_shader, shader_files, shader_source, swap_shader, swapped_shaders
+from tests.helpers import assert_close
+
+RELU = "float op_relu(float x) { return x > 0 || is_nan(x) ? x : 0; }"
+
+
+@pytest.fixture(autouse=True)
+def restored():
+    yield
+    restore_shader()
+
+
+def edited(name, old, new):
+    assert old in shader_source(name)
+    return shader_source(name).replace(old, new)
+
+
+def test_shaders_are_found_by_path_name_or_function():
+    assert all(shader_source(file) for file in shader_files())
+    assert shader_source("softmax") == shader_source("norm/softmax") == shader_source("norm/softmax.comp")
+    assert shader_source("gelu") == shader_source("functions/activations")
+    for name, message in [("sofmax", "did you mean softmax"), ("matmul", "any of matmul/"), ("../README", "no built")]:
+        with pytest.raises(gl.ShaderError, match=message):
+            shader_source(name)
+
+
+def test_a_swap_reaches_a_captured_network_and_can_be_put_back():
+    model, x = nn.Linear(4, 6, activation="relu"), gl.randn(5, 4)
+    step = gl.capture(lambda: model(x))
+    inner = x.numpy() @ model.weight.detach().numpy().T + model.bias.detach().numpy()
+    own = gl.Kernel('#include "functions/activations.glsl"\ninput float x[n]; output float y[n]; y[i] = op_relu(x[i]);')
+    before, pending = step(), gl.relu(x)
+    assert swap_shader("relu", edited("relu", RELU, "float op_relu(float x) { return abs(x); }")) > 0
+    assert swapped_shaders() == ["functions/activations.glsl"]
+    assert_close(step(), np.abs(inner))
+    assert_close(own(x), np.abs(x.numpy()))
+    assert_close(pending, np.maximum(x.numpy(), 0))
+    assert restore_shader("relu") == ["functions/activations.glsl"]
+    assert_close(before, np.maximum(inner, 0))
+    assert_close(step(), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("softmax", "top = team_max(top);", "top = team_max(tip);", r"line \d+ of norm/softmax.comp: 'tip' : undecl"),
+        ("softmax", "constant float scale;", "", "relies on the inputs, outputs and constants that norm/softmax"),
+        ("relu", "op_silu_grad(float", "other(float", "relies on the function op_silu_grad"),
+        ("relu", RELU, RELU.replace(";", ""), "syntax error"),
+        ("relu", '"math.glsl"', '"maths.glsl"', "no shader file"),
+    ],
+)
+def test_a_bad_edit_changes_nothing(name, old, new, message):
+    x = gl.randn(2, 3)
+    before = x.relu().softmax(-1).numpy()
+    with pytest.raises(gl.ShaderError, match=message):
+        swap_shader(name, edited(name, old, new))
+    assert swapped_shaders() == []
+    assert_close(x.relu().softmax(-1), before)
+
+
+def test_an_edited_function_is_guarded():
+    stray = "float op_relu(float x) { float own[2] = float[](1, 2); own[int(x)] = 5; return own[int(x) + 1]; }"
+    swap_shader("relu", edited("relu", RELU, stray))
+    assert gl.relu(gl.tensor([0.0, 1e9])).tolist() == [2, 5]
