@@ -18,6 +18,7 @@ from gpulab.tensors.mapping import apply, broadcast_shapes, fill
 from gpulab.tensors.tensor import Tensor, allocate, expanded, method, narrowed, span_bytes, strided
 
 _FEW_ROWS = 4
+_FEW_ROWS_ON_A_CPU, _LARGE_MATRIX = 16, 1 << 18  # against so many elements, a mostly empty tile costs more
 
 
 def swapped(x: Tensor) -> Tensor:
@@ -48,7 +49,8 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     batches = math.prod(out.shape[:-2])
     a_along_k, b_along_k = _rows_lie_together(a), _rows_lie_together(swapped(b))
     whole = fits_binding(a, b, out)
-    few_rows = rows <= _FEW_ROWS and b_along_k and depth <= 1 << 16
+    large_on_a_cpu = depth * columns >= _LARGE_MATRIX and runtime.current().info.is_software
+    few_rows = rows <= (_FEW_ROWS_ON_A_CPU if large_on_a_cpu else _FEW_ROWS) and b_along_k and depth <= 1 << 16
     few_columns = columns <= _FEW_ROWS and a_along_k and depth <= 1 << 16
     tiled = whole and depth and out.numel() and not few_rows and not few_columns
     if row_sums is not None and not (tiled and _worth_folding(batches * rows, columns, depth)):
