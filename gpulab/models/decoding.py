@@ -19,7 +19,7 @@ from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import Download
 
 # A prompt is read in pieces whose lengths are powers of two, so that a few captured steps serve every prompt.
-_SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
+_SHORTEST_PIECE, _LONGEST_PIECE = 8, 512
 
 
 class Decoder:

@@ -40,8 +40,10 @@ class Checkpoint:
         hub, errors = optional("huggingface_hub"), optional("huggingface_hub.errors")
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
-        except errors.LocalEntryNotFoundError:  # offline: the cache knows whether the model ever had this file
-            if hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None:
+        except errors.LocalEntryNotFoundError as error:
+            # A failed connection must not pass for a missing file. Mirrors answer 404, and the cache remembers.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status != 404 and hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None:
                 raise
         except errors.EntryNotFoundError:
             pass

@@ -20,11 +20,7 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._description = checkpoint.need("tokenizer.json").read_text(encoding="utf-8-sig")
         settings = checkpoint.settings("tokenizer_config.json")
-        self.chat_template = settings.get("chat_template")
-        if isinstance(self.chat_template, list):
-            self.chat_template = {each["name"]: each["template"] for each in self.chat_template}.get("default")
-        if self.chat_template is None and (path := checkpoint.find("chat_template.jinja")):
-            self.chat_template = path.read_text(encoding="utf-8-sig")
+        self._checkpoint, self._template = checkpoint, settings.get("chat_template")
         self._special = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in settings.items()
@@ -37,6 +33,13 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         return backend
+
+    @functools.cached_property
+    def chat_template(self) -> str | None:
+        if isinstance(self._template, list):
+            return {each["name"]: each["template"] for each in self._template}.get("default")
+        path = None if self._template else self._checkpoint.find("chat_template.jinja")
+        return path.read_text(encoding="utf-8-sig") if path else self._template
 
     def encode(self, text: str | Sequence[Mapping[str, str]]) -> list[int]:
         """The tokens of a text, or of chat messages up to where the reply begins."""
