@@ -71,7 +71,10 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     elif few_rows:
         _, defines = team_launch(batches * columns, depth)
         groups = -(-columns * defines["TEAM"] // defines["THREADS"])
-        unroll = 1 if runtime.current().info.is_software else min(4, -(-depth // (4 * defines["TEAM"])))
+        info = runtime.current().info
+        unroll = 1 if info.is_software else min(4, -(-depth // (4 * defines["TEAM"])))
+        # Every column repeats a folded norm's work, which pays only while that costs less than a barrier.
+        defines["TAKES_NORM"] = out.numel() * depth <= info.cores << 16
         launch(
             "matmul/few_rows", name, (groups, batches), 2 * out.numel() * depth, a=a, b=swapped(b), c=out,
             batches=batches, columns=columns, depth=depth, ROWS=rows, UNROLL=unroll, **defines,
