@@ -9,24 +9,28 @@ from __future__ import annotations
 import math
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpulab import dtypes
 from gpulab.autograd import scaling
+from gpulab.inspect import observing, rehearsal
 from gpulab.inspect.anomaly_report import AnomalyError, make_report, scalar_value
+from gpulab.inspect.operands import access, tensor_over, views
 from gpulab.inspect.statistics import PHASE, Statistics, describe_all, pieces, sweep
+from gpulab.inspect.trail import trail
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
 from gpulab.runtime.device import Device
 from gpulab.runtime.dispatch import Call, Dispatch
 from gpulab.runtime.expressions import Scalar
 from gpulab.runtime.memory import Buffer
-from gpulab.runtime.views import POSITIONS, View
+from gpulab.runtime.plan import Plan
+from gpulab.runtime.queue import Execution
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy, fill
-from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 from gpulab.tensors.transfer import download
 
@@ -45,39 +49,70 @@ class _Suspect(NamedTuple):
 
 
 @contextmanager
-def detect_anomaly(infinities: bool = True) -> Iterator[None]:
+def detect_anomaly(infinities: bool = True, start: int = 1) -> Iterator[None]:
     """Inside it, the first dispatch that makes a NaN or an infinity raises `AnomalyError`, forward or backward.
 
     The error comes before any weight is changed, and its `report` has the step, layer, line, GLSL and the inputs'
     statistics. An infinity that you put in yourself, such as a mask, is no alarm; nor is an overflow of scaled float16
-    gradients, which the optimiser skips. With `infinities=False` only NaN counts. Fusion and capture are off inside.
+    gradients, which the optimiser skips. With `infinities=False` only NaN counts.
+
+    Watching is slow, since it turns fusion and capture off. With `start`, the optimiser's steps before that one run
+    unwatched and at full speed, bit for bit as they would without it.
     """
+    if isinstance(start, bool) or not isinstance(start, int) or start < 1:
+        raise ValueError(f"detect_anomaly: start is the number of a step, counted from 1, not {start!r}")
     device = runtime.current()
     stream = device.stream
     stream.refuse_in_capture("detect_anomaly")
-    if any(isinstance(each, _Watcher) and each.thread == threading.get_ident() for each in stream.listeners):
-        yield
-        return
-    watcher = _Watcher(device, infinities)
-    with runtime.fusion(False):
-        stream.listeners += (watcher,)
+    for outer in (*stream.listeners, *device.queue.observers):
+        if isinstance(outer, _Watcher) and outer.thread == threading.get_ident():
+            if outer not in stream.listeners:
+                outer.listen()
+            yield
+            return
+    watcher = _Watcher(device, infinities, start)
+    with runtime.fusion(stream.fuse):  # which puts the switch back afterwards
         try:
+            watcher.listen() if start == 1 else observing.attach(device.queue, watcher)
             yield
             with device.lock:
                 watcher.settle()
         finally:
+            observing.detach(device.queue, watcher)
             stream.listeners = tuple(each for each in stream.listeners if each is not watcher)
             watcher.forget()
+    if not watcher.phase and start > 1:
+        message = (
+            f"detect_anomaly watched nothing: it was to start at step {start:,}, and {watcher.updates:,} were made"
+        )
+        warnings.warn(message, stacklevel=3)
 
 
 class _Watcher:
-    def __init__(self, device: Device, infinities: bool) -> None:
-        self.device, self.infinities, self.thread = device, infinities, threading.get_ident()
+    """Until its first step it is an observer of the queue, which only counts updates. Then it listens to the stream."""
+
+    def __init__(self, device: Device, infinities: bool, start: int) -> None:
+        self.device, self.infinities, self.start, self.thread = device, infinities, start, threading.get_ident()
         self.busy = False  # whether the dispatches that arrive are its own
         self.updates = self.backward_passes = self.overflowed_step = 0
         self.updating = self.scaled = False
         self.phase = ""
         self.forget()
+
+    def wants_each_step(self, plan: Plan) -> bool:
+        if threading.get_ident() == self.thread and not rehearsal.state.active:
+            self.updates += any(step.shader.startswith("optim/") for part in plan.parts for step in part.steps[::-1])
+            if self.updates == self.start - 1:
+                self.listen()
+        return False
+
+    def observe(self, execution: Execution) -> None:
+        pass
+
+    def listen(self) -> None:
+        observing.detach(self.device.queue, self)
+        self.device.stream.fuse = False
+        self.device.stream.listeners += (self,)
 
     def forget(self) -> None:
         self.suspects: list[_Suspect] = []
@@ -94,7 +129,12 @@ class _Watcher:
         for buffer in fresh:
             buffer.allocate()
         unwinding = isinstance(sys.exception(), AnomalyError)  # clearing up must not raise a second one
-        if dispatch.origin.phase == PHASE or threading.get_ident() != self.thread or unwinding:
+        if (
+            dispatch.origin.phase == PHASE
+            or rehearsal.state.active
+            or threading.get_ident() != self.thread
+            or unwinding
+        ):
             return
         pending.pop()  # it goes back once what must precede it is in place
         self.busy, phase, origin.scope.phase = True, origin.scope.phase, PHASE
@@ -107,33 +147,45 @@ class _Watcher:
         call, buffers, _ = dispatch
         stream, was_updating = self.device.stream, self.updating
         self._follow_steps(dispatch)
-        written = {i: view for i, view in _views(call).items() if _access(call, i) != "input"}
+        written = {i: view for i, view in views(call).items() if access(call, i) != "input"}
         floats = {i: view for i, view in written.items() if view.dtype.is_floating_point}
         if self.updating:
             must_settle = not was_updating
         else:
             must_settle = self.kept_bytes > _MOST_BYTES or any(buffers[v.buffer].pool.host for v in written.values())
-            must_settle |= any(buffers[view.buffer] in self.evidence for view in floats.values())
-        if must_settle or len(stream.pending) > _MOST_PENDING or self.used_slots + len(floats) > _SLOTS:
+        is_full = max(len(stream.pending), len(self.suspects)) > _MOST_PENDING or self.used_slots + len(floats) > _SLOTS
+        overwritten = self.evidence.intersection(buffers[view.buffer] for view in floats.values())
+        if must_settle or is_full:
             self.settle()
-        if not floats or _only_moves(call):
-            stream.pending.append(dispatch)
-            return
+        elif overwritten and not self.updating:
+            self._settle_before_overwriting(overwritten)
 
-        before, reads = {}, {buffers[view.buffer] for view in call.read()}
+        before = {}
         for i, view in written.items():
             buffer = buffers[view.buffer]
-            if _access(call, i) == "inout" or (buffer in reads and buffer not in fresh):
-                if buffer in fresh and i in floats:  # it may be written only in part, and the rest must not be garbage
-                    whole = view._replace(offset=0, dims=((buffer.nbytes // view.dtype.itemsize, 1),))
-                    fill(self._tensor(buffer, whole), 0)
-                elif buffer not in fresh and (i in floats or self.updating):
-                    before[i] = copy(self._tensor(buffer, view))
+            if buffer not in fresh and not buffer.pool.host and (i in floats or self.updating):
+                before[i] = copy(tensor_over(buffer, view))
+            elif i in floats and access(call, i) == "inout":  # it may be written in part; the rest must not be garbage
+                fill(tensor_over(buffer, view._replace(offset=0, dims=((buffer.nbytes // view.dtype.itemsize, 1),))), 0)
         stream.pending.append(dispatch)
-        slots = {i: self._flag(self._tensor(buffers[view.buffer], view)) for i, view in floats.items()}
-        self.suspects.append(_Suspect(dispatch, self._step(), self.scaled and self.phase == "backward", slots, before))
-        self.evidence.update(buffers)
-        self.kept_bytes += sum(buffer.nbytes for buffer in fresh) + sum(x.nbytes for x in before.values())
+        if floats and not any(buffers[view.buffer].pool.host for view in floats.values()):
+            checked = {} if _only_moves(call) else floats
+            slots = {i: self._flag(tensor_over(buffers[view.buffer], view)) for i, view in checked.items()}
+            self._keep(_Suspect(dispatch, self._step(), self.scaled and self.phase == "backward", slots, before), fresh)
+
+    def _settle_before_overwriting(self, overwritten: set[Buffer]) -> None:
+        """The other suspects are kept, cleared, so that a later trail can still lead through them."""
+        intact = [each for each in self.suspects if overwritten.isdisjoint(each.dispatch.buffers)]
+        kept_bytes = self.kept_bytes
+        self.settle()
+        for suspect in intact:
+            self._keep(suspect._replace(slots={}, before={}), [])
+        self.kept_bytes = kept_bytes
+
+    def _keep(self, suspect: _Suspect, fresh: list[Buffer]) -> None:
+        self.suspects.append(suspect)
+        self.evidence.update(suspect.dispatch.buffers)
+        self.kept_bytes += sum(buffer.nbytes for buffer in fresh) + sum(x.nbytes for x in suspect.before.values())
 
     def _follow_steps(self, dispatch: Dispatch) -> None:
         phase = dispatch.origin.phase
@@ -152,10 +204,6 @@ class _Watcher:
         if self.updates or self.phase == "optimizer":
             return self.updates + 1
         return self.backward_passes + (self.phase != "backward")
-
-    def _tensor(self, buffer: Buffer, view: View) -> Tensor:
-        shape, strides = zip(*view.dims, strict=True) if view.dims else ((), ())
-        return Tensor(Storage(self.device, buffer, 0, buffer.nbytes), view.dtype, shape, strides, view.offset)
 
     def _flag(self, x: Tensor) -> int:
         if self.table is None:
@@ -184,32 +232,37 @@ class _Watcher:
             raise error
 
     def _first_error(self, suspects: list[_Suspect], flags: list[int]) -> AnomalyError | None:
-        for suspect in suspects:
+        for number, suspect in enumerate(suspects):
             call, buffers, place = suspect.dispatch
             for position, slot in suspect.slots.items():
                 if not (flags[slot] if self.infinities else flags[slot] & _NAN):
                     continue
-                operands = {i: self._tensor(buffers[view.buffer], view) for i, view in _views(call).items()}
+                operands = {i: tensor_over(buffers[view.buffer], view) for i, view in views(call).items()}
                 inputs = self._inputs(suspect, operands)
                 output, *seen = describe_all([operands[position], *inputs.values()])
                 if self._is_excused(suspect, position, output, dict(zip(inputs, seen, strict=True))):
                     continue
-                report = make_report(suspect.dispatch, suspect.step, inputs, position, operands[position])
-                if place.phase == "optimizer":
-                    self._undo_updates(suspects)
+                earlier = trail([each.dispatch for each in suspects[: number + 1]])
+                report = make_report(
+                    suspect.dispatch, suspect.step, self.start, inputs, position, operands[position], earlier
+                )
+                updates = [
+                    each for each in suspects[:number] if each.dispatch.origin.phase == place.phase == "optimizer"
+                ]
+                self._undo([*updates, *suspects[number:]])
                 return AnomalyError(report)
         return None
 
     def _inputs(self, suspect: _Suspect, operands: dict[int, Tensor]) -> dict[int, Tensor]:
         """What the dispatch read, as it was then."""
         call, buffers, _ = suspect.dispatch
-        views = _views(call)
+        given = views(call)
         faults = self.device.residents.get("fault")
-        old = {(buffers[views[i].buffer], *views[i][1:]): x for i, x in suspect.before.items()}
+        old = {(buffers[given[i].buffer], *given[i][1:]): x for i, x in suspect.before.items()}
         return {
             i: old.get((buffers[view.buffer], *view[1:]), operands[i])
-            for i, view in views.items()
-            if _access(call, i) == "input" or (_access(call, i) == "inout" and i in suspect.before)
+            for i, view in given.items()
+            if access(call, i) == "input" or (access(call, i) == "inout" and i in suspect.before)
             if faults is None or buffers[view.buffer] is not faults.storage.buffer
         }
 
@@ -224,7 +277,7 @@ class _Watcher:
         if suspect.scaled and any(each.dtype is dtypes.float16 for each in (output, *inputs.values())):
             # The scaler halves its scale and the step is skipped. What no scale cures is real.
             self.overflowed_step = suspect.step
-            if scaling.loss_scale().scale.item() > scaling._SMALLEST:
+            if scaling.loss_scale().scale.item() > scaling.SMALLEST_SCALE:
                 return True
         if "NaN" in made or self._combines(suspect):
             return False
@@ -241,29 +294,17 @@ class _Watcher:
         call, _, place = suspect.dispatch
         return place.phase == "optimizer" or call.shader.name.startswith(("matmul/", "conv/"))
 
-    def _undo_updates(self, suspects: list[_Suspect]) -> None:
-        for (call, buffers, place), _, _, _, before in reversed(suspects):
-            for i, old in before.items() if place.phase == "optimizer" else ():
-                view = _views(call)[i]
-                copy(old, out=self._tensor(buffers[view.buffer], view))
-
-
-def _views(call: Call) -> dict[int, View]:
-    return {i: view for i, view in enumerate(call.operands) if isinstance(view, View) and view.buffer != POSITIONS}
-
-
-def _access(call: Call, position: int) -> str:
-    """As the slot declares, except that only a glued output is sure to be written in full."""
-    if position >= len(call.shader.slots):
-        return "input"
-    slot = call.shader.slots[position]
-    whole = call.shader.glued and "raw" not in slot.qualifiers
-    return "inout" if slot.access == "output" and not whole else slot.access
+    def _undo(self, suspects: list[_Suspect]) -> None:
+        """Takes back what they changed in place: weights, running statistics and accumulated gradients."""
+        for (call, buffers, _), _, _, _, before in reversed(suspects):
+            for i, old in before.items():
+                view = views(call)[i]
+                copy(old, out=tensor_over(buffers[view.buffer], view))
 
 
 def _only_moves(call: Call) -> bool:
     """Whether it can only pass values on. A copy to a narrower type can overflow."""
     if call.function not in ("copy", "where"):
         return False
-    result, *arguments = _views(call).values()
+    result, *arguments = views(call).values()
     return result.dtype is dtypes.float32 or all(view.dtype in (result.dtype, dtypes.bool) for view in arguments)

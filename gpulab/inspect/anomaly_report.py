@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpulab.inspect.heatmaps import HeatMap, element, heat_map, worst_index
-from gpulab.inspect.statistics import Statistics, describe, number
+from gpulab.inspect.heatmaps import element, worst_index
+from gpulab.inspect.operands import Operand
+from gpulab.inspect.statistics import number
 from gpulab.inspect.text import code_at, place_label
-from gpulab.ops.shapes import reshaped
+from gpulab.inspect.trail import Link
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
 from gpulab.runtime.dispatch import Call, Dispatch, make_node
@@ -28,49 +29,49 @@ _HINTS = {
     ("pow", "base_grad"): "A fractional power needs a base above zero.",
     ("cast",): "float16 ends at 65,504; bfloat16 reaches as far as float32.",
 }
+_PARTS = {"forward": "forward pass", "backward": "backward pass", "optimizer": "update", "transfer": "batch's loading"}
 _HUGE = 1e15
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A tensor as the dispatch saw it. `made_at` says where its memory was first written."""
-
-    name: str
-    statistics: Statistics
-    heat_map: HeatMap
-    made_at: str
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.statistics.shape} {self.statistics.dtype.name}: {self.statistics}"
 
 
 @dataclass(frozen=True)
 class Anomaly:
     """The first dispatch that made a NaN or an infinity.
 
-    `step` counts from 1. `glsl` is the code that computed the value, and `source` the complete shader. `example` is
-    one bad element with its arguments, for an element-wise op.
+    `step` counts from 1, and `start` is the first that was watched. `glsl` is the code that computed the value, and
+    `source` the complete shader. `example` is one bad element with its arguments, for an element-wise op. `trail`
+    leads back from the inputs to what they were computed from.
     """
 
     name: str
     step: int
-    phase: str
-    layer: str
-    line: str
+    start: int
+    origin: Origin
     code: str
     inputs: tuple[Operand, ...]
     output: Operand
+    trail: tuple[Link, ...]
     example: str
     glsl: str
     source: str
+
+    @property
+    def phase(self) -> str:
+        return self.origin.phase
+
+    @property
+    def layer(self) -> str:
+        return self.origin.layer
+
+    @property
+    def line(self) -> str:
+        return place_label(self.origin.file, self.origin.line)
 
     @property
     def headline(self) -> str:
         made = " and ".join(self.output.statistics.alarms())
         verb = "passed on" if any(operand.statistics.nans for operand in self.inputs) else "made"
         where = f" of layer {self.layer}" if self.layer else ""
-        part = {"forward": "forward pass", "backward": "backward pass", "optimizer": "update"}.get(self.phase)
-        return f"{self.name} {verb} {made} at step {self.step:,}, in the {part or self.phase}{where}"
+        return f"{self.name} {verb} {made} at step {self.step:,}, in the {_PARTS.get(self.phase, self.phase)}{where}"
 
     @property
     def hint(self) -> str:
@@ -78,7 +79,11 @@ class Anomaly:
         for operand in self.inputs:
             if operand.statistics.non_finite:
                 kinds, place = " and ".join(operand.statistics.alarms()), operand.made_at
-                return f"Its {operand.name} already held {kinds}{f'; that tensor comes from {place}' * bool(place)}."
+                held = f"Its {operand.name} already held {kinds}, first at {list(operand.worst.index)}"
+                late = f" It may have been made before step {self.start:,}, where watching began: start earlier."
+                return (
+                    f"{held}{f'; that tensor comes from {place}' * bool(place)}.{late * (self.step == self.start > 1)}"
+                )
         if hint := next((hint for names, hint in _HINTS.items() if self.name in names), None):
             return hint
         if any(max(-operand.statistics.minimum, operand.statistics.maximum) > _HUGE for operand in self.inputs):
@@ -89,7 +94,10 @@ class Anomaly:
         lines = [self.headline, f"  {self.line}  {self.code}".rstrip()]
         lines += [f"  for example  {self.example}"] * bool(self.example)
         lines += [f"  in   {operand}" for operand in self.inputs] + [f"  out  {self.output}"]
+        lines += [f"  from {link}" for link in self.trail]
         return "\n".join(lines + [f"  {self.hint}"] * bool(self.hint))
+
+    __repr__ = __str__
 
 
 class AnomalyError(FloatingPointError):
@@ -100,32 +108,18 @@ class AnomalyError(FloatingPointError):
         self.report = report
 
 
-def make_report(dispatch: Dispatch, step: int, inputs: dict[int, Tensor], position: int, output: Tensor) -> Anomaly:
+def make_report(
+    dispatch: Dispatch, step: int, start: int, inputs: dict[int, Tensor], position: int, output: Tensor,
+    trail: tuple[Link, ...],
+) -> Anomaly:  # fmt: skip
     """`inputs` are by their position among the call's operands, and so is the `output` that went wrong."""
-    call, (file, line, layer, phase) = dispatch.call, dispatch.origin
-
-    def operand(position: int, x: Tensor) -> Operand:
-        view = call.operands[position]
-        if call.function is not None:
-            name = f"argument {position}" if position else "result"
-        else:
-            slot = call.shader.slots[position]
-            name, sizes = slot.name, slot.sizes(dict(call.values))
-            x = reshaped(x, sizes) if call.shader.glued else x
-        flat = reshaped(x, (x.numel() // x.shape[-1], x.shape[-1])) if x.ndim > 2 else x
-        made = dispatch.buffers[view.buffer].origin  # type: ignore[union-attr]
-        return Operand(name, describe(x), heat_map(flat, 24, 64), _place(made))
-
+    call = dispatch.call
     node = make_node(0, call, tuple(range(len(dispatch.buffers))))
     return Anomaly(
-        call.name, step, phase, layer, place_label(file, line), code_at(file, line),
-        tuple(operand(*pair) for pair in inputs.items()), operand(position, output),
+        call.name, step, start, dispatch.origin, code_at(*dispatch.origin[:2]),
+        tuple(Operand.of(dispatch, *pair) for pair in inputs.items()), Operand.of(dispatch, position, output), trail,
         _example(call, inputs, output), _glsl(call), assemble(node, runtime.current().info, False).source,
     )  # fmt: skip
-
-
-def _place(made: Origin | None) -> str:
-    return "" if made is None else place_label(made.file, made.line) + f" ({made.layer})" * bool(made.layer)
 
 
 def scalar_value(scalar: Scalar) -> float:

@@ -80,6 +80,9 @@ def heat_map(x: Tensor, rows: int = 32, columns: int = 96) -> HeatMap:
             target[..., 2:] += part[..., 2:]
     lowest, highest, shares, finite, *counts = np.moveaxis(cells[..., :7], -1, 0)
     mean = shares * (height * width) / np.maximum(finite, 1)
+    if height == width == 1 and x.numel():  # the shader's floats would round large integers and flush denormals
+        with looking("drawing a tensor"):
+            lowest = highest = mean = download(x).astype(np.float64)
     summaries = [np.where(finite > 0, values, np.nan) for values in (lowest, highest, mean)]
     return HeatMap((height, width), *summaries, *(count.astype(np.int64) for count in counts))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,13 @@ from gpulab.ops.random import fork_rng
 from gpulab.runtime import device as runtime
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
+
+
+class _State(threading.local):
+    active = False  # whether this thread's dispatches are a rehearsal, and no part of training
+
+
+state = _State()
 
 
 @contextmanager
@@ -35,6 +43,7 @@ def without_side_effects(model: Module) -> Iterator[None]:
                     copies[id(value)] = value if value.storage.buffer.error else copy(value)
             return copies.get(id(value), value)
 
+        was_active, state.active = state.active, True
         try:
             for module, own in attributes:
                 vars(module).update({name: stand_in(value) for name, value in own.items()})
@@ -42,6 +51,7 @@ def without_side_effects(model: Module) -> Iterator[None]:
                 parameter.grad = None
             yield
         finally:
+            state.active = was_active
             for module, own in attributes:
                 vars(module).clear()
                 vars(module).update(own)

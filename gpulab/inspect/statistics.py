@@ -57,6 +57,19 @@ class Statistics:
         return self.nans + self.positive_infinities + self.negative_infinities
 
     @property
+    def is_broken(self) -> bool:
+        """Whether it holds NaN or +inf. -inf alone is what a mask looks like."""
+        return self.nans + self.positive_infinities > 0
+
+    def quantile(self, share: float) -> float:
+        """The value that this share of the finite ones lie below, to within a bin of the histogram."""
+        if not self.histogram:
+            return math.nan
+        below = np.cumsum((0, *self.histogram), dtype=float)
+        position = np.interp(share * below[-1], below, np.arange(len(below)))
+        return min(self.minimum + self.bin_width * float(position), self.maximum)
+
+    @property
     def rms(self) -> float:
         """The root of the mean square."""
         return math.hypot(self.mean, self.std)

@@ -1,0 +1,67 @@
+"""Leads back from a dispatch to what its inputs were computed from. The cause of a NaN is seldom where it appears."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpulab.inspect.heatmaps import Element, element, worst_index
+from gpulab.inspect.operands import access, in_own_shape, operand_name, place_of, tensor_over, views
+from gpulab.inspect.statistics import Statistics, describe, describe_all, number
+from gpulab.runtime.dispatch import Dispatch
+from gpulab.runtime.memory import Buffer
+from gpulab.runtime.origin import Origin
+from gpulab.tensors.tensor import Tensor
+
+_NEAREST = 6
+
+
+@dataclass(frozen=True)
+class Link:
+    """A dispatch's result. A trail's last link is instead the largest thing that was given: a batch, or a weight."""
+
+    name: str
+    origin: Origin
+    statistics: Statistics
+    worst: Element
+
+    def __str__(self) -> str:
+        largest = f"largest {number(self.worst.value)} at {list(self.worst.index)}"
+        return f"{self.name} {self.statistics.shape} at {place_of(self.origin)}: {self.statistics}; {largest}"
+
+
+def trail(dispatches: Sequence[Dispatch]) -> tuple[Link, ...]:
+    """What led to the last of these dispatches, nearest first. Their buffers must still hold what they wrote."""
+    results: list[tuple[Dispatch, int]] = []
+    given: dict[Buffer, tuple[Dispatch, int]] = {}
+    for count, dispatch in enumerate(reversed(dispatches)):
+        call, buffers, _ = dispatch
+        floats = {i: buffers[view.buffer] for i, view in views(call).items() if view.dtype.is_floating_point}
+        made = [i for i, buffer in floats.items() if access(call, i) != "input" and buffer in given]
+        if made or not count:
+            for i in made:
+                given.pop(floats[i], None)
+            results += [(dispatch, i) for i in made[:1]]
+            given |= {b: (dispatch, i) for i, b in floats.items() if access(call, i) == "input" and not b.pool.host}
+            if call.name == "upload":
+                given |= {floats[i]: (dispatch, i) for i in made}
+    links = [_link(dispatch.call.name, dispatch, i) for dispatch, i in results[:_NEAREST]]
+    sources = [source for source in given.values() if _tensor(*source).numel() > 1]
+    if sources and results:
+        sizes = [max(-each.minimum, each.maximum) for each in describe_all([_tensor(*source) for source in sources])]
+        dispatch, i = max(zip(sizes, sources, strict=True), key=lambda pair: pair[0])[1]
+        if (dispatch, i) not in results[:_NEAREST]:
+            call = dispatch.call
+            name = call.name if call.name == "upload" else f"input {operand_name(call, i)} of {call.name}"
+            links.append(_link(name, dispatch, i))
+    return tuple(links)
+
+
+def _tensor(dispatch: Dispatch, position: int) -> Tensor:
+    view = views(dispatch.call)[position]
+    return in_own_shape(dispatch, position, tensor_over(dispatch.buffers[view.buffer], view))
+
+
+def _link(name: str, dispatch: Dispatch, position: int) -> Link:
+    x = _tensor(dispatch, position)
+    return Link(name, dispatch.origin, describe(x), element(x, worst_index(x)))

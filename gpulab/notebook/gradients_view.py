@@ -1,0 +1,151 @@
+"""A GradientReport as HTML and a figure: the findings, the course through layers and training, and the table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.colors import sample_colorscale
+
+from gpulab.inspect import badges
+from gpulab.inspect.gradients import GradientReport, figure, idle_units
+from gpulab.inspect.health import LayerHealth, Sample
+from gpulab.inspect.statistics import Statistics
+from gpulab.inspect.text import ABSENT, shorten
+from gpulab.notebook import pictures, theme
+from gpulab.notebook.inspector_view import STYLE
+from gpulab.notebook.plots import title
+from gpulab.notebook.theme import Markup, tag
+
+T = TypeVar("T")
+Measure = Callable[[LayerHealth], float | None]
+
+_MOST_CURVES, _MOST_ROWS, _MOST_MOMENTS = 12, 200, 12
+_DEPTH_COLORS = [theme.TEAL, theme.BLUE, theme.PURPLE, theme.PINK, theme.ORANGE]
+_SIDES = {"activation": ("Output", theme.BLUE), "activation_gradient": ("Gradient", theme.ORANGE)}
+
+
+def gradients_parts(report: GradientReport) -> list[go.Figure | str]:
+    """The outputs that show a report, top to bottom."""
+    now = report.samples[-1]
+    remarks = ["on one batch" if now.step is None else f"after {now.step:,} steps, on one batch"]
+    remarks += [] if now.loss is None else [f"loss {now.loss:.4g}"]
+    remarks += [] if now.gradient_norm is None else [f"gradient norm {figure(now.gradient_norm)}"]
+    verdict = [callout(each.what, each.advice, "bad" if each.is_severe else "warning") for each in report.findings]
+    verdict = verdict or [callout("Nothing looks wrong.", "", "good")]
+    above = theme.panel(STYLE, theme.heading("Gradients", " · ".join(remarks)), *verdict, theme.note(report.caveat))
+    return [above, gradients_figure(report), theme.panel(_table(report))]
+
+
+def callout(what: str, advice: str, kind: str) -> Markup:
+    return tag("div", tag("div", tag("b", what), " ", advice), class_=f"gl-finding gl-{kind}")
+
+
+def _spread(items: Sequence[T], most: int) -> list[T]:
+    """At most so many, evenly chosen, with the first and the last."""
+    return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, most).round().astype(int))] if items else []
+
+
+def _table(report: GradientReport) -> Markup:
+    moments = [{layer.name: layer for layer in sample.layers} for sample in _spread(report.samples, _MOST_MOMENTS)]
+    blamed = {name: each for each in reversed(report.findings) for name in each.layers}
+    shown = {layer.name for layer in _spread(report.layers, _MOST_ROWS)} | set(list(blamed)[-_MOST_ROWS // 4 :])
+
+    def distribution(layer: LayerHealth, side: str) -> list[object]:
+        found, color = getattr(layer, side), _SIDES[side][1]
+        if found is None:
+            return [ABSENT, ""]
+        course = [each for moment in moments if (each := getattr(moment.get(layer.name), side, None)) is not None]
+        return [figure(found.rms), theme.join([_histogram(found, color), pictures.course_picture(course, color)])]
+
+    rows = []
+    for layer in (layer for layer in report.layers if layer.name in shown):
+        finding = blamed.get(layer.name)
+        name = theme.dot(theme.RED if finding.is_severe else theme.ORANGE, layer.name) if finding else layer.name
+        sides = [cell for side in _SIDES for cell in distribution(layer, side)]
+        norms = map(figure, (layer.weight_norm, layer.gradient_norm, layer.update_ratio))
+        rows.append([name, layer.kind, *sides, *norms, idle_units(layer)])
+    spread = "now, and over time" if len(moments) > 1 else "histogram"
+    numeric = ["output rms", "gradient rms", "weight norm", "its gradient", "update / weight"]
+    header = ["layer", "type", numeric[0], spread, numeric[1], spread, *numeric[2:], "units"]
+    left_out = len(report.layers) - len(rows)
+    note = theme.note(f"{left_out:,} more layers are in gl.gradient_report(...).layers.") if left_out else ""
+    return theme.join([theme.table(header, rows, numeric), note])
+
+
+def _histogram(found: Statistics, color: str) -> Markup:
+    bars = tag("span", Markup(badges.bars_html(found, 54, 16, color)), title=found)
+    return Markup(badges.alarms_html(found)) if found.is_broken else bars
+
+
+def gradients_figure(report: GradientReport) -> go.Figure:
+    """Above, outputs and gradients from layer to layer. Below, if training was recorded, each layer step by step."""
+    recorded = len(report.samples) > 1
+    legend = {"y": -0.1, "yanchor": "top", "font": {"size": 11}, "title": {"text": "layer "}}
+    fig = theme.figure(height=470 if recorded else 230, legend=legend, showlegend=recorded, margin={"t": 28})
+    for number, side in enumerate(_SIDES):
+        name, color = _SIDES[side]
+        remark = f"rms by layer, dotted at step {report.samples[0].step:,}" if recorded else "rms by layer"
+        axes = _panel(fig, number + 1, f"<b>{name}</b> {remark}", _columns(2)[number], [0.62 * recorded, 1])
+        _draw_depth(fig, report.samples, side, color, axes)
+    if recorded:
+        measures: dict[str, Measure] = {
+            "<b>Weight gradient</b> norm by step": lambda layer: layer.gradient_norm,
+            "<b>Update / weight</b> by step": lambda layer: layer.update_ratio,
+            "<b>Dead or saturated</b> by step": lambda layer: layer.saturated if layer.dead is None else layer.dead,
+        }
+        measures = {name: m for name, m in measures.items() if any(m(layer) is not None for layer in report.layers)}
+        for number, (name, measure) in enumerate(measures.items()):
+            axes = _panel(fig, number + 3, name, _columns(len(measures))[number], [0, 0.42], "Dead" not in name)
+            _draw_course(fig, report, measure, axes)
+    return fig
+
+
+def _columns(count: int, gap: float = 0.065) -> list[list[float]]:
+    return [[i * (1 + gap) / count, min((i + 1) * (1 + gap) / count - gap, 1)] for i in range(count)]
+
+
+def _panel(
+    fig: go.Figure, number: int, name: str, across: list[float], up: list[float], logarithmic: bool = True
+) -> dict[str, str]:
+    suffix = str(number) * (number > 1)
+    scale = {"type": "log", "exponentformat": "e", "nticks": 5, "minorloglabels": "complete"}
+    scale = scale if logarithmic else {"tickformat": ".0%", "range": [-0.03, 1.03], "dtick": 0.25}
+    fig.layout[f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}", "zeroline": False}
+    fig.layout[f"yaxis{suffix}"] = {"domain": up, "anchor": f"x{suffix}"} | scale
+    fig.add_annotation(title(name, across[0], up[1]))
+    return {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
+
+
+def _draw_depth(fig: go.Figure, samples: Sequence[Sample], side: str, color: str, axes: dict[str, str]) -> None:
+    names = [layer.name for layer in samples[-1].layers if layer.activation is not None]
+    for sample in samples[:1] * (len(samples) > 1) + samples[-1:]:  # type: ignore[operator]
+        found = {layer.name: getattr(layer, side) for layer in sample.layers}
+        is_now = sample is samples[-1]
+        fig.add_scatter(
+            y=np.array([getattr(found.get(name), "rms", np.nan) for name in names], np.float32),
+            text=[theme.label(name) for name in names], hovertemplate="%{text}: %{y:.3g}<extra></extra>",
+            mode="lines+markers" if is_now and len(names) <= 60 else "lines", showlegend=False,
+            line={"color": color, "width": 2} if is_now else {"color": theme.GREY, "width": 1.5, "dash": "dot"}, **axes,
+        )  # fmt: skip
+    longest = min(max(map(len, names), default=1), 16)
+    places = range(0, len(names), -(-len(names) * (longest + 2) // 64) or 1)
+    labels = [theme.label(shorten(names[place], 16)) for place in places]
+    fig.layout[axes["xaxis"].replace("x", "xaxis")].update(tickvals=list(places), ticktext=labels, tickangle=0)
+
+
+def _draw_course(fig: go.Figure, report: GradientReport, measure: Measure, axes: dict[str, str]) -> None:
+    moments = [{layer.name: measure(layer) for layer in sample.layers} for sample in report.samples]
+    depth = {layer.name: i / max(len(report.layers) - 1, 1) for i, layer in enumerate(report.layers)}
+    listed = {trace.legendgroup for trace in fig.data}
+    for name in _spread([name for name, value in moments[-1].items() if value is not None], _MOST_CURVES):
+        label, color = theme.label(shorten(name, 28)), sample_colorscale(_DEPTH_COLORS, depth[name])[0]
+        group = str(depth[name])
+        fig.add_scatter(
+            x=[sample.step for sample in report.samples], y=np.array([each.get(name) for each in moments], np.float32),
+            name=label, legendgroup=group, showlegend=group not in listed, legendrank=round(1000 * depth[name]) + 1,
+            mode="lines", line={"color": color, "width": 1.5},
+            hovertemplate=f"{label}, step %{{x:,}}: %{{y:.3g}}<extra></extra>", **axes,
+        )  # fmt: skip

@@ -1,0 +1,211 @@
+import gc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpulab as gl
+import gpulab.nn.functional as F
+from gpulab import nn, optim
+from tests.helpers import poison_free_memory, weaker_device
+
+NAN, INF = float("nan"), float("inf")
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return x.sqrt()
+
+
+def caught(work, **options):
+    with pytest.raises(gl.AnomalyError) as raised, gl.detect_anomaly(**options):
+        work()
+    return raised.value.report
+
+
+def state(model):
+    return {name: x.numpy() for name, x in model.state_dict().items()}
+
+
+def trainer(model, optimizer, loss=F.mse_loss):
+    @gl.capture
+    def step(x, y):
+        optimizer.zero_grad()
+        value = loss(model(x), y)
+        value.backward()
+        optimizer.step()
+        return value
+
+    return step
+
+
+def test_forward_names_the_op_layer_line_inputs_and_glsl():
+    model = nn.Sequential(nn.Identity(), Root(), nn.Linear(4, 2))
+    x = gl.ones(3, 4)
+    x[2, 1] = -4
+    report = caught(lambda: model(x * 2).sum())
+    assert (report.name, report.layer, report.phase, report.step) == ("sqrt", "1", "forward", 1)
+    assert report.code == "return x.sqrt()" and report.line.startswith("test_anomaly.py:")
+    assert report.example == "sqrt(-8) = NaN" and "op_sqrt" in report.glsl and "void main" in report.source
+    assert (report.inputs[0].statistics.shape, report.inputs[0].statistics.minimum) == ((3, 4), -8)
+    assert (report.output.statistics.nans, report.output.worst.index) == (1, (2, 1))
+    assert [(link.name, link.worst.value) for link in report.trail] == [("mul", -8), ("input argument 1 of mul", -4)]
+    assert "sqrt made NaN at step 1, in the forward pass of layer 1" in str(report)
+
+
+def test_backward_is_blamed_on_the_forward_line_and_the_weights_stay():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), Root())
+    before, step = state(model), trainer(model, optim.AdamW(model.parameters()))
+    report = caught(lambda: step(gl.zeros(3, 4), gl.ones(3, 4)))
+    assert (report.phase, report.layer, report.code) == ("backward", "2", "return x.sqrt()")
+    np.testing.assert_equal(state(model), before)
+
+
+@pytest.mark.parametrize("start", [1, 5, 7])
+def test_a_late_step_of_a_captured_loop(start):
+    def run(steps, spoiled):
+        gl.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1))
+        step = trainer(model, optim.AdamW(model.parameters()))
+
+        def loop():
+            for number in range(1, steps + 1):
+                step(gl.full((3, 4), NAN if number == spoiled else 1.0), gl.ones(3, 4))
+
+        return model, step, loop
+
+    model, step, loop = run(9, 7)
+    report = caught(loop, start=start)
+    assert (report.step, report.layer) == (7, "0") and "passed on NaN" in report.headline
+    assert (step.traces > 0) == (start > 1)
+    healthy, _, loop = run(6, None)
+    loop()
+    for name, expected in state(healthy).items():
+        np.testing.assert_allclose(state(model)[name], expected, rtol=0, atol=0 if start == 7 else 1e-6)
+
+
+def test_starting_too_late_says_so():
+    model = nn.Linear(4, 4)
+    step = trainer(model, optim.SGD(model.parameters(), 0.1))
+    x = gl.full((3, 4), NAN)
+    assert "start earlier" in caught(lambda: [step(x, x) for _ in range(4)], start=3).hint
+    with pytest.warns(UserWarning, match="watched nothing.* 1 were made"), gl.detect_anomaly(start=9):
+        step(x, x)
+    with pytest.raises(ValueError, match="counted from 1"), gl.detect_anomaly(start=0):
+        pass
+
+
+def test_an_update_that_overflows_is_taken_back():
+    weight = nn.Parameter(gl.ones(5))
+    optimizer = optim.SGD([weight], 1e30, momentum=0.9)
+    report = caught(lambda: ((weight * 1e20).sum().backward(), optimizer.step()))
+    assert report.phase == "optimizer" and weight.tolist() == [1] * 5
+
+
+def test_an_update_by_hand_and_running_statistics_stay_clean():
+    model = nn.Sequential(Root(), nn.BatchNorm1d(4))
+    floats = {name: x for name, x in state(model).items() if x.dtype.kind == "f"}
+
+    def step():
+        model(-gl.ones(6, 4)).sum().backward()
+        with gl.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.1 * parameter.grad
+
+    assert caught(step).name == "sqrt"
+    np.testing.assert_equal({name: state(model)[name] for name in floats}, floats)
+
+
+def test_the_trail_leads_past_batch_norm_to_the_data():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Root())
+    x = np.random.default_rng(0).normal(size=(6, 4))
+    x[4, 2] = 900
+    last = caught(lambda: model(gl.tensor(x))).trail[-1]
+    assert (last.worst.index, last.worst.value) == ((4, 2), 900)
+
+
+def test_masks_are_no_alarm():
+    poison_free_memory()
+    scores = gl.randn(5, 5).requires_grad_()
+    hidden = gl.ones(5, 5).triu(1) > 0
+    q = gl.randn(1, 2, 5, 8).requires_grad_()
+    with gl.detect_anomaly():
+        mask = gl.zeros(5, 5).masked_fill(hidden, -INF)
+        F.cross_entropy((scores + mask) * 0.5, gl.zeros(5, dtype=gl.int32)).backward()
+        scores.masked_fill(hidden, -INF).softmax(1)[:, 0].sum().backward()
+        F.scaled_dot_product_attention(q, q, q, attn_mask=mask).sum().backward()
+    assert scores.grad.isfinite().all().item()
+    assert caught(lambda: mask * 0).example == "mul(-inf, 0) = NaN"
+    assert caught(lambda: F.cross_entropy(scores + mask, gl.full((5,), 4))).output.statistics.positive_infinities
+
+
+def test_infinities_can_be_let_pass():
+    assert caught(lambda: gl.full((3,), 100.0).exp()).example == "exp(100) = +inf"
+    assert caught(lambda: gl.full((3,), 1e5).half()).output.statistics.positive_infinities == 3
+    assert caught(lambda: gl.full((3,), 100.0).exp() * 0, infinities=False).name == "mul"
+
+
+def test_an_overflow_that_loss_scaling_handles_is_no_alarm():
+    model = nn.Linear(4, 4)
+    before, optimizer = state(model), optim.SGD(model.parameters(), 0.1)
+    with gl.detect_anomaly():
+        with gl.autocast(dtype=gl.float16):
+            loss = model(gl.ones(3, 4)).float().sum() * 1e4
+        loss.backward()
+        optimizer.step()
+    np.testing.assert_equal(state(model), before)
+
+
+def test_fit_stops_with_the_batch_that_failed():
+    x, y = np.ones((40, 4), np.float32), np.ones((40, 4), np.float32)
+    x[29, 3] = NAN
+    model, recorder = nn.Linear(4, 4), gl.GradientRecorder(snapshot_bytes=0, share=1e9)
+    report = caught(lambda: gl.fit(model, x, y, batch_size=8, shuffle=False, callbacks=[recorder]), start=2)
+    assert report.step == 4 and "first at [29, 3]" in report.hint
+    assert model.weight.isfinite().all().item()
+    assert [finding.kind for finding in gl.gradient_report(model, recorder=recorder).findings] == ["non-finite"]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(["neg", "exp", "log", "sqrt", "reciprocal"]), min_size=1, max_size=6), st.booleans())
+def test_the_first_bad_op_of_any_chain(names, negative):
+    start = np.array([1.5, 3, 7], np.float32) * (-1 if negative else 1)
+    values, first = start, None
+    with np.errstate(all="ignore"):
+        for position, name in enumerate(names):
+            values = getattr(np, name.replace("neg", "negative"))(values)
+            first = position if first is None and not np.isfinite(values).all() else first
+
+    def chain():
+        x = gl.tensor(start)
+        for name in names:
+            x = getattr(x, name)()
+
+    if first is None:
+        with gl.detect_anomaly():
+            chain()
+    else:
+        report = caught(chain)
+        assert report.name == names[first] and [link.name for link in report.trail[:first]] == names[:first][::-1]
+
+
+def test_it_leaves_nothing_behind_and_nests():
+    def work():
+        with gl.detect_anomaly():
+            (-gl.ones(1 << 16) * 2).log()
+
+    caught(work, start=5)
+    gc.collect()
+    baseline = gl.memory_stats()
+    report = caught(work)
+    gc.collect()
+    assert (gl.memory_stats() - baseline).live == 0 and report.name == "log"
+    assert (-gl.ones(3)).log().isnan().all().item()
+
+
+def test_on_a_weak_device():
+    with weaker_device(binding_bytes=1 << 15, threads=128, without=["subgroups"]):
+        x = gl.ones(150, 201)
+        x[149, 7] = -1
+        assert caught(x.log).example == "log(-1) = NaN"
