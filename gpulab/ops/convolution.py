@@ -1,4 +1,4 @@
-"""Convolutions, as matrix products whose matrix of patches is never stored."""
+"""conv1d and conv2d: their checks and their gradients."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
-from gpulab.graph import needs_gradient, product_operands, record
-from gpulab.ops.convolution_kernels import channels_last, convolve, correlate, prefers_channels_last
+from gpulab.graph import mode, needs_gradient, product_operands, record
+from gpulab.ops.conv.direct import is_thin
+from gpulab.ops.conv.methods import convolve, correlate
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
@@ -109,15 +110,17 @@ def _convolution(
 def _convolve_images(
     op: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, axes: list[Axis], size: list[int]
 ) -> Tensor:
-    inputs, weights = product_operands(op, x, weight)
     filters, kernel = weight.shape[0], [axis.kernel for axis in axes]
+    if mode.autocast and weight.dtype.is_floating_point and is_thin(filters // groups, math.prod(weight.shape[1:])):
+        inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no matrix unit would gain from casts
+    else:
+        inputs, weights = product_operands(op, x, weight)
+        dtype = inputs.dtype
     weights = reshaped(weights, (*weight.shape[:2], *kernel))
-    if prefers_channels_last(inputs, filters, groups, math.prod(kernel)):
-        inputs = channels_last(inputs)  # once, for the weight's gradient too
-    out = allocate((x.shape[0], filters, *size), inputs.dtype if bias is None else dtypes.float32)
+    out = allocate((x.shape[0], filters, *size), dtype if bias is None else dtypes.float32)
     convolve(op, inputs, weights, out, groups, axes)
     if bias is not None:
-        out = apply("add", out, reshaped(bias, (filters, 1, 1)), dtype=inputs.dtype, name="bias")
+        out = apply("add", out, reshaped(bias, (filters, 1, 1)), dtype=dtype, name="bias")
     shapes, types = (x.shape, weights.shape, weight.shape), (x.dtype, weight.dtype)
     wants_weight, wants_bias = needs_gradient(weight), needs_gradient(bias)
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from gpulab.runtime.dispatch import Node, Port, Store
 from gpulab.runtime.expressions import Expression, as_stored, loads, needs_quads, substitute, terms
 from gpulab.runtime.hazards import Access, Hazards
+from gpulab.runtime.norm_folding import fold_norm
 from gpulab.runtime.views import POSITIONS, View, positions_within, regroup, select
 
 _MAX_TERMS = 96  # of one port's formulas, to bound compile time and registers
@@ -57,6 +58,7 @@ class _Scheduler:
             self._inline_inputs(node, spare=None)
             if node.is_elementwise and (host := self._deepest_producer(node)) and self._join(node, host):
                 return False
+            fold_norm(node, self.hazards, self.on_host, self.max_views)
         node.level = self._first_free_level(node)
         self._bound_memory(node)
         for port in node.ports:
@@ -103,8 +105,7 @@ class _Scheduler:
         order = None if own_read == host.view else positions_within(host.view, own_read)
         if order is None and own_read != host.view:
             return False
-        stores_quads = f"store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
-        if (order or not stores_quads) and needs_quads(guest.expressions()):
+        if needs_quads(guest.expressions()) and not _stores_quads(host, order):
             return False
         moved = _reindex([*guest.reads(), *_position_loads(guest), *node.writes()], order, port.sizes)
         if moved is None:
@@ -184,6 +185,13 @@ class _Scheduler:
         others = {view for other in node.ports if other is not port for view in other.reads()}
         views = others | set(loads(expressions)) | set(node.writes())
         return len(terms(expressions)) <= _MAX_TERMS and len(views) + extra_views <= self.max_views
+
+
+def _stores_quads(host: Access, order: View | None) -> bool:
+    """Whether a shader always stores four elements at once, and the same four as a reader whose `order` it changes."""
+    port, (size, stride) = host.port, (4, 1) if order is None else order.dims[-1]
+    in_fours = f"store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
+    return in_fours and size % 4 == 0 and stride == 1
 
 
 def _position_loads(port: Port) -> list[View]:

@@ -5,6 +5,17 @@
 
 input reused float x[images][batches * channels][height * width];
 
+float patch_element(Window window, uint plane, uint spot) {
+  uint position;
+  bool on_image = locate(window, spot, position);
+#if CLAMPED
+  float value = load_x(min(window.image, images - 1), plane, on_image ? position : 0);
+  return on_image ? value : 0;
+#else
+  return on_image ? load_x(window.image, plane, position) : 0;
+#endif
+}
+
 // Four neighbouring pixels of one line of the matrix. RUN of them are known to lie in one row of the output.
 vec4 patches(uint group, uint line, uint pixel) {
   uint plane = group * channels + line / SPOTS;
@@ -12,18 +23,9 @@ vec4 patches(uint group, uint line, uint pixel) {
   return load4_x(pixel / (height * width), plane, pixel % (height * width));
 #else
   vec4 values;
-  Window window;
   [[unroll]] for (uint e = 0; e < 4; e++) {
-    if (e % RUN == 0) window = window_of(pixel + e);
-    else window.x += STRIDE_W;
-    uint position;
-    bool on_image = locate(window, line % SPOTS, position);
-#if CLAMPED
-    float value = load_x(min(window.image, images - 1), plane, on_image ? position : 0);
-    values[e] = on_image ? value : 0;
-#else
-    values[e] = on_image ? load_x(window.image, plane, position) : 0;
-#endif
+    Window window = BLOCKS != 0 ? moved(window_of(pixel), e / 2, e % 2) : moved(window_of(pixel + e / RUN * RUN), 0, e % RUN);
+    values[e] = patch_element(window, plane, line % SPOTS);
   }
   return values;
 #endif

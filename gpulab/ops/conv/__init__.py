@@ -1,0 +1,1 @@
+"""The ways to compute a convolution, one a file. `methods` picks among them."""

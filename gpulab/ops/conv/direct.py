@@ -1,0 +1,51 @@
+"""Thin convolutions, straight from the formula: a network's first layer, or a depthwise one."""
+
+from __future__ import annotations
+
+from gpulab.ops.conv.geometry import TUNE, Geometry, split_evenly, summed
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import launch, power_of_two_above
+from gpulab.tensors.mapping import copy
+from gpulab.tensors.tensor import Tensor
+
+_FEW_FILTERS, _FEW_LINES = 4, 32
+_MOST_TURNS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
+
+
+def is_thin(filters: int, lines: int) -> bool:
+    """Whether one group's weights would leave a tile mostly empty."""
+    return lines <= _FEW_LINES or (filters <= _FEW_FILTERS and lines <= 1024)
+
+
+def suits(geometry: Geometry, for_weights: bool) -> bool:
+    return is_thin(geometry.filters, geometry.lines)
+
+
+def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
+    threads, each = min(TUNE["dthreads"], runtime.current().info.threads), min(geometry.filters, TUNE["filters"])
+    weight = weight if weight.is_contiguous() else copy(weight, name=f"{name}_filters")
+    out, arguments = geometry.patches(out, blocks=True)
+    grid = -(-geometry.pixels // (4 * threads)), -(-geometry.filters // each), geometry.groups
+    launch(
+        "conv/direct", name, grid, geometry.flops, x=x, a=weight, c=out, columns=geometry.pixels,
+        THREADS=threads, FILTERS=each, **arguments,
+    )  # fmt: skip
+
+
+def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
+    info, groups, columns, depth = runtime.current().info, geometry.groups, geometry.lines, geometry.pixels
+    filters = min(geometry.filters, 2 if info.is_software else TUNE["wfilters"])
+    lines = -(-columns // -(-columns // 9))  # parts of equal size, up to a 3 x 3 window
+    parts, quads = -(-geometry.filters // filters) * -(-columns // lines), -(-depth // 4)
+    # The threads that share the pixels of one part: enough to fill the device, if each has a few turns to make.
+    sharers = max(min(info.cores * TUNE["wthreads"] // (parts * groups), quads // 2), -(-quads // _MOST_TURNS), 1)
+    team = min(power_of_two_above(sharers), info.subgroup_size if info.is_software else TUNE["team"])
+    splits, span = split_evenly(depth, -(-sharers // team), 4 * team, out)
+    threads = min(max(team * power_of_two_above(splits), info.subgroup_size), max(128, team))
+    g, arguments = geometry.patches(g, blocks=True)
+    with summed(name, splits, out, bias_out) as (weights, biases):
+        launch(
+            "conv/direct_weights", name, (-(-splits * team // threads), parts, groups), geometry.flops, x=x, a=g,
+            c=weights, row_sums=biases, columns=columns, depth=depth, splits=splits, span=span,
+            THREADS=threads, TEAM=team, FILTERS=filters, LINES=lines, **arguments,
+        )  # fmt: skip

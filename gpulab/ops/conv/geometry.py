@@ -1,0 +1,121 @@
+"""The sizes of one convolution, and what its methods share. Tensors here have no history, and images four axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from gpulab import dtypes
+from gpulab.dtypes import DType
+from gpulab.ops import tiles
+from gpulab.ops.reductions import reduce
+from gpulab.ops.windows import Axis, axis_defines, in_blocks
+from gpulab.runtime import device as runtime
+from gpulab.tensors.tensor import Tensor, allocate, permuted
+
+TUNE: dict[str, Any] = {
+    "clamped": False,
+    "last": None,
+    "filters": 8,
+    "wfilters": 4,
+    "wthreads": 512,
+    "team": 32,
+    "blocks": True,
+    "dthreads": 128,
+}
+
+
+class Geometry(NamedTuple):
+    """`channels` and `filters` are those of one group. `half` is the operands' type if matrix units take it."""
+
+    images: int
+    groups: int
+    channels: int
+    filters: int
+    size: tuple[int, ...]
+    out_size: tuple[int, ...]
+    axes: tuple[Axis, ...]
+    half: DType | None
+
+    @classmethod
+    def of(
+        cls, x: Tensor, other: Tensor, filters: int, out_size: Sequence[int], groups: int, axes: Sequence[Axis]
+    ) -> Geometry:
+        """For a product of the images x with another operand, and `filters` in all."""
+        counts = x.shape[0], groups, x.shape[1] // groups, filters // groups
+        return cls(*counts, x.shape[2:], tuple(out_size), tuple(axes), tiles.matrix_type(x, other))
+
+    @property
+    def spots(self) -> int:
+        return self.axes[0].kernel * self.axes[1].kernel
+
+    @property
+    def lines(self) -> int:
+        """The weights of one filter."""
+        return self.channels * self.spots
+
+    @property
+    def pixels(self) -> int:
+        return self.images * math.prod(self.out_size)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.groups * self.filters * self.lines * self.pixels
+
+    @property
+    def is_even(self) -> bool:
+        return all(size % 2 == 0 for size in self.out_size)
+
+    def sizes(self) -> dict[str, Any]:
+        """The constants that every shader takes."""
+        (height, width), (out_height, out_width) = self.size, self.out_size
+        return {
+            "batches": self.groups, "rows": self.filters, "images": self.images, "channels": self.channels,
+            "height": height, "width": width, "out_height": out_height, "out_width": out_width,
+            "CLAMPED": TUNE["clamped"],
+        }  # fmt: skip
+
+    def window_corner(self) -> dict[str, int]:
+        """The top left of the first window, whichever way it is walked."""
+        top, left = (axis.start + min(0, (axis.kernel - 1) * axis.dilation) for axis in self.axes)
+        return {"top": top, "left": left}
+
+    def patches(self, by_pixel: Tensor, blocks: bool) -> tuple[Tensor, dict[str, Any]]:
+        """An output or its gradient in the order of `conv/patches.glsl`, and the arguments for that."""
+        whole_quads = self.size == self.out_size and math.prod(self.size) % 4 == 0
+        pointwise = whole_quads and all(axis == Axis() for axis in self.axes)
+        blocks = blocks and self.is_even and not pointwise and TUNE["blocks"]
+        order = {"RUN": math.gcd(self.out_size[1], 4), "POINTWISE": pointwise, "BLOCKS": blocks}
+        return by_filter(by_pixel, blocks), self.sizes() | axis_defines(self.axes) | order
+
+
+def by_filter(images: Tensor, blocks: bool) -> Tensor:
+    """[image, filter..., y, x] as the matrix [filter..., pixel], whose pixels may go in blocks of 2 x 2."""
+    last = images.ndim - 1
+    matrix = permuted(images, (*range(1, last - 1), 0, last - 1, last))
+    return in_blocks(matrix) if blocks else matrix
+
+
+def channels_inside(weight: Tensor) -> Tensor:
+    """[filter..., channel, y, x] as [filter..., y, x, channel]."""
+    last = weight.ndim - 1
+    return permuted(weight, (*range(last - 2), last - 1, last, last - 2))
+
+
+def split_evenly(count: int, wanted: int, step: int, result: Tensor) -> tuple[int, int]:
+    """Cuts a sum of `count` terms into about `wanted` splits: how many, and their span, a multiple of `step`."""
+    most = runtime.current().info.binding_bytes // 2 // (4 * result.numel())
+    span = -(-count // (max(1, min(wanted, most)) * step)) * step
+    return -(-count // span), span
+
+
+@contextmanager
+def summed(name: str, count: int, *wholes: Tensor | None) -> Iterator[list[Any]]:
+    """Room for `count` terms of each sum, which are added on leaving. A single term goes straight to its place."""
+    terms = [x if x is None or count == 1 else allocate((count, *x.shape), dtypes.float32) for x in wholes]
+    yield terms
+    for term, whole in zip(terms, wholes, strict=True):
+        if term is not None and whole is not None and count > 1:
+            reduce("sum", term, [0], whole, f"{name}_sum")

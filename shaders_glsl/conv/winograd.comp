@@ -1,0 +1,50 @@
+// A 3 x 3 convolution by the products of winograd.glsl: rows are filters, columns are blocks, and the depth is the
+// channels. The filters come ready from winograd_filters.comp.
+//
+// Outputs of even sizes go to `blocks`, four at a time. Others go to `pixels`, which can leave a block's edge out.
+#include "conv/winograd.glsl"
+
+constant uint padded_rows, padded_channels;
+input reused float u[batches][padded_channels][16][padded_rows];
+output float blocks[splits][batches][rows][images * out_height * out_width];
+output float pixels[splits][batches][rows][images][out_height][out_width];
+
+const uint COUNT_A = TILE_K * 16 * TILE_M / 4, LOADS_A = (COUNT_A + THREADS - 1) / THREADS;
+const uint COUNT_B = TILE_K * TILE_N, LOADS_B = (COUNT_B + THREADS - 1) / THREADS;
+vec4 next_a[LOADS_A];
+mat4 next_b[LOADS_B];
+
+void prefetch(uvec2 corner, uint k) {
+  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
+    uint n = thread + l * THREADS;
+    if (is_loaded(n, COUNT_B)) next_b[l] = inputs_under(block_of(corner.y + n % TILE_N), k + n / TILE_N);
+  }
+  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
+    uint n = thread + l * THREADS, line = n / (TILE_M / 4);
+    if (is_loaded(n, COUNT_A)) next_a[l] = load4_u(workgroup.z, k + line / 16, line % 16, corner.x + n % (TILE_M / 4) * 4);
+  }
+}
+
+void share() {
+  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
+    uint n = thread + l * THREADS;
+    if (is_loaded(n, COUNT_B)) share_b(n / TILE_N, n % TILE_N, transformed_inputs(next_b[l]));
+  }
+  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
+    uint n = thread + l * THREADS, line = n / (TILE_M / 4);
+    if (is_loaded(n, COUNT_A)) tiles[place_a(line / 16, line % 16, n % (TILE_M / 4))] = next_a[l];
+  }
+}
+
+vec2 times_at(vec4 m) { return vec2(m.x + m.y + m.z, m.y - m.z - m.w); }
+
+void emit(uint row, uint column, mat4 m) {
+  vec4 y = vec4(times_at(m[0] + m[1] + m[2]), times_at(m[1] - m[2] - m[3]));
+  store4_blocks(workgroup.y, workgroup.z, row, 4 * column, y);
+  Block block = block_of(column);
+  [[unroll]] for (uint e = 0; e < 4; e++)
+    if (has_pixels && block.y + e / 2 < out_height && block.x + e % 2 < out_width)
+      store_pixels(workgroup.y, workgroup.z, row, block.image, block.y + e / 2, block.x + e % 2, y[e]);
+}
+
+void main() { run_products(); }
