@@ -5,7 +5,8 @@ from __future__ import annotations
 import glob
 import json
 import os
-import secrets
+import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,21 +31,24 @@ class FormatError(ValueError):
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a name to write to, which then takes the place of `path` in one step, even if the power fails."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
+    # A whole folder, because safetensors puts a temporary file of its own beside the one that it is given.
+    with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
+        (partial := Path(folder, path.name)).touch()
+        mode = (path if path.exists() else partial).stat().st_mode
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        partial.chmod(mode)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def remove_partials(path: Path) -> None:
     """Clears away what killed writers of `path` left. The caller is now its only writer."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-        partial.unlink()
+        shutil.rmtree(partial)
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
@@ -81,10 +85,10 @@ def load(path: str | os.PathLike[str], *, numpy: bool = False) -> Any:
     except safetensors.SafetensorError as error:
         raise FormatError(f"load: {path} is truncated, or is no safetensors file ({error})") from None
     convert = (lambda array: array) if numpy else tensor
-    if "gpulab_version" not in metadata:
+    if "gpulab_version" not in metadata and not {"structure", "checksum"} <= metadata.keys():
         return {name: convert(array) for name, array in arrays.items()}
-    if metadata["gpulab_version"] != str(VERSION):
-        raise FormatError(f"load: {path} has format {metadata['gpulab_version']}, and this gpulab reads {VERSION}")
+    if (version := metadata.get("gpulab_version")) != str(VERSION):
+        raise FormatError(f"load: {path} has format {version}, and this gpulab reads {VERSION}")
     if metadata.get("checksum") != str(_checksum(metadata.get("structure", ""), arrays)):
         raise FormatError(f"load: {path} is damaged: its contents do not match its checksum")
     return _decode(json.loads(metadata["structure"]), lambda name: convert(arrays[name]))

@@ -1,0 +1,1 @@
+"""Runs with no browser: starting them, what they record, and sweeps of many."""

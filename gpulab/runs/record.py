@@ -1,0 +1,140 @@
+"""`run.json`: writing it whole, and reading a run that has finished or is still going."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpulab.inspect.sampling import Snapshot
+from gpulab.runs import curves, timings
+from gpulab.training.files import FormatError, replacing
+from gpulab.training.history import SERIES, History
+
+VERSION = 1
+FILE, TRACE, REPORT, LOG, NOTEBOOK = "run.json", "trace.json", "report.html", "output.log", "executed.ipynb"
+INTERRUPTED = 130  # the exit status, as a shell gives it after Ctrl-C
+SILENT_SECONDS = 120  # a live run writes every few seconds
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
+def seconds_since(moment: str) -> float:
+    return (datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(moment)).total_seconds()
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """One line for each key. Readers see the old file or the new one, never a part."""
+    lines = (f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items())
+    with replacing(path) as partial:
+        partial.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    """A file whose `format` is "gpulab <kind>"."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
+    if not isinstance(content, dict) or content.get("format") != f"gpulab {kind}":
+        raise FormatError(f"{path} is not the record of a gpulab {kind}")
+    if content.get("version") != VERSION:
+        raise FormatError(f"{path} has format {content.get('version')}, and this gpulab reads {VERSION}")
+    return content
+
+
+def write(folder: Path, record: dict[str, Any]) -> None:
+    write_json(folder / FILE, record | {"updated": now(), "seconds": round(seconds_since(record["started"]), 3)})
+
+
+def read(folder: Path) -> dict[str, Any]:
+    return read_json(folder / FILE, "run")
+
+
+def conclude(folder: Path, exit_code: int, error: str | None) -> None:
+    """Marks a run as ended, once nothing records into it any more. An error that it has already is kept."""
+    record = read(folder)
+    status = {0: "finished", INTERRUPTED: "interrupted"}.get(exit_code, "failed")
+    write(folder, record | {"status": status, "exit_code": exit_code, "error": record["error"] or error})
+
+
+class Run:
+    """What a run had recorded when it was opened. `record` is the whole of its `run.json`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.record = folder, read(folder)
+        self.parameters: dict[str, Any] = self.record["parameters"]
+        self.error: str | None = self.record["error"]
+        self.status: str = self.record["status"]  # running, finished, failed, interrupted or lost
+        if self.status == "running" and seconds_since(self.record["updated"]) > SILENT_SECONDS:
+            self.status = "lost"
+        self.metrics: dict[str, float] = {
+            name: math.nan if value is None else value for name, value in self.record["metrics"].items()
+        }
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def histories(self) -> list[History]:
+        """The History of each call of `fit`, with every step."""
+        found = []
+        for fit in self.record["fits"]:
+            found.append(history := History(seconds=fit["seconds"]))
+            for name in SERIES:
+                if name in fit["curves"]:
+                    values = curves.all_values(self.folder, fit["curves"][name])
+                    setattr(history, name, values.astype(float if name in SERIES[:4] else int).tolist())
+        return found
+
+    def recorded(self, name: str) -> np.ndarray:
+        """Every value that `gl.record` was given under this name."""
+        if name not in self.record["recorded"]:
+            raise KeyError(f"{self.name} recorded {list(self.record['recorded'])}, and no {name!r}")
+        return curves.all_values(self.folder, self.record["recorded"][name])
+
+    @property
+    def timings(self) -> Snapshot | None:
+        """The sampled time of each dispatch, as `gl.watch` gives it; None if the run opened no device."""
+        return timings.restore(self.record) if self.record["device"] else None
+
+    @property
+    def position(self) -> str:
+        """How far the latest `fit` has come, and the metrics."""
+        parts = [f"{name} {format_metric(name, value)}" for name, value in self.metrics.items()]
+        for fit in self.record["fits"][-1:]:
+            parts.insert(0, f"step {fit['step']:,}" + (f" / {fit['total_steps']:,}" if fit["total_steps"] else ""))
+        return ", ".join(parts)
+
+    def __repr__(self) -> str:
+        state = f"{self.status} {'for' if self.status == 'running' else 'after'} {self.record['seconds']:.1f} s"
+        return f"Run({', '.join(filter(None, [self.name, state, self.position]))})"
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
+
+
+def format_metric(name: str, value: float) -> str:
+    return f"{value:.1%}" if name.endswith("accuracy") and 0 <= value <= 1 else f"{value:.4g}"
+
+
+def open_run(folder: str | os.PathLike[str]) -> Run:
+    """Reads the output folder of `gpulab run`. For a run that is still going, call it again to see more."""
+    path = Path(folder).expanduser().resolve()
+    path = path.parent if path.name == FILE else path
+    if not (path / FILE).is_file():
+        raise FileNotFoundError(f"there is no run in {path}: it has no {FILE}")
+    try:
+        return Run(path)
+    except KeyError as missing:
+        raise FormatError(f"{path / FILE} is damaged: it lacks {missing}") from None

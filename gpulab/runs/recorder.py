@@ -1,0 +1,175 @@
+"""Inside a run: follows its training and its dispatches, and keeps `run.json` up to date from a thread."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import math
+import os
+import random
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpulab.ops.random import initial_seed, manual_seed
+from gpulab.runs import record as records
+from gpulab.runs import timings
+from gpulab.runs.curves import GrowingCurve
+from gpulab.runs.tracing import TracingSampler
+from gpulab.runtime import device as runtime
+from gpulab.tensors import transfer
+from gpulab.training import callbacks
+from gpulab.training.callbacks import Callback, Progress
+from gpulab.training.history import SERIES
+
+FOLDER_VARIABLE = "GPULAB_RUN"
+_FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.05, 1.0, 30.0  # seconds between two writes
+_WRITING_SHARE = 0.005  # of the wall time goes to them
+
+
+class _Fit(Callback):
+    """One call of `fit`. After its end only the entry for `run.json` is kept, not the model."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.entry: dict[str, Any] = {}
+        self._live: tuple[Progress, dict[str, GrowingCurve]] | None = None
+
+    def on_start(self, progress: Progress) -> None:
+        with self.recorder.lock:
+            self._live = progress, {name: self.recorder.curve(getattr(progress.history, name)) for name in SERIES}
+            self.recorder.fits.append(self)
+            self.recorder.sample_again()
+
+    def on_end(self, progress: Progress) -> None:
+        with self.recorder.lock:
+            self.store()
+            self._live = None
+
+    def store(self) -> dict[str, Any]:
+        if self._live is not None:
+            progress, curves = self._live
+            self.entry = {name: getattr(progress, name) for name in ("step", "total_steps", "epoch", "epochs")} | {
+                "model": type(progress.model).__name__,
+                "seconds": round(progress.history.seconds, 3),
+                "metrics": {name: _finite(value) for name, value in progress.history.latest().items()},
+                "curves": {name: stored for name, curve in curves.items() if (stored := curve.store())},
+            }
+        return self.entry
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.record = folder, records.read(folder)
+        self.lock = threading.Lock()
+        self.fits: list[_Fit] = []
+        self.values: dict[str, array.array[float]] = {}  # from `gl.record`
+        self._curves: dict[str, GrowingCurve] = {}
+        self._numbers = itertools.count()
+        self._sampler: TracingSampler | None = None
+        self._device: runtime.Device | None = None
+        self._started = self._trace_due = time.perf_counter()
+        self._pause, self._ended = _FIRST_PAUSE, threading.Event()
+        self._thread = threading.Thread(target=self._keep_writing, name="run recorder", daemon=True)
+        callbacks.factories.append(lambda: _Fit(self))
+        runtime.on_open.append(self._meet_device)  # opening one here would take the choice from the script
+        self._thread.start()
+
+    def curve(self, values: Sequence[float]) -> GrowingCurve:
+        return GrowingCurve(self.folder, next(self._numbers), values)
+
+    def sample_again(self) -> None:
+        if self._sampler is not None:
+            self._sampler.snapshot()
+
+    def _meet_device(self) -> None:
+        self._device, self._sampler = runtime.current(), self._sampler or TracingSampler()
+        self.sample_again()
+        self._pause = _FIRST_PAUSE
+
+    def _keep_writing(self) -> None:
+        """Often at first, so that a short run is sampled too."""
+        while not self._ended.wait(self._pause):
+            used = time.thread_time()
+            try:
+                self._write(with_trace=time.perf_counter() >= self._trace_due)
+            except OSError as error:  # a full disk must not end the training
+                warnings.warn(f"run: cannot write to {self.folder}: {error.strerror}", stacklevel=1)
+            affordable = (time.thread_time() - used) / _WRITING_SHARE
+            self._pause = min(1.5 * self._pause, max(_USUAL_PAUSE, affordable), _LONGEST_PAUSE)
+
+    def _write(self, with_trace: bool) -> None:
+        with self.lock:
+            fits = [fit.store() for fit in self.fits]
+            recorded, metrics = {}, dict(fits[-1]["metrics"]) if fits else {}
+            for name, values in list(self.values.items()):
+                self._curves[name] = self._curves.get(name) or self.curve(values)
+                if stored := self._curves[name].store():
+                    recorded[name], metrics[name] = stored, _finite(values[stored["length"] - 1])
+        self.record |= {"seed": initial_seed(), "metrics": metrics, "fits": fits, "recorded": recorded}
+        if self._sampler is not None and self._device is not None:
+            snapshot = self._sampler.snapshot()
+            self.record |= timings.store(snapshot, self._device)
+            if with_trace:
+                self._sampler.write_trace(self.folder / records.TRACE, snapshot)
+                self._trace_due = (now := time.perf_counter()) + min(now - self._started, 600) / 2
+        records.write(self.folder, self.record)
+
+    def stop(self) -> None:
+        """Raises what the work that is still pending raises, such as for a bad index."""
+        self._ended.set()
+        self._thread.join()
+        try:
+            if (device := runtime.current_if_open()) is not None and not device.queue.lost:
+                transfer.synchronize()
+        finally:
+            self._write(with_trace=True)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None  # JSON has no NaN
+
+
+_recorder: Recorder | None = None
+
+
+def start(folder: str) -> None:
+    """Seeds this process, and records it into a folder whose `run.json` has been begun."""
+    global _recorder
+    seed = records.read(Path(folder))["seed"]
+    manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    _recorder = Recorder(Path(folder))
+
+
+def stop() -> None:
+    global _recorder
+    recorder, _recorder = _recorder, None
+    if recorder is not None:
+        recorder.stop()
+
+
+def record(**metrics: Any) -> None:
+    """Adds numbers to the run's record: `gl.record(test_accuracy=0.97)`. A name that is given again makes a curve.
+
+    `fit` records by itself; this is for results, and for loops of your own. A tensor is read, which waits for the
+    device. Outside `gpulab run` and sweeps nothing is kept.
+    """
+    for name, value in metrics.items():
+        try:
+            number = array.array("d", [value.item() if hasattr(value, "item") else value])
+        except (TypeError, ValueError):
+            raise TypeError(f"record: {name} must be one number, got a {type(value).__name__}") from None
+        if _recorder is not None:
+            _recorder.values.setdefault(name, array.array("d")).extend(number)
+
+
+def run_folder() -> Path:
+    """The output folder of this run or trial, the place for its checkpoint. Outside one, the current folder."""
+    return Path(os.environ.get(FOLDER_VARIABLE) or Path.cwd())

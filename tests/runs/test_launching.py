@@ -1,0 +1,91 @@
+import json
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import gpulab as gl
+from gpulab.runs import launching, record
+from gpulab.runs.job import Program
+
+TRAINING = """import gpulab as gl
+from tests.training.subjects import classifier, train_everything
+steps = 10**9
+history = train_everything(classifier(0.3), steps, schedule=None, checkpoint=gl.run_folder() / "checkpoint")
+gl.record(last=history.loss[-1], broken=float("nan"))
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, pytestconfig):
+    def launch(code, parameters=None, **options):
+        (script := tmp_path / "script.py").write_text(code)
+        program = Program(script)
+        program.import_path += (str(pytestconfig.rootpath),)
+        return launching.launch(program.job(parameters or {}, seed=7), tmp_path / "out", **options)
+
+    return launch
+
+
+def test_a_run_is_watched_interrupted_and_resumed(launch, tmp_path):
+    stop = threading.Event()
+
+    def watch(output):
+        run = gl.open_run(tmp_path / "out")
+        if run.status == "running" and run.metrics and run.record["step"]:
+            stop.set()
+
+    first = launch(TRAINING, watch=watch, stop=stop)
+    assert (first.status, first.record["exit_code"], first.error) == ("interrupted", 130, None)
+    (begun,) = first.histories
+    with pytest.raises(FileExistsError, match=r"already has run\.json"):
+        launch(TRAINING)
+
+    run = launch(TRAINING, {"steps": len(begun.loss) + 500}, resume=True)
+    assert gl.open_run(run.folder / "attempts/1").histories == [begun]
+    (history,) = run.histories
+    assert history.loss[:-500] == begun.loss
+    assert (run.status, run.metrics["last"]) == ("finished", history.loss[-1])
+    assert np.isnan(run.metrics["broken"])
+
+    stored = json.loads((run.folder / "run.json").read_text(), parse_constant=pytest.fail)
+    assert (stored["version"], stored["first_seed"], stored["seed"]) == (1, 7, 0)
+    assert (stored["device"]["name"], stored["device"]["driver"]) == (gl.device_info().name, gl.device_info().driver)
+    assert stored["memory"]["peak"] >= stored["memory"]["live"] > 0
+    curve = stored["fits"][0]["curves"]["loss"]
+    assert curve["high"][0] == pytest.approx(max(history.loss[: curve["width"]]))
+    (update,) = (row for row in run.timings.step_rows if row.name == "adamw")
+    assert update.gpu_us > 0
+    assert update.phase == "optimizer"
+    events = json.loads((run.folder / "trace.json").read_text())["traceEvents"]
+    assert any(event["name"] == "adamw" and event["dur"] > 0 for event in events)
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_code", "error"),
+    [
+        ("1 / 0", 1, 'ZeroDivisionError: division by zero\nTraceback (most recent call last):\n  File "'),
+        ("sys.exit(3)", 3, "it called sys.exit(3)"),
+        ("gl.zeros(3)[gl.tensor([5])].sum()", 1, "IndexError"),
+        (
+            "while not gl.open_run(gl.run_folder()).metrics: time.sleep(0.02)\nos.kill(os.getpid(), 9)",
+            128 + signal.SIGKILL,
+            "the process was ended by signal 9",
+        ),
+    ],
+    ids=["exception", "exit", "unread fault", "killed"],
+)
+def test_a_failed_run_keeps_what_it_had(launch, ending, exit_code, error):
+    run = launch(f"import os, sys, time, gpulab as gl\nprint('größe')\ngl.record(score=2)\n{ending}")
+    assert (run.status, run.record["exit_code"], run.metrics) == ("failed", exit_code, {"score": 2})
+    assert run.error.startswith(error)
+    assert run.recorded("score").tolist() == [2]
+    assert (run.folder / "output.log").read_text("utf-8").startswith("größe\n")
+    assert "traceEvents" in json.loads((run.folder / "trace.json").read_text())
+
+
+def test_a_folder_takes_one_run_at_a_time(launch, tmp_path):
+    with launching.claimed(tmp_path / "out", "run"), pytest.raises(FileExistsError, match="another run"):
+        launch("", resume=True)
+    assert not (tmp_path / "out" / record.FILE).exists()
