@@ -41,9 +41,11 @@ class Check:
         """The failed case that is best to look at: large enough for a pattern, and small enough to read."""
 
         def merit(case: Case) -> tuple[bool, float]:
-            cells = max((output.got.size for output in case.outputs if output.verdicts.any()), default=0)
+            cells = max((output.got.size for output in case.outputs), default=0)
             is_thin = all(output.got.ndim > 1 and min(output.got.shape) < 4 for output in case.outputs)
-            return cells > 0, -abs(math.log((cells + 1) / _READABLE)) - 3 * is_thin
+            return any(output.verdicts.any() for output in case.outputs), -abs(
+                math.log((cells + 1) / _READABLE)
+            ) - 3 * is_thin
 
         return max((case for case in self.cases if not case.passed), key=merit, default=None)
 
@@ -54,7 +56,7 @@ class Check:
         shown = self.shown
         for case in [shown, *self.cases] if shown else []:
             for problem in case.problems:
-                found.setdefault((case.kernel, problem.kind, problem.excerpt), (case, problem))
+                found.setdefault((case.kernel, problem.kind, problem.excerpt, problem.subject), (case, problem))
         return sorted(found.values(), key=lambda pair: not pair[1].excerpt)  # causes before effects
 
     @property
@@ -155,5 +157,5 @@ def _differences(op: KernelOp, example: Example) -> Case:
             gradcheck(lambda x, name=name: op(**example.given | {name: x}), x, samples=48)
         except GradcheckError as error:
             text = str(error).removeprefix("gradcheck: ").replace("input 0", name).replace("the input", name)
-            problems.append(Problem("wrong gradient", text))
+            problems.append(Problem("wrong gradient", text, subject=name))
     return Case("gradcheck", example.label, problems)

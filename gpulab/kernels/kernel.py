@@ -168,10 +168,7 @@ class Kernel:
                 for each in self.interface.bindings
                 if each.name in given
             }
-            chosen = self.fixed | self._typed(given)
-            if not chosen and (choices := self.choices()):
-                choice = remembered.nearest(choices, *self.signature(given), given.keys().isdisjoint(self._grid_names))
-                chosen = self._typed(choice.constants) if choice else {}
+            chosen = self.fixed | self._typed(given) or self.tuned_for(given)
             values = (
                 self.declared.defaults
                 | self._tunable
@@ -207,6 +204,13 @@ class Kernel:
         if info not in self._choices:
             self._choices[info] = remembered.load(remembered.path_for(self.source, info)) if self._tunable else []
         return self._choices[info]
+
+    def tuned_for(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The constants that `tune` chose for a call like this one, if it has."""
+        if not (choices := self.choices()):
+            return {}
+        choice = remembered.nearest(choices, *self.signature(given), given.keys().isdisjoint(self._grid_names))
+        return self._typed(choice.constants) if choice else {}
 
     def remember(self, choice: remembered.Choice) -> bool:
         """Makes calls use a choice from now on. Says whether it could be saved for later sessions too."""

@@ -113,4 +113,5 @@ def agrees(got: Arrays, wanted: Arrays, tensors: Mapping[str, Any], rtol: float 
         got[name].size == values.size
         and not differs(got[name], values, default_rtol(tensors, name) if rtol is None else rtol).any()
         for name, values in wanted.items()
+        if name in got
     )

@@ -22,6 +22,7 @@ _WATCHED_GROUPS = 1024
 _KINDS = ("read", "write", "atomic")
 _VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _WORKGROUP_SCOPE = 2
+_DONT_UNROLL = 2
 _WIDEST = 4  # scalars of one access that are watched
 
 
@@ -32,6 +33,7 @@ class Problem:
     kind: str
     message: str
     excerpt: str = ""
+    subject: str = ""  # the tensor, for a fault in its values
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.excerpt}".rstrip()
@@ -74,7 +76,8 @@ class Sanitizer:
                 message = f"{listing.place(*sites[0][:2])} {message}"
                 found.setdefault((kind, sites[0].array, *places), Problem(kind, message, excerpt))
 
-        for site, (count, lowest, length, *_) in zip(self.sites, rows, strict=True):
+        writes_first = sorted(zip(self.sites, rows, strict=True), key=lambda pair: pair[0].kind == "read")
+        for site, (count, lowest, length, *_) in writes_first:
             if count:
                 index = int(np.uint32(~lowest & 0xFFFFFFFF).view(np.int32))
                 add(
@@ -153,6 +156,8 @@ class _Instrumenter:
                 is_ours = module.names.get(instruction[2], "").startswith(PREFIX)
             elif opcode == Op.LINE:
                 self.place = module.names[instruction[1]], instruction[2]
+            elif opcode == Op.LOOP:
+                instruction[3:] = [_DONT_UNROLL]  # or the driver would compile every check many times over
             elif is_ours:
                 pass
             elif opcode == Op.CHAIN:
@@ -221,6 +226,4 @@ class _Instrumenter:
                 cell = module.emit(code, Op.ADD, cell, step)
         function, *shadow = self.watched[variable]
         site = self._site(variable, kind)
-        for part in range(min(count, _WIDEST)):
-            at = module.emit(code, Op.ADD, cell, module.number(part))
-            self._call(function, site, module.number(_KINDS.index(kind)), at, *map(module.number, shadow))
+        self._call(function, site, cell, *map(module.number, (min(count, _WIDEST), _KINDS.index(kind), *shadow)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,60 +106,61 @@ def bench(
     FLOPs come from its `flops` declaration, or from the argument here.
     """
     runtime.current().stream.refuse_in_capture("bench")
-    functions = [each.forward if isinstance(each, KernelOp) else each for each in variants]
-    if not all(map(callable, functions)) or not any(isinstance(each, Kernel) for each in functions):
-        raise TypeError(
-            "bench: takes kernels and functions, and at least one gl.Kernel, which says what the arguments are"
-        )
-    kernels = [each for each in functions if isinstance(each, Kernel)]
-    kernel = kernels[0]
-    others = {name: arguments.pop(name) for each in kernels for name in each.constants if name in arguments}
-    functions = [
-        each.specialise(**{name: others[name] for name in others if name in each.constants})
-        if each in kernels
-        else each  # type: ignore[attr-defined]
-        for each in functions
-    ]
+    functions = _specialised(variants, arguments)
+    kernel = next(each for each in functions if isinstance(each, Kernel))
     with no_grad():
         example = Examples(kernel, inputs, arguments).large()
-        launch = kernel.prepare(example.given)
+        tensors = kernel.prepare(example.given).tensors
         calls = [references.bound(function, kernel, example.fresh(kernel)) for function in functions]
-        results, steps = [], []
-        for call in calls:
-            with profile() as first_run:
-                result = call()
-            results.append(references.by_output(kernel, result))
-            steps.append(first_run.dispatches)
-        if not all(steps):
-            idle = _name(functions[steps.index([])])
-            raise ValueError(f"bench: {idle} ran nothing on the GPU at {example.label}, so there is nothing to time")
+        firsts = [_first_run(name, call, kernel) for name, call in zip(_names(functions), calls, strict=True)]
         times = time_calls(calls, repeats)
-
-    names = [_name(function) for function in functions]
     timings = [
-        Timing(
-            f"{name} ({names[: i + 1].count(name)})" if names.count(name) > 1 else name,
-            times[i],
-            references.agrees(
-                results[i], {key: x for key, x in results[0].items() if key in results[i]}, launch.tensors
-            ),
-            any(
-                step.source.count("coopMatMulAdd") and (functions[i] in kernels or "#define MMA_M " in step.source)
-                for step in steps[i]
-            ),
-        )
-        for i, name in enumerate(names)
+        Timing(first.name, own, references.agrees(first.results, firsts[0].results, tensors), first.on_matrix_units)
+        for first, own in zip(firsts, times, strict=True)
     ]
-    declared = [
-        sum(step.flops for step in own) for own, each in zip(steps, functions, strict=True) if isinstance(each, Kernel)
-    ]
-    flops = flops or next(filter(None, declared + [sum(step.flops for step in own) for own in steps]), 0)
+    declared = [first.flops for first, each in zip(firsts, functions, strict=True) if isinstance(each, Kernel)]
+    flops = flops or next(filter(None, declared + [first.flops for first in firsts]), 0)
     notes = [] if flops else ["No kernel declares its `flops`, so one is counted for each element written."]
     if "timestamps" not in runtime.current().info.features:
         notes.append("These are the host's times, and include the submission.")
-    flops = flops or sum(launch.tensors[name].numel() for name in kernel.written)
-    moved = sum(x.nbytes * (2 if kernel.roles[name] == "inout" else 1) for name, x in launch.tensors.items())
+    for each in functions:
+        if isinstance(each, Kernel) and not each.fixed and (tuned := each.tuned_for(example.given)):
+            notes.append(f"{each.name} runs as it was tuned: {each.specialise(**tuned).label}.")
+    flops = flops or sum(tensors[name].numel() for name in kernel.written)
+    moved = sum(x.nbytes * (2 if kernel.roles[name] == "inout" else 1) for name, x in tensors.items())
     return Benchmark(example.label, timings, flops, moved, ceilings(), notes)
+
+
+def _specialised(variants: Sequence[Any], arguments: dict[str, Any]) -> list[Any]:
+    """The variants, each kernel with those of the arguments that are its constants. These leave `arguments`."""
+    functions = [each.forward if isinstance(each, KernelOp) else each for each in variants]
+    kernels = [each for each in functions if isinstance(each, Kernel)]
+    if not kernels or not all(map(callable, functions)):
+        raise TypeError("bench: takes functions and at least one gl.Kernel, which says what the arguments are")
+    constants = {name: arguments.pop(name) for each in kernels for name in each.constants if name in arguments}
+    for i, each in enumerate(functions):
+        if isinstance(each, Kernel):
+            functions[i] = each.specialise(**{name: constants[name] for name in each.constants if name in constants})
+    return functions
+
+
+class _FirstRun(NamedTuple):
+    name: str
+    results: references.Arrays
+    flops: int
+    on_matrix_units: bool
+
+
+def _first_run(name: str, call: Callable[[], Any], kernel: Kernel) -> _FirstRun:
+    with profile() as run:
+        result = call()
+    if not run.dispatches:
+        raise ValueError(f"bench: {name} ran nothing on the GPU, so there is nothing to time")
+    # A built-in shader holds the text for matrix units whether or not it takes that path.
+    marks = (
+        ("coopMatMulAdd" if each.step.assembly.exact else "#define MMA_M ") in each.source for each in run.dispatches
+    )
+    return _FirstRun(name, references.by_output(kernel, result), sum(each.flops for each in run.dispatches), any(marks))
 
 
 def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[list[float]]:
@@ -189,6 +190,11 @@ def _run(call: Callable[[], Any]) -> float:
         _held = call()  # work whose result nobody holds would be dropped
         runtime.synchronize()
         return 1e6 * (device.counters.compute - before or time.perf_counter() - started)
+
+
+def _names(functions: list[Any]) -> list[str]:
+    names = list(map(_name, functions))
+    return [f"{name} ({names[: i + 1].count(name)})" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
 def _name(function: Callable[..., Any]) -> str:

@@ -59,7 +59,7 @@ class Output:
                 first = tuple(cells[0])
                 count = f"{len(cells):,} of the {self.got.size:,} cells of {self.name}"
                 text = f"{count}, from {self.name}{''.join(f'[{i}]' for i in first)} on, {self._fault(verdict, first)}"
-                found.append(Problem(verdict.label, text))
+                found.append(Problem(verdict.label, text, subject=self.name))
         return found
 
     def _fault(self, verdict: Verdict, first: tuple[int, ...]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import numpy as np
@@ -135,7 +136,10 @@ def bench_figure(benchmark: Benchmark) -> go.Figure:
     fig = _time_bars(timings, colors, max(270, 70 + 24 * len(timings)))
     fig.update_layout(xaxis_domain=[0, 0.46])
     intensity = benchmark.flops / benchmark.bytes
-    draw_roofs(fig, [intensity], benchmark.ceilings, 0.56)
+    ceilings = benchmark.ceilings
+    if not any(each.on_matrix_units for each in timings):
+        ceilings = dataclasses.replace(ceilings, matrix_flops=None)
+    draw_roofs(fig, [intensity], ceilings, 0.56)
     rates = [1e6 * benchmark.flops / each.median_us for each in timings]
     texts = [
         f"<b>{theme.label(each.name)}</b> {format_count(rate, 'FLOP/s')}"

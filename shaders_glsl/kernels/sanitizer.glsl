@@ -62,26 +62,31 @@ void gpulab_mark(const uint site, const uint kind, const uint cell, const uint a
 }
 
 // An array of `size` cells in shared memory, whose shadows start at `base` for each of the first `groups` workgroups.
-void gpulab_shared(const uint site, const uint kind, const uint cell, const uint base, const uint size, const uint groups) {
-  if (cell >= size || gpulab_workgroup() >= groups || gpulab_barriers >= 1u << 20) return;
-  uint at = 9 * (base + gpulab_workgroup() * size + cell);
-  if (kind != 1 && atomicOr(gpulab_shadow[at + 3], 0u) == 0) {
-    atomicAdd(gpulab_findings[8 * site + 6], 1u);
-    atomicMax(gpulab_findings[8 * site + 7], ~cell);
-  }
+// An access covers `count` cells from `first` on.
+void gpulab_shared(const uint site, const uint first, const uint count, const uint kind, const uint base,
+                   const uint size, const uint groups) {
 #if GPULAB_BY_SUBGROUP
   uint who = gl_SubgroupID;  // the shader orders a subgroup's threads itself
 #else
   uint who = gl_LocalInvocationIndex;
 #endif
-  gpulab_mark(site, kind, cell, at, gpulab_barriers + 1 << 11, 0x7FFu, who);
+  uint end = gpulab_workgroup() < groups && gpulab_barriers < 1u << 20 ? min(first + count, size) : 0u;
+  for (uint cell = first; cell < end; cell++) {
+    uint at = 9 * (base + gpulab_workgroup() * size + cell);
+    if (kind != 1 && atomicOr(gpulab_shadow[at + 3], 0u) == 0) {
+      atomicAdd(gpulab_findings[8 * site + 6], 1u);
+      atomicMax(gpulab_findings[8 * site + 7], ~cell);
+    }
+    gpulab_mark(site, kind, cell, at, gpulab_barriers + 1 << 11, 0x7FFu, who);
+  }
 }
 
 // The first `size` cells of a buffer. With `threads` 1 a whole workgroup counts as one, since it may use barriers.
-void gpulab_buffer(const uint site, const uint kind, const uint cell, const uint base, const uint size, const uint threads) {
-  if (cell >= size) return;
+void gpulab_buffer(const uint site, const uint first, const uint count, const uint kind, const uint base,
+                   const uint size, const uint threads) {
   uint who = gpulab_workgroup() * threads + gl_LocalInvocationIndex % threads;
-  gpulab_mark(site, kind, cell, 9 * (base + cell), 0x80000000u, 0x7FFFFFFFu, who & 0x7FFFFFFFu);
+  for (uint cell = first; cell < min(first + count, size); cell++)
+    gpulab_mark(site, kind, cell, 9 * (base + cell), 0x80000000u, 0x7FFFFFFFu, who & 0x7FFFFFFFu);
 }
 
 // The compiler drops functions that nothing calls, so this seems to call them. There is always a row of findings.
@@ -89,6 +94,6 @@ void gpulab_start() {
   if (gpulab_findings.length() > 0) return;
   gpulab_index(0u, 0u, 0u);
   gpulab_barrier();
-  gpulab_shared(0u, 0u, 0u, 0u, 0u, 0u);
-  gpulab_buffer(0u, 0u, 0u, 0u, 0u, 1u);
+  gpulab_shared(0u, 0u, 0u, 0u, 0u, 0u, 0u);
+  gpulab_buffer(0u, 0u, 0u, 0u, 0u, 0u, 1u);
 }
