@@ -70,7 +70,7 @@ def as_number(name: str, kind: str, value: Any) -> Any:
 
 def as_operand(binding: Binding, role: str, value: Any) -> Tensor:
     name = binding.name
-    if isinstance(value, np.ndarray) and role == "input":
+    if isinstance(value, (np.ndarray, list)) and role == "input":
         value = tensor(value)
     if not isinstance(value, Tensor):
         raise ShaderError(f"{name} is a buffer of {binding.type} and needs a tensor, but got {describe(value)}")

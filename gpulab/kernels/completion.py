@@ -14,6 +14,7 @@ from gpulab.runtime.vulkan import DeviceInfo
 THREAD_COUNT = "gpulab_threads"  # the push constant behind a body's bounds guard
 _FIRST_BINDING = 1000  # clear of those that the user numbers; all are numbered anew afterwards
 _VERSION = re.compile(r"^[ \t]*#version[^\n]*", re.MULTILINE)
+_SUBGROUP_FAMILIES = ("basic", "vote", "arithmetic", "ballot", "shuffle", "shuffle_relative")
 _ACCESS = {"input": "readonly ", "output": "", "inout": ""}
 
 Grid = tuple[int, int, int]
@@ -39,7 +40,7 @@ def complete(
     version = _VERSION.search(declared.code)
     edits += [(*version.span(), "")] if version else []
     if declared.body is not None:
-        edits.append((declared.body, declared.body, _opening(declared, info)))
+        edits.append((declared.body, declared.body, _opening(declared)))
     text = listing.text
     for start, end, new in sorted(edits, key=lambda edit: (-edit[0], -edit[1])):
         text = text[:start] + new + "\n" * text.count("\n", start, end) + text[end:]
@@ -60,6 +61,8 @@ def complete(
     if with_prelude or "SUBGROUP_SIZE" in text:
         lines += _prelude(declared, info, subgroup_size, with_prelude)
     lines += _operand_glue(declared)
+    if declared.operands and "local_size" not in declared.code:
+        lines.append(f"layout(local_size_x = {min(256, info.threads)}, local_size_x_id = 1000) in;")
     if fold:
         lines += [
             "uvec3 gpulab_group() {",
@@ -80,20 +83,21 @@ def complete(
 
 def _buffer(declared: Declarations, operand: Operand) -> str:
     binding = _FIRST_BINDING + list(declared.operands).index(operand.name)
-    block = f"buffer Buffer_{operand.name} {{ {operand.type} {operand.name}[]; }};"
-    return f"layout(binding = {binding}) {_ACCESS[operand.role]}{block}"
+    arrays = {operand.name: operand.type}
+    if operand.type == "float" and re.search(rf"\b{operand.name}_vec4\b", declared.code):
+        arrays[f"{operand.name}_vec4"] = "vec4"  # the same memory, four at a time
+    head = f"layout(binding = {binding}) {_ACCESS[operand.role]}buffer"
+    return " ".join(f"{head} Buffer_{name} {{ {kind} {name}[]; }};" for name, kind in arrays.items())
 
 
-def _opening(declared: Declarations, info: DeviceInfo) -> str:
+def _opening(declared: Declarations) -> str:
     """What stands before a body, on one line."""
     first = next(operand for operand in declared.operands.values() if operand.role != "input")
     names = {*declared.operands, *declared.constants, *declared.sizes}
     index, columns = "gl_GlobalInvocationID.x", f"uint({first.dims[-1].text})"
     given = {"i": index, "row": f"{index} / {columns}", "column": f"{index} % {columns}"}
     variables = "".join(f"uint {name} = {value}; " for name, value in given.items() if name not in names)
-    layout = f"layout(local_size_x = {min(256, info.threads)}, local_size_x_id = 1000) in; "
-    start = f"void main() {{ if ({index} >= {THREAD_COUNT}) return; {variables}{{ "
-    return " " + layout * ("local_size" not in declared.code) + start
+    return f" void main() {{ if ({index} >= {THREAD_COUNT}) return; {variables}{{ "
 
 
 def _prelude(declared: Declarations, info: DeviceInfo, subgroup_size: int, whole: bool) -> list[str]:
@@ -106,6 +110,8 @@ def _prelude(declared: Declarations, info: DeviceInfo, subgroup_size: int, whole
     lines = [f"#define {name} {value}" for name, value in macros.items()]
     if whole:
         lines += [shaders.expand('#include "prelude.glsl"', "glue", set()), "#define workgroup gl_WorkGroupID"]
+    if whole and "subgroups" in info.features:
+        lines += [f"#extension GL_KHR_shader_subgroup_{family} : enable" for family in _SUBGROUP_FAMILIES]
     if any(operand.type == "bfloat16_t" for operand in declared.operands.values()):
         lines.append("#extension GL_EXT_bfloat16 : require")
     for name in ("thread", "workgroup", "SUBGROUP_SIZE", "INFINITY", "NAN"):

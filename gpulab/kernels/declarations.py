@@ -139,7 +139,8 @@ def _declare(found: Declarations, keyword: str, rest: str) -> list[Operand]:
         match = re.fullmatch(pattern, part)
         if not match:
             example = "constant float a = 2.0;" if keyword == "constant" else f"{keyword} float x[rows][columns];"
-            raise ValueError(f"expected a declaration like `{example}`; is a size or a semicolon missing?")
+            hint = "a single number has the size [1]" if part.isidentifier() else "is a semicolon missing?"
+            raise ValueError(f"expected a declaration like `{example}`; {hint}")
         if match[1] in found.operands or match[1] in found.constants:
             raise ValueError(f"{match[1]} is declared twice")
         if keyword == "constant":
@@ -149,7 +150,8 @@ def _declare(found: Declarations, keyword: str, rest: str) -> list[Operand]:
             if match[2]:
                 found.defaults[match[1]] = number(match[2])
         elif kind not in ELEMENTS:
-            raise ValueError(f"the type of {match[1]} must be one of {', '.join(ELEMENTS)}, not {kind}")
+            hint = f"; declare it as float, and read {match[1]}_vec4[j]" * (kind == "vec4")
+            raise ValueError(f"the type of {match[1]} must be one of {', '.join(ELEMENTS)}, not {kind}{hint}")
         else:
             operands.append(
                 Operand(match[1], keyword, kind, tuple(map(Formula, re.findall(r"\[(.*?)\]", match[2], re.S))))

@@ -29,19 +29,29 @@ def swapped_shaders() -> list[str]:
 
 
 def matching_files(name: str) -> list[str]:
-    """The files that a name may mean: a path, a folder, a file's own name, or an element-wise function in it."""
+    """The files that a name may mean: a path, a folder, a file's own name, a function in it, or an op that ran."""
     files = [PurePosixPath(file) for file in shader_files()]
     for found in (
         [file for file in files if name in (str(file), str(file.with_suffix("")))],
         [file for file in files if str(file.parent) == name.rstrip("/")],
         [file for file in files if name in (file.name, file.stem)],
         [file for function, file in shaders.function_files().items() if function == name.removeprefix("op_")],
+        _files_of_op(name),
     ):
         if found:
             return list(map(str, found))
     known = [*(str(file.with_suffix("")) for file in files), *(file.stem for file in files), *shaders.function_files()]
     close = difflib.get_close_matches(name, dict.fromkeys(known), 3)
     raise ShaderError(f"there is no built-in shader {name!r}" + f"; did you mean {' or '.join(close)}?" * bool(close))
+
+
+def _files_of_op(name: str) -> list[str]:
+    """The shaders behind a name in a profile."""
+    functions = shaders.function_files()
+    calls = _recent_calls() if runtime.current_if_open() else []
+    return sorted(
+        {functions.get(call.function or "", f"{call.shader.name}.comp") for call in calls if call.name == name}
+    )
 
 
 def find_file(name: str) -> str:
@@ -112,7 +122,7 @@ def _recent_calls() -> list[Call]:
         for call, _ in signature.calls:
             if call.shader.glued:
                 defines = tuple(pair for pair in call.values if pair[0].isupper())
-                kinds.setdefault((call.shader.name, call.function, call.kinds, defines), call)
+                kinds.setdefault((call.name, call.shader.name, call.function, call.kinds, defines), call)
     return [call._replace(shader=shaders.load(call.shader.name)) for call in kinds.values()]
 
 

@@ -74,11 +74,13 @@ class Examples:
     def awkward(self) -> list[Example]:
         """Calls at sizes that bring out mistakes at the edges, the smallest first."""
         found: dict[str, Example] = {}
-        for sizes in self._with_chosen(_awkward_sizes(len(self.free))):
-            if example := self._make(sizes):
-                found.setdefault(example.label, example)
+        for mix in _awkward_sizes(len(self.free)):
+            # A size such as `n - taps + 1` rules some orders out.
+            for sizes, mirrored in zip(self._with_chosen([mix]), self._with_chosen([mix[::-1]]), strict=True):
+                if example := self._make(sizes) or self._make(mirrored):
+                    found.setdefault(example.label, example)
         if not found:
-            raise ShaderError(f"{self.kernel.name}: at these sizes one of its tensors would have a negative length")
+            raise ShaderError(f"{self.kernel.name}: at these sizes one of its tensors would have no elements")
         return sorted(found.values(), key=lambda example: math.prod(example.sizes.values()))
 
     def large(self) -> Example:
@@ -93,7 +95,7 @@ class Examples:
                 break
         if example := self._make(sizes):
             return example
-        raise ShaderError(f"{self.kernel.name}: at {sizes} one of its tensors would have a negative length")
+        raise ShaderError(f"{self.kernel.name}: at {sizes} one of its tensors would have no elements")
 
     def _with_chosen(self, mixes: list[tuple[int, ...]]) -> Iterator[Sizes]:
         for mix, chosen in itertools.product(mixes, itertools.product(*self.chosen.values())):
@@ -117,7 +119,7 @@ class Examples:
             arguments.infer_sizes(kernel.declared.operands, tensors, told)
         sizes = sizes | {name: told[name] for name in kernel.declared.sizes if name in told}
         for name, shape in self._shapes(sizes).items():
-            if min(shape) < 0:
+            if min(shape) < min([1, *sizes.values()]):
                 return None
             if name not in given and name not in kernel.allocated:
                 given[name] = _random(

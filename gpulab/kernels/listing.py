@@ -11,6 +11,19 @@ from gpulab.runtime import shaders
 _COMPLAINT = re.compile(r"^ERROR: (?:(.+?):(\d+): )?(.*)$", re.MULTILINE)
 _NOISE = ("compilation terminated", "compilation errors", "preprocessing errors")
 _SHOWN = 3
+_HINTS = [
+    (
+        r"unexpected (IN|OUT|INOUT|BUFFER|SHARED|SAMPLE|FLAT|SMOOTH|PATCH)\b.*IDENTIFIER|Reserved word",
+        "that word is GLSL's own",
+    ),
+    (r"syntax error(?!.*expecting)|SEMICOLON", "is a semicolon or a bracket missing before it?"),
+    (r"left of '\[' is not", "a tensor is flat: write x(row, column), or x[i]"),
+    (r"'threadIdx'", "in GLSL it is gl_LocalInvocationID"),
+    (r"'blockIdx'", "in GLSL it is gl_WorkGroupID"),
+    (r"'blockDim'", "in GLSL it is gl_WorkGroupSize"),
+    (r"'__syncthreads'", "in GLSL it is barrier()"),
+    (r"'(sigmoid|log1p|expm1|erf)' : no matching", 'it needs #include "math.glsl"'),
+]
 
 
 def normalised(text: str) -> str:
@@ -58,8 +71,7 @@ class Listing:
             if not line:
                 parts.append(message)
                 continue
-            if "syntax error" in message and ("expecting" not in message or "SEMICOLON" in message):
-                message += " (is a semicolon or a bracket missing before it?)"
+            message += next((f" ({hint})" for pattern, hint in _HINTS if re.search(pattern, message)), "")
             parts.append(
                 f"{self.place(file, int(line))}: {message}\n{self.excerpt(file, int(line), before=1)}".rstrip()
             )

@@ -17,7 +17,7 @@ from gpulab.kernels.sanitizer import Sanitizer
 from gpulab.runtime.memory import ALIGNMENT
 from gpulab.runtime.pipelines import compile_glsl
 from gpulab.runtime.shaders import Shader, Slot
-from gpulab.runtime.spirv import Module
+from gpulab.runtime.spirv import Module, Op
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy, layout_of
@@ -53,6 +53,10 @@ class Program:
             reflection.check_limits(module, interface, info)
             if self.subgroup_size and interface.workgroup[0] % self.subgroup_size:
                 raise LimitError(f"uses SUBGROUP_SIZE, so local_size_x must be a multiple of {self.subgroup_size}")
+            if declared.body is not None and any(each[0] == Op.BARRIER for each in module.code):
+                raise ShaderError(
+                    "a body's spare threads return at once, and would miss its barrier; write `void main()`"
+                )
             if all(binding.role == "input" for binding in interface.bindings) and not declared.operands:
                 raise ShaderError("writes to no buffer")
         except (ShaderError, LimitError) as error:

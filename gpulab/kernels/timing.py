@@ -83,13 +83,20 @@ class Benchmark:
         ]
 
     @property
+    def remarks(self) -> list[str]:
+        beyond = any(self.bound(each)[1] > 1 and self.bound(each)[0] == "memory" for each in self.timings)
+        return self.notes + ["Data that fits in a cache can pass the memory ceiling; try larger sizes."] * beyond
+
+    @property
     def warnings(self) -> list[str]:
         first = self.timings[0].name
         return [f"{each.name} does not give the results of {first}." for each in self.timings if not each.agrees]
 
     def __repr__(self) -> str:
         table = text_table(COLUMNS, map(self.cells, self.timings), COLUMNS[1:])
-        return "\n".join([f"{self.label} on {device_label(self.ceilings.device)}", table, *self.warnings, *self.notes])
+        return "\n".join(
+            [f"{self.label} on {device_label(self.ceilings.device)}", table, *self.warnings, *self.remarks]
+        )
 
 
 def bench(
@@ -154,7 +161,7 @@ class _FirstRun(NamedTuple):
 def _first_run(name: str, call: Callable[[], Any], kernel: Kernel) -> _FirstRun:
     with profile() as run:
         result = call()
-    if not run.dispatches:
+    if isinstance(result, np.ndarray) or not run.dispatches:
         raise ValueError(f"bench: {name} ran nothing on the GPU, so there is nothing to time")
     # A built-in shader holds the text for matrix units whether or not it takes that path.
     marks = (

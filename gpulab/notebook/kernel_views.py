@@ -126,7 +126,7 @@ def bench_parts(benchmark: Benchmark) -> list[go.Figure | str]:
         name, *cells = benchmark.cells(each)
         rows.append([theme.dot(_color(i), name), *cells])
     head = theme.heading(benchmark.label, device_label(benchmark.ceilings.device))
-    notes = [*(theme.note(text, kind="bad") for text in benchmark.warnings), *map(theme.note, benchmark.notes)]
+    notes = [*(theme.note(text, kind="bad") for text in benchmark.warnings), *map(theme.note, benchmark.remarks)]
     return [_panel(head, theme.table(timing.COLUMNS, rows, timing.COLUMNS[1:]), *notes), bench_figure(benchmark)]
 
 

@@ -53,6 +53,15 @@ def test_whole_shaders_get_vectors_or_the_users_inputs():
     assert [case.label for case in result.cases if case.passed] == [f"size={n}" for n in (1, 2, 3, 31, 64)]
 
 
+def test_sizes_that_leave_a_tensor_empty_are_not_tried():
+    kernel = gl.Kernel("""
+        input float x[n], w[taps]; output float y[n - taps + 1];
+        y[i] = 0;
+        for (uint j = 0; j < taps; j++) y[i] += x[i + j] * w[j];
+    """)
+    assert (result := check(kernel, np.correlate)) and "n=33 taps=17" in [case.label for case in result.cases]
+
+
 def test_no_bounds_guard():
     result = check(gl.Kernel(SAXPY.replace("if (i < n) ", "")), lambda x, y, a: a * x + y)
     assert [case.label for case in result.cases if case.passed] == ["n=64", "n=256", "n=1024"]

@@ -24,6 +24,8 @@ def test_shaders_are_found_by_path_name_or_function():
     assert all(shader_source(file) for file in shader_files())
     assert shader_source("softmax") == shader_source("norm/softmax") == shader_source("norm/softmax.comp")
     assert shader_source("gelu") == shader_source("functions/activations")
+    gl.randn(2, 3).log_softmax(-1).numpy()
+    assert shader_source("log_softmax") == shader_source("softmax")
     for name, message in [("sofmax", "did you mean softmax"), ("matmul", "any of matmul/"), ("../README", "no built")]:
         with pytest.raises(gl.ShaderError, match=message):
             shader_source(name)

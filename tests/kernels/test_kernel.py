@@ -69,6 +69,10 @@ def test_a_wrong_argument_is_named(saxpy, change, message):
         (SAXPY.replace("ID.x;", "ID.x"), r"line 8: syntax error.*semicolon.*\n +7 \|.*\n> +8 \|   if \(i < n\)"),
         (NAIVE.replace("c[i] = sum", "c[i] = total"), "line 6: 'total' : undeclared identifier"),
         (TILED.replace("float sum = 0", "int sum = 0.5"), "line 9: .*cannot convert"),
+        ("output float out[n];", "line 1: .*that word is GLSL's own"),
+        ("output float y[n][n];\ny[row][column] = 1;", r"line 2: .*write x\(row, column\)"),
+        ("output float y[n];\ny[threadIdx.x] = 1;", "in GLSL it is gl_LocalInvocationID"),
+        ("output float y[n]; y[i] = 1; barrier();", "would miss its barrier; write `void main"),
         ("input float x;\noutput float y[n];", "line 1: expected a declaration like"),
         ("output float y[n];\ninput double x[n];", "line 2: the type of x must be one of"),
         ("output float y[n];\nthreads q;", "line 2: q is neither a size nor a constant"),
@@ -116,6 +120,20 @@ def test_includes_types_and_several_outputs():
     assert_close(y, 2 * gl.nn.functional.gelu(x.half().float()) + 1)
     assert k.tolist() == [(1 << 30) + i for i in range(70)]
     assert positive.dtype is gl.bool and positive.tolist() == (x.half() > 0).tolist()
+
+
+def test_wide_loads_subgroups_and_the_default_workgroup():
+    kernel = gl.Kernel("""
+        input float x[4 * n]; output float y[4 * n];
+        threads n;
+        void main() {
+          uint j = gl_GlobalInvocationID.x;
+          float two = subgroupMax(2.0);
+          if (j < n) y_vec4[j] = two * x_vec4[j].wzyx;
+        }
+    """)
+    assert kernel.interface.workgroup == (256, 1, 1) and kernel([1.0, 2, 3, 4]).tolist() == [8, 6, 4, 2]
+    assert gl.kernels.check(kernel, lambda x: 2 * x.reshape(-1, 4)[:, ::-1], n=[1, 300])
 
 
 def test_a_file_may_have_crlf_a_bom_and_accents(tmp_path):

@@ -64,6 +64,8 @@ def test_what_cannot_be_timed_is_refused():
         bench(gl.matmul)
     with pytest.raises(ValueError, match="lambda ran nothing on the GPU"):
         bench(gl.Kernel(SCALE), lambda x: x, n=8)
+    with pytest.raises(ValueError, match="asarray ran nothing on the GPU"):
+        bench(gl.Kernel(SCALE), np.asarray, n=8)
     with pytest.raises(ValueError, match="give values to try for TILE"):
         tune(gl.Kernel(TILED))
 

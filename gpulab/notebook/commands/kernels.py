@@ -30,7 +30,7 @@ def _briefly() -> Iterator[None]:
     try:
         yield
     except (ShaderError, LimitError) as error:
-        lines = f"{type(error).__name__}: {error}".split("\n")
+        lines = [f"{type(error).__name__}: {error}"]
         error._render_traceback_ = lambda: lines  # type: ignore[union-attr]
         raise
 
@@ -58,14 +58,15 @@ def _listing(cell: str | None) -> Listing:
 
 
 def _add_workload(parser: argparse.ArgumentParser, words: str, about: str) -> None:
-    parser.add_argument("words", nargs="+", metavar=words, help=about)
+    parser.usage = f"%(prog)s {words} [options]"
+    parser.add_argument("words", nargs="+", metavar="KERNEL ...", help=about)
     parser.add_argument("--inputs", metavar="FUNCTION", help="takes sizes and returns a dict of the kernel's arguments")
     parser.add_argument("--into", metavar="NAME", help="also keep the result in this variable")
 
 
 def _configure_check(parser: argparse.ArgumentParser) -> None:
     about = f"the kernel; the reference: {_REFERENCE}; and any arguments or sizes, as a=2.0 or n=100,4096"
-    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUE]", about)
+    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUE ...]", about)
     parser.add_argument("--rtol", type=float, help="the relative tolerance (default: 1e-4 for float32)")
     parser.add_argument("--atol", type=float, help="the absolute tolerance (default: rtol of a typical value)")
 
@@ -79,7 +80,7 @@ def _check(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
 
 def _configure_bench(parser: argparse.ArgumentParser) -> None:
     about = 'kernels, functions such as gl.matmul and formulas such as "a @ b"; and any arguments or sizes, as n=4096'
-    _add_workload(parser, "KERNEL [VARIANT] [NAME=VALUE]", about)
+    _add_workload(parser, "KERNEL [VARIANT ...] [NAME=VALUE ...]", about)
     parser.add_argument("--repeats", metavar="N", type=int, help="timed runs of each (default: about 0.2 s of them)")
 
 
@@ -92,7 +93,7 @@ def _bench(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
 
 def _configure_tune(parser: argparse.ArgumentParser) -> None:
     about = f"the kernel; the reference: {_REFERENCE}; the constants to try, as TILE=8,16,32; and any sizes, as n=4096"
-    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUES]", about)
+    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUES ...]", about)
     parser.add_argument("--repeats", metavar="N", type=int, help="timed runs of each (default: about 0.2 s of them)")
     parser.add_argument("--rtol", type=float, help="the relative tolerance (default: 1e-4 for float32)")
 
