@@ -48,6 +48,11 @@ def residences(depth: int, columns: int, units: int, info: DeviceInfo) -> Iterat
                 yield Residence(threads, rows, quads, deep)
 
 
+def runs_side_by_side(info: DeviceInfo) -> bool:
+    """NVIDIA starts a dispatch's workgroups in order and keeps them running, so they may wait for each other."""
+    return "NVIDIA" in info.driver
+
+
 @functools.lru_cache(maxsize=256)
 def choose(samples: int, depth: int, columns: int, units: int, info: DeviceInfo) -> Residence | None:
     """How to hold the weights on chip, unless a dispatch a step should be faster."""
@@ -58,8 +63,7 @@ def choose(samples: int, depth: int, columns: int, units: int, info: DeviceInfo)
         clocks = 1500 + 500 * (across > 1) + arithmetic + choice.rows * depth / 8 + 6 * choice.threads / choice.quads
         return -(-down // max(info.cores // across, 1)) * clocks / 1700
 
-    # NVIDIA starts a dispatch's workgroups in order and keeps them running, so a row of them may wait for each other.
-    widest = info.cores // 2 if "NVIDIA" in info.driver else 1
+    widest = info.cores // 2 if runs_side_by_side(info) else 1
     choices = [each for each in residences(depth, columns, units, info) if each.grid(samples, columns)[0] <= widest]
     best = min(choices, key=microseconds, default=None)
     stepped = 5 + 2 * samples * depth * columns / (info.cores * 0.15e6)

@@ -1,0 +1,186 @@
+"""Each method of convolution against PyTorch, and the geometry that they share."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import gpulab as gl
+import gpulab.nn.functional as F
+from gpulab import nn
+from gpulab.bench.case import Case, normal
+from gpulab.bench.cases.windows import sliding
+from gpulab.ops.conv import direct, halo, implicit, methods, winograd
+from tests.helpers import assert_close, recorded_steps, weaker_device
+from tests.ops.test_table import check
+
+
+def conv(images, weight, **options):
+    return sliding(f"conv{len(weight) - 2}d", [images, weight, weight[:1]], **options)
+
+
+def pooled(images, weight):
+    def run(lib, *tensors):
+        return lib.F.max_pool2d(lib.F.conv2d(*tensors, padding=1).relu(), 2)
+
+    return Case("conv2d", run, [normal(*images), normal(*weight), normal(weight[0])])
+
+
+def convolutions_in(steps):
+    return {step.shader.removeprefix("conv/") for step in steps if step.shader.startswith("conv/")}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def only(method):
+        monkeypatch.setattr(methods, "_method", lambda *_, **__: method)
+
+    return only
+
+
+@pytest.mark.parametrize(
+    ("method", "case", "shaders"),
+    [
+        (direct, conv((3, 10, 9, 8), (18, 5, 3, 2), stride=(1, 2), groups=2), {"direct", "direct_weights"}),
+        (implicit, conv((2, 2, 6, 7), (3, 2, 2, 3), padding=2), {"tiled"}),
+        (winograd, pooled((5, 13, 8, 6), (35, 13, 3, 3)), {"winograd", "winograd_filters", "winograd_weights"}),
+        (
+            winograd,
+            conv((4, 70, 7, 9), (10, 35, 3, 3), padding=(0, 3), groups=2),
+            {"winograd", "winograd_filters", "winograd_weights"},
+        ),
+    ],
+    ids=["direct", "implicit", "winograd-even", "winograd-odd"],
+)
+def test_methods_in_float32(force, method, case, shaders):
+    force(method)
+    with recorded_steps() as steps:
+        check(case)
+    assert convolutions_in(steps) == shaders
+
+
+def test_every_winograd_tile_with_a_split_depth(force, monkeypatch):
+    force(winograd)
+    for tile in [tile for tile in winograd.TILES[1:] if tile.fits(gl.device_info())]:
+        monkeypatch.setattr(winograd, "choose", lambda *_, tile=tile: (tile, 3))
+        check(conv((3, 21, 6, 10), (37, 21, 3, 3), padding=1))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [conv((3, 13, 8, 6), (19, 13, 3, 3), padding=1), conv((3, 16, 5, 71), (20, 8, 5, 2), dilation=(1, 2), groups=2)],
+    ids=["even", "odd"],
+)
+def test_half_precision_takes_matrix_units_where_there_are_any(monkeypatch, case):
+    info = gl.device_info()
+    names = ("SOFTWARE_TILES", "SOFTWARE_WEIGHT_TILES") if info.is_software else ("TILES", "WEIGHT_TILES")
+    tables, ran = [list(getattr(halo, name)) for name in names], set()
+    monkeypatch.setattr(halo, "choose", halo.choose.__wrapped__)
+    for i in range(max(map(len, tables))):
+        for name, tiles in zip(names, tables, strict=True):
+            monkeypatch.setattr(halo, name, {tiles[i % len(tiles)]: 1.0})
+        with recorded_steps() as steps:
+            check(case, gl.float16)
+        ran |= convolutions_in(steps)
+    assert ({"halo", "halo_weights"} <= ran) == (info.matrix_shape("float16") is not None)
+
+
+def test_images_that_lie_channels_last():
+    def run(lib, x, weight):
+        return lib.F.conv2d(x.permute(0, 3, 1, 2), weight, stride=2)
+
+    with recorded_steps() as steps:
+        check(Case("conv2d", run, [normal(3, 7, 6, 16), normal(9, 16, 3, 2)]))
+    assert "channels_last" in convolutions_in(steps)
+
+
+def test_bias_activation_and_pooling_share_the_convolutions_dispatches():
+    net = nn.Sequential(nn.Conv2d(1, 5, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+    x, g = gl.randn(3, 1, 8, 6), gl.randn(3, 5, 4, 3)
+    with recorded_steps() as steps:
+        net(x).backward(g)
+    fused = {step.name: set(step.fused) for step in steps if not step.name.endswith("_sum")}
+    assert fused == {"conv2d": {"bias", "relu", "max_pool2d"}, "conv2d_grad_weight": {"max_pool2d_grad", "relu_grad"}}
+    check(pooled((3, 1, 8, 6), (5, 1, 3, 3)))
+
+
+def test_autocast_gives_halves_and_float32_gradients():
+    layer, twin, x = nn.Conv2d(2, 3, 3), torch.nn.Conv2d(2, 3, 3), torch.randn(2, 2, 6, 5)
+    layer.load_state_dict(twin.state_dict())
+    with gl.autocast(dtype=gl.bfloat16):
+        out = layer(gl.tensor(x))
+    out.backward(gl.ones_like(out))
+    twin(x).sum().backward()
+    assert (out.dtype, layer.weight.grad.dtype) == (gl.bfloat16, gl.float32)
+    assert_close(out, twin(x), 1e-2)
+    assert_close(layer.weight.grad, twin.weight.grad)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(max_examples=10)
+@given(pairs(1, 9), pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 2), pairs(1, 6), st.integers(1, 2))
+def test_any_geometry(size, kernel, stride, padding, dilation, planes, groups):
+    assume(all(n + 2 * p > (k - 1) * d for n, p, k, d in zip(size, padding, kernel, dilation, strict=True)))
+    images, weight = (2, planes[0] * groups, *size), (planes[1] * groups, planes[0], *kernel)
+    check(conv(images, weight, stride=stride, padding=padding, dilation=dilation, groups=groups))
+
+
+def test_a_batch_larger_than_a_binding():
+    with weaker_device(binding_bytes=1 << 14), recorded_steps() as steps:
+        arrays = [np.random.default_rng(0).standard_normal(shape) for shape in [(9, 2, 20, 20), (3, 2, 3, 3), (3,)]]
+        results = []
+        for lib in (gl, torch):
+            tensors = [lib.tensor(array, requires_grad=True) for array in arrays]
+            out = lib.nn.functional.max_pool2d(lib.nn.functional.conv2d(*tensors), 2)
+            out.square().sum().backward()
+            results.append([out, *(x.grad for x in tensors)])
+        for actual, expected in zip(*results, strict=True):
+            assert_close(actual, expected)
+    assert sum(step.name == "conv2d" for step in steps) > 1
+
+
+def test_a_nan_reaches_only_the_windows_over_it(force):
+    force(winograd)
+    x, weight = torch.randn(5, 13, 8, 6), torch.randn(35, 13, 3, 3)
+    x[1, 4, 3, 2] = torch.nan
+    assert_close(F.conv2d(gl.tensor(x), gl.tensor(weight), padding=1), torch.conv2d(x, weight, padding=1))
+
+
+def test_an_empty_batch_has_zero_gradients():
+    layer, x = nn.Conv2d(3, 4, 3, stride=2), gl.zeros(0, 3, 7, 7, requires_grad=True)
+    out = layer(x)
+    out.sum().backward()
+    assert (out.shape, x.grad.shape) == ((0, 4, 3, 3), x.shape)
+    assert not layer.weight.grad.numpy().any() and not layer.bias.grad.numpy().any()
+
+
+def test_a_frozen_weight_leaves_the_bias_its_gradient():
+    layer = nn.Conv1d(2, 3, 2)
+    layer.weight.requires_grad_(False)
+    layer(gl.randn(4, 2, 6)).sum().backward()
+    assert layer.weight.grad is None and layer.bias.grad.tolist() == [20, 20, 20]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nn.Conv2d(3, 4, 3)(gl.zeros(2, 5, 8, 8)), r"conv2d: .* \(2, 5, 8, 8\) has 5 channels.* needs 3"),
+        (lambda: nn.Conv2d(3, 4, 3)(gl.zeros(8, 8)), r"\[batch, channels, height, width\].* got \(8, 8\)"),
+        (lambda: nn.Conv1d(3, 4, 5, dilation=2)(gl.zeros(3, 8)), r"spans \(9,\) does not fit .* \(3, 8\)"),
+        (lambda: nn.Conv2d(3, 4, 3)(gl.zeros(3, 8, 8, dtype=gl.int32)), "floating-point input, got .*int32"),
+        (lambda: nn.Conv2d(3, 4, 3, groups=2), "groups=2 must divide 3 inputs"),
+        (lambda: nn.Conv2d(3, 4, (3, 3, 3)), "kernel_size must be a whole number"),
+        (lambda: nn.Conv2d(3, 4, 3, stride=0), "stride must be a whole number of at least 1"),
+        (lambda: nn.Conv2d(3, 4, 3, stride=2, padding="same"), "'same' needs a stride of 1"),
+        (lambda: nn.Conv2d(3, 4, 3, padding_mode="mirror"), "padding_mode must be"),
+        (lambda: F.conv1d(gl.zeros(2, 8), gl.zeros(3, 2, 2), gl.zeros(2)), r"bias of shape \(2,\)"),
+        (lambda: F.conv2d(gl.zeros(2, 8, 8), gl.zeros(3, 2, 2)), "weight with 4 axes"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
