@@ -13,7 +13,7 @@ from gpulab.graph import no_grad
 from gpulab.kernels import references
 from gpulab.kernels.examples import Example, Examples, Inputs
 from gpulab.kernels.kernel import Kernel
-from gpulab.kernels.pairing import GRAD, KernelOp
+from gpulab.kernels.pairing import GRAD, KernelOp, forward_of
 from gpulab.kernels.sanitizer import Problem
 from gpulab.kernels.verdicts import Case, judge
 from gpulab.ops.random import fork_rng, randn
@@ -104,7 +104,7 @@ def check(
     suits the type (1e-4 for float32), and `atol` is that share of a typical value.
     """
     runtime.current().stream.refuse_in_capture("check")
-    forward = kernel.forward if isinstance(kernel, KernelOp) else kernel
+    forward = forward_of(kernel)
     with no_grad():
         examples = Examples(forward, inputs, arguments).awkward()
         cases = judge_all(forward, examples, reference, rtol, atol)

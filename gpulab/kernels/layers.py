@@ -7,11 +7,15 @@ import numbers
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gpulab.kernels import arguments
+from gpulab.kernels.formulas import Formula
 from gpulab.nn.module import Module, Parameter
 from gpulab.ops.creation import as_tensor, full
 
 if TYPE_CHECKING:
     from gpulab.kernels.pairing import KernelOp
+
+
+_WIDTH = "in_features"
 
 
 class KernelLayer(Module):
@@ -28,19 +32,23 @@ class KernelLayer(Module):
             self.settings = dict(type(self).__signature__.bind(*args, **kwargs).arguments)
         except TypeError as error:
             raise TypeError(f"{type(self).__name__}{type(self).__signature__}: {error}") from None
+        values = kernel.constants | self.settings
+        if _WIDTH in values and (solved := _width(self.op, self.first_values).solve(values[_WIDTH], values)):
+            values[solved[0]] = solved[1]
         for name, first in self.first_values.items():
-            shape = tuple(dim(kernel.constants | self.settings) for dim in kernel.declared.operands[name].dims)
+            shape = tuple(dim(values) for dim in kernel.declared.operands[name].dims)
             value = as_tensor(first(shape)) if callable(first) else full(shape, float(first))
             if value.shape != shape:
                 raise ValueError(f"{type(self).__name__}: {name} must start with shape {shape}, not {value.shape}")
             setattr(self, name, Parameter(value))
 
     def forward(self, *inputs: Any) -> Any:
+        settings = {name: value for name, value in self.settings.items() if name != _WIDTH}
         names = [name for name in self.op.inputs if name not in self.first_values]
         if len(inputs) != len(names):
             raise TypeError(f"{type(self).__name__}: takes {', '.join(names)}, but got {len(inputs)} inputs")
         learned = {name: getattr(self, name) for name in self.first_values}
-        return self.op(**dict(zip(names, inputs, strict=True)), **learned, **self.settings)
+        return self.op(**dict(zip(names, inputs, strict=True)), **learned, **settings)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings.items())
@@ -58,6 +66,14 @@ class KernelLayer(Module):
         return f"{cls.op.as_code()}.layer({', '.join(spelled)})"
 
 
+def _width(op: KernelOp, learned: dict[str, Any]) -> Formula:
+    """The last size of the layer's first input."""
+    name = next((name for name in op.inputs if name not in learned), None)
+    if name is None:
+        raise ValueError(f"{op.name}.layer: one of {', '.join(op.inputs)} must be left as the layer's input")
+    return op.forward.declared.operands[name].dims[-1]
+
+
 def layer_class(op: KernelOp, first_values: dict[str, Any]) -> type[KernelLayer]:
     kernel = op.forward
     with arguments.blamed_on(f"{op.name}.layer"):
@@ -69,11 +85,11 @@ def layer_class(op: KernelOp, first_values: dict[str, Any]) -> type[KernelLayer]
             )
     operands, defaults = kernel.declared.operands, kernel.declared.defaults
     learned = {size for name in first_values for dim in operands[name].dims for size in dim.names}
-    # A block fills in the first argument from its input's last axis, so that size comes first.
-    last_axes = [operands[name].dims[-1].text for name in op.inputs if name not in first_values]
-    sizes = [
-        size for size in dict.fromkeys([*last_axes, *kernel.declared.sizes]) if size in learned & set(kernel.pushed)
-    ]
+    sizes = [size for size in kernel.declared.sizes if size in learned]
+    # As in `Linear`, the input's width comes first, and a block fills it in. It stands for the size that it tells.
+    told = _width(op, first_values).solve(1, kernel.constants)
+    if told and told[0] in sizes:
+        sizes = [_WIDTH, *(size for size in sizes if size != told[0])]
     parameters = [inspect.Parameter(size, inspect.Parameter.POSITIONAL_OR_KEYWORD) for size in sizes]
     for name in kernel.required:
         if name not in kernel.roles:

@@ -37,7 +37,7 @@ class Listing:
     text: str
     where: str = ""
     first_line: int = 1
-    mark: str = "kernel"
+    mark: str = "kernel.comp"
 
     def place(self, file: str, line: int) -> str:
         if file != self.mark:

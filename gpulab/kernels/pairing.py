@@ -50,6 +50,9 @@ class KernelOp:
         kept = [name for name in tensors if any(name in kernel.roles for kernel in needed)]
         layouts = {name: (x.shape, x.dtype) for name, x in tensors.items()}
         outputs = self.outputs
+        # A #define may be part of the formula. Only those that were tuned, or size the workgroup, are forward's own.
+        asked = [name for name in forward.constants if name in given or name in forward.fixed]
+        defines = {name: values[name] for name in asked if not name.startswith("local_size")}
 
         def backward(*arrived: Any) -> list[Tensor | None]:
             known = dict(zip(kept, arrived[len(outputs) :], strict=True))
@@ -57,7 +60,8 @@ class KernelOp:
                 known[GRAD + name] = zeros(layouts[name][0], dtype=layouts[name][1]) if gradient is None else gradient
             found: dict[str, Tensor] = {}
             for kernel in needed:
-                run = kernel.prepare(self.arguments_for(kernel, known, values))
+                shared = {name: value for name, value in defines.items() if name in kernel.constants}
+                run = kernel.prepare(self.arguments_for(kernel, known, values) | shared)
                 run.run()
                 found |= {name: run.tensors[name] for name in kernel.written}
             return [
@@ -73,7 +77,8 @@ class KernelOp:
         """A layer class for this op, which `%%gpulab block` cells can use: `Snake = snake.layer(alpha=1.0)`.
 
         Each keyword names an input that the layer learns, with its first value: a number, or a function of its shape
-        such as `gl.randn`. The class takes the sizes of those inputs, and then the kernel's constants by name.
+        such as `gl.randn`. The class takes its input's width, if their shapes depend on it, then any other of their
+        sizes, and the kernel's constants by name.
         """
         return layer_class(self, parameters)
 
@@ -81,12 +86,12 @@ class KernelOp:
     def arguments_for(kernel: Kernel, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
         """What a backward kernel gets of the forward call's tensors, sizes and constants."""
         given = {name: x for name, x in tensors.items() if kernel.roles.get(name) == "input"}
-        sums = {name: value for name, value in values.items() if name in kernel.pushed}
+        numbers = {name: value for name, value in values.items() if name in kernel.pushed}
         for name, role in kernel.roles.items():
             if role == "inout":
                 operand = kernel.declared.operands[name]
-                given[name] = zeros([dim(kernel.constants | sums) for dim in operand.dims], dtype=operand.dtype)
-        return given | sums
+                given[name] = zeros([dim(kernel.constants | numbers) for dim in operand.dims], dtype=operand.dtype)
+        return given | numbers
 
     def as_code(self) -> str:
         """An expression that makes this op again."""
@@ -145,6 +150,11 @@ class KernelOp:
             f"{self.name}({', '.join(forward.required)}) -> {', '.join(self.outputs)}, with gradients for "
             f"{', '.join(self.differentiated)} from {', '.join(kernel.name for kernel in backwards)}"
         )
+
+
+def forward_of(function: Any) -> Any:
+    """An op's forward kernel. Anything else stands for itself."""
+    return function.forward if isinstance(function, KernelOp) else function
 
 
 def differentiable(forward: Kernel, *backward: Kernel) -> KernelOp:

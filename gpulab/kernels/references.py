@@ -12,6 +12,7 @@ import numpy as np
 from gpulab import dtypes
 from gpulab.kernels.examples import Example
 from gpulab.kernels.kernel import Kernel
+from gpulab.kernels.pairing import KernelOp, forward_of
 from gpulab.tensors.tensor import Shape, Tensor
 
 Arrays = dict[str, np.ndarray]
@@ -28,11 +29,12 @@ def bound(function: Callable[..., Any], kernel: Kernel, given: Mapping[str, Any]
     """`function` with the arguments of a kernel's call: by name if it has the kernel's names, otherwise in order."""
     read = [name for name, role in kernel.roles.items() if role != "output"]
     values = kernel.declared.defaults | dict(given)
-    if isinstance(function, Kernel):
-        named = {name: value for name, value in given.items() if name in function.names}
-        if not named.keys() >= function.roles.keys() - set(function.allocated):
-            named = {name: value for name, value in named.items() if name not in function.roles}
-            named |= dict(zip(function.required, (given[name] for name in kernel.required), strict=False))
+    if isinstance(function, (Kernel, KernelOp)):
+        other = forward_of(function)
+        named = {name: value for name, value in given.items() if name in other.names}
+        if not named.keys() >= other.roles.keys() - set(other.allocated):
+            named = {name: value for name, value in named.items() if name not in [*other.roles, *other.declared.sizes]}
+            named |= dict(zip(other.required, (values[name] for name in kernel.required), strict=False))
         return lambda: function(**named)
     parameters: list[inspect.Parameter] = []
     with contextlib.suppress(ValueError):  # many functions written in C have no signature

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpulab.graph import no_grad
+from gpulab.autograd.engine import grad
+from gpulab.graph import set_grad_enabled
 from gpulab.inspect.profile import profile
 from gpulab.inspect.roofline import Ceilings, ceilings
 from gpulab.inspect.text import device_label, format_count, format_time, text_table
 from gpulab.kernels import references
-from gpulab.kernels.examples import Examples, Inputs
+from gpulab.kernels.examples import Example, Examples, Inputs
 from gpulab.kernels.kernel import Kernel
-from gpulab.kernels.pairing import KernelOp
+from gpulab.kernels.pairing import GRAD, KernelOp, forward_of
+from gpulab.ops.random import fork_rng, randn
 from gpulab.runtime import device as runtime
+from gpulab.tensors.tensor import Tensor
 
 COLUMNS = ("variant", "median", "spread", "runs", "speed-up", "arithmetic", "memory", "of the ceiling")
 
@@ -104,28 +107,41 @@ def bench(
     inputs: Inputs | None = None,
     repeats: int | None = None,
     flops: int | None = None,
+    backward: bool = False,
     **arguments: Any,
 ) -> Benchmark:
     """Times kernels by the GPU's timestamps: `gl.kernels.bench(naive, tiled, gl.matmul, m=512, n=512, k=512)`.
 
     A variant is a kernel or any function of tensors. All get the arguments of the first kernel, which are made as for
     `check`; sizes that are not given are large. They take turns, `repeats` times or for about 0.2 s each. A kernel's
-    FLOPs come from its `flops` declaration, or from the argument here.
+    FLOPs come from its `flops` declaration, or from the argument here. With `backward`, the first variant is an op from
+    `gl.differentiable`, and each run also works out the gradients.
     """
     runtime.current().stream.refuse_in_capture("bench")
-    functions = _specialised(variants, arguments)
-    kernel = next(each for each in functions if isinstance(each, Kernel))
-    with no_grad():
-        example = Examples(kernel, inputs, arguments).large()
-        tensors = kernel.prepare(example.given).tensors
+    if backward and not (variants and isinstance(variants[0], KernelOp)):
+        raise TypeError("bench: to time backward, the first variant must be an op from gl.differentiable")
+    functions = list(variants) if backward else _specialised(variants, arguments)
+    kernel = next(each for each in map(forward_of, functions) if isinstance(each, Kernel))
+    example = Examples(kernel, inputs, arguments).large()
+    tensors = dict(kernel.prepare(example.given).tensors)
+    if backward:
+        with fork_rng():
+            tensors |= {
+                GRAD + name: randn(tensors[name].shape) for name in [*kernel.written, *functions[0].differentiated]
+            }
+        calls = [_with_backward(function, functions[0], example, tensors) for function in functions]
+    else:
         calls = [references.bound(function, kernel, example.fresh(kernel)) for function in functions]
+    with set_grad_enabled(backward):
         firsts = [_first_run(name, call, kernel) for name, call in zip(_names(functions), calls, strict=True)]
         times = time_calls(calls, repeats)
     timings = [
         Timing(first.name, own, references.agrees(first.results, firsts[0].results, tensors), first.on_matrix_units)
         for first, own in zip(firsts, times, strict=True)
     ]
-    declared = [first.flops for first, each in zip(firsts, functions, strict=True) if isinstance(each, Kernel)]
+    declared = [
+        first.flops for first, each in zip(firsts, functions, strict=True) if isinstance(forward_of(each), Kernel)
+    ]
     flops = flops or next(filter(None, declared + [first.flops for first in firsts]), 0)
     notes = [] if flops else ["No kernel declares its `flops`, so one is counted for each element written."]
     if "timestamps" not in runtime.current().info.features:
@@ -134,13 +150,13 @@ def bench(
         if isinstance(each, Kernel) and not each.fixed and (tuned := each.tuned_for(example.given)):
             notes.append(f"{each.name} runs as it was tuned: {each.specialise(**tuned).label}.")
     flops = flops or sum(tensors[name].numel() for name in kernel.written)
-    moved = sum(x.nbytes * (2 if kernel.roles[name] == "inout" else 1) for name, x in tensors.items())
-    return Benchmark(example.label, timings, flops, moved, ceilings(), notes)
+    moved = sum(x.nbytes * (2 if kernel.roles.get(name) == "inout" else 1) for name, x in tensors.items())
+    return Benchmark(example.label + ", forward and backward" * backward, timings, flops, moved, ceilings(), notes)
 
 
 def _specialised(variants: Sequence[Any], arguments: dict[str, Any]) -> list[Any]:
     """The variants, each kernel with those of the arguments that are its constants. These leave `arguments`."""
-    functions = [each.forward if isinstance(each, KernelOp) else each for each in variants]
+    functions = list(map(forward_of, variants))
     kernels = [each for each in functions if isinstance(each, Kernel)]
     if not kernels or not all(map(callable, functions)):
         raise TypeError("bench: takes functions and at least one gl.Kernel, which says what the arguments are")
@@ -149,6 +165,23 @@ def _specialised(variants: Sequence[Any], arguments: dict[str, Any]) -> list[Any
         if isinstance(each, Kernel):
             functions[i] = each.specialise(**{name: constants[name] for name in each.constants if name in constants})
     return functions
+
+
+class _Gradients(dict[str, Tensor]):
+    """What a run with backward returns."""
+
+
+def _with_backward(function: Any, op: KernelOp, example: Example, tensors: dict[str, Tensor]) -> Callable[[], Any]:
+    leaves = {name: example.given[name].detach().requires_grad_() for name in op.differentiated}
+    forward = references.bound(function, op.forward, example.given | leaves)
+
+    def call() -> _Gradients:
+        result = forward()
+        outputs = result if isinstance(result, tuple) else (result,)
+        gradients = grad(outputs, list(leaves.values()), [tensors[GRAD + name] for name in op.outputs])
+        return _Gradients(zip([*op.outputs, *(GRAD + name for name in leaves)], [*outputs, *gradients], strict=True))
+
+    return call
 
 
 class _FirstRun(NamedTuple):
@@ -167,7 +200,11 @@ def _first_run(name: str, call: Callable[[], Any], kernel: Kernel) -> _FirstRun:
     marks = (
         ("coopMatMulAdd" if each.step.assembly.exact else "#define MMA_M ") in each.source for each in run.dispatches
     )
-    return _FirstRun(name, references.by_output(kernel, result), sum(each.flops for each in run.dispatches), any(marks))
+    if isinstance(result, _Gradients):
+        results = {key: references.host(x) for key, x in result.items()}
+    else:
+        results = references.by_output(kernel, result)
+    return _FirstRun(name, results, sum(each.flops for each in run.dispatches), any(marks))
 
 
 def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[list[float]]:

@@ -16,7 +16,7 @@ from gpulab.kernels import references, verdicts
 from gpulab.kernels.checking import judge_all
 from gpulab.kernels.examples import Example, Examples, Inputs, listed
 from gpulab.kernels.kernel import Kernel
-from gpulab.kernels.pairing import KernelOp
+from gpulab.kernels.pairing import KernelOp, forward_of
 from gpulab.kernels.remembered import Choice
 from gpulab.kernels.timing import Timing, time_calls
 from gpulab.runtime import device as runtime
@@ -101,7 +101,7 @@ def tune(
     """
     info = runtime.current().info
     runtime.current().stream.refuse_in_capture("tune")
-    kernel = kernel.forward if isinstance(kernel, KernelOp) else kernel
+    kernel = forward_of(kernel)
     constants = kernel.constants if isinstance(kernel, Kernel) else {}
     space = {name: listed(arguments.pop(name)) for name in list(arguments) if name in constants}
     examples = Examples(kernel, inputs, arguments)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpulab as gl
+from gpulab.inspect.sources import source_files
 from gpulab.kernels.formulas import Formula
 from tests.helpers import assert_close, weaker_device
 from tests.kernels.sources import NAIVE, SAXPY, SCALE, TILED
@@ -202,7 +203,7 @@ def test_it_is_profiled_and_captured_like_any_op():
         assert_close(c, np.maximum((a.numpy() + 1) @ b.numpy(), 0))
     (record,) = [record for record in p.dispatches if record.name == "naive"]
     assert step.traces == 1 and record.flops == 210 and record.bytes == 4 * (15 + 35 + 21)
-    assert "sum += a(row, j)" in record.source and record.line.startswith("test_kernel.py")
+    assert "sum += a(row, j)" in next(iter(source_files(record).values())) and record.line.startswith("test_kernel.py")
 
 
 def test_gradients_are_never_lost_in_silence(saxpy):

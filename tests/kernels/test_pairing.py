@@ -72,11 +72,34 @@ def test_only_the_needed_backward_kernels_run():
         gl.differentiable(gl.Kernel(SAXPY), for_a)
 
 
+def test_a_layer_works_its_sizes_out_from_its_inputs_width():
+    head = "#define GAIN 1.0\ninput float x[rows][2 * d], w[d]"
+    op = gl.differentiable(
+        gl.Kernel(head + "; output float y[rows][d]; y[i] = GAIN * w[column] * x(row, column);"),
+        gl.Kernel(
+            head + ", grad_y[rows][d]; output float grad_w[rows][d]; grad_w[i] = GAIN * grad_y[i] * x(row, column);"
+        ),
+    )
+    layer = op.layer(w=2.0)(6)
+    assert layer(gl.ones(2, 1, 6)).tolist() == [[[2, 2, 2]]] * 2
+    op(gl.ones(2, 6), layer.w, GAIN=4).sum().backward()
+    assert layer.w.grad.tolist() == [8, 8, 8]
+
+
+def test_bench_compares_gradients(snake):
+    def plain(x, alpha):
+        return x + gl.sin(alpha * x) ** 2
+
+    wrong = pair(SNAKE_BACKWARD.replace("(1 + ", "(2 + "))
+    result = gl.kernels.bench(snake, plain, wrong, rows=3, d=5, backward=True, repeats=1)
+    assert result.warnings == ["snake (2) does not give the results of snake (1)."]
+
+
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_layer_learns_under_capture(snake, mixed):
     Snake = snake.layer(alpha=1.0)
     model = nn.Sequential(nn.Linear(1, 16), Snake(16, gain=0.5), nn.Linear(16, 1))
-    assert "Snake(d=16, gain=0.5)" in repr(copy.deepcopy(model)) and "1.alpha" in model.state_dict()
+    assert "Snake(in_features=16, gain=0.5)" in repr(copy.deepcopy(model)) and "1.alpha" in model.state_dict()
     optimizer, x = gl.optim.Adam(model.parameters(), 0.03), gl.linspace(-2, 2, 32).reshape(32, 1)
 
     @gl.capture

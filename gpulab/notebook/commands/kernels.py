@@ -16,6 +16,7 @@ from gpulab import kernels
 from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels import Kernel, KernelOp, editing
 from gpulab.kernels.listing import Listing, normalised
+from gpulab.kernels.pairing import forward_of
 from gpulab.notebook import kernel_views, session, theme
 from gpulab.notebook.commands import Command
 from gpulab.runtime import device as runtime
@@ -82,12 +83,13 @@ def _configure_bench(parser: argparse.ArgumentParser) -> None:
     about = 'kernels, functions such as gl.matmul and formulas such as "a @ b"; and any arguments or sizes, as n=4096'
     _add_workload(parser, "KERNEL [VARIANT ...] [NAME=VALUE ...]", about)
     parser.add_argument("--repeats", metavar="N", type=int, help="timed runs of each (default: about 0.2 s of them)")
+    parser.add_argument("--backward", action="store_true", help="time forward and backward, and compare the gradients")
 
 
 def _bench(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     functions, settings = _read(arguments, shell)
     with _briefly():
-        result = kernels.bench(*functions, repeats=arguments.repeats, **settings)
+        result = kernels.bench(*functions, backward=arguments.backward, repeats=arguments.repeats, **settings)
     _present(result, kernel_views.bench_parts(result), arguments, shell)
 
 
@@ -122,8 +124,7 @@ def _read(arguments: argparse.Namespace, shell: Any, most: int | None = None) ->
     kernel = session.evaluate(words[0], shell) if words else None
     if not isinstance(kernel, (Kernel, KernelOp)):
         raise UsageError(f"{words[0] if words else 'the first word'} is not a kernel; %%gpulab kernel NAME makes one")
-    forward = kernel.forward if isinstance(kernel, KernelOp) else kernel
-    return [kernel, *(_function(word, forward, shell) for word in words[1:])], settings
+    return [kernel, *(_function(word, forward_of(kernel), shell) for word in words[1:])], settings
 
 
 def _function(text: str, kernel: Kernel, shell: Any) -> Callable[..., Any]:
