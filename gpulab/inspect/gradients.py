@@ -106,7 +106,7 @@ class GradientRecorder(Callback):
 
     It takes at most about `share` of the training time, and keeps at most `capacity` samples, spread over the run.
     If enough copies of a model fit in `snapshot_bytes`, it only copies the weights while training and measures them
-    when asked. A larger model is measured on the spot, and so less often. `seconds` is its time, without compiling.
+    when asked. A larger model is measured on the spot, and so less often. `seconds` is its time, set-up apart.
     """
 
     def __init__(self, share: float = 0.02, capacity: int = 32, snapshot_bytes: int = 64 << 20) -> None:
@@ -166,10 +166,11 @@ class GradientRecorder(Callback):
         self._defers = room >= _FEWEST_SNAPSHOTS
         self._room = min(self.capacity, room) if self._defers else self.capacity
         self._started, self._first_step, self.seconds, self._cost = time.perf_counter(), progress.step, 0.0, None
+        self._plans_to_make = (
+            2 * self._defers
+        )  # the copies are planned twice: without the optimiser's state, and with it
         if self._defers:
             self._record(progress)
-            self._cost = 0.0  # this one had to plan the copies, so it says little about the next
-        self._setup = self.seconds
 
     def on_progress(self, progress: Progress) -> None:
         self.step, elapsed = self._offset + progress.step, time.perf_counter() - self._started
@@ -177,7 +178,7 @@ class GradientRecorder(Callback):
         if cost is None:
             step_seconds = elapsed / max(progress.step - self._first_step, 1)
             cost = _TRIAL_STEPS * step_seconds + _TRIAL_SECONDS_A_TENSOR * len(self._parameters)
-        if self.seconds - self._setup + cost <= self.share * elapsed and self._is_due():
+        if self.seconds + cost <= self.share * elapsed and self._is_due():
             self._record(progress)
 
     def on_end(self, progress: Progress) -> None:
@@ -201,7 +202,12 @@ class GradientRecorder(Callback):
 
     def _record(self, progress: Progress) -> None:
         started, counters = time.perf_counter(), runtime.current().counters
-        compiling = counters.compile
+
+        # A copy does not wait for itself, so any waiting is for the steps that are still running.
+        def others() -> float:
+            return counters.compile + counters.waiting * self._defers
+
+        earlier = others()
         if len(self._moments) >= self._room:
             self._thin()
         try:
@@ -217,7 +223,8 @@ class GradientRecorder(Callback):
             warnings.warn(f"GradientRecorder has stopped, and training goes on: {error}", stacklevel=2)
             self._cost = float("inf")
             return
-        self._cost = time.perf_counter() - started - (counters.compile - compiling)
+        self._cost = 0.0 if self._plans_to_make > 0 else time.perf_counter() - started - (others() - earlier)
+        self._plans_to_make -= 1
         self.seconds += self._cost
 
     def _thin(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpulab.inspect.heatmaps import Element, element, worst_index
-from gpulab.inspect.operands import access, in_own_shape, operand_name, place_of, tensor_over, views
+from gpulab.inspect.operands import access, in_own_shape, place_of, tensor_over, views
 from gpulab.inspect.statistics import Statistics, describe, describe_all, number
 from gpulab.runtime.dispatch import Dispatch
 from gpulab.runtime.memory import Buffer
@@ -35,25 +35,23 @@ def trail(dispatches: Sequence[Dispatch]) -> tuple[Link, ...]:
     results: list[tuple[Dispatch, int]] = []
     given: dict[Buffer, tuple[Dispatch, int]] = {}
     for count, dispatch in enumerate(reversed(dispatches)):
-        call, buffers, _ = dispatch
+        call, buffers, origin = dispatch
         floats = {i: buffers[view.buffer] for i, view in views(call).items() if view.dtype.is_floating_point}
         made = [i for i, buffer in floats.items() if access(call, i) != "input" and buffer in given]
-        if made or not count:
-            for i in made:
+        if count and (not made or origin.phase == "optimizer"):
+            continue
+        read = {b: (dispatch, i) for i, b in floats.items() if access(call, i) == "input" and not b.pool.host}
+        for i in made:  # what is computed whole from other tensors was not given
+            if read and _tensor(dispatch, i).nbytes == floats[i].nbytes:
                 given.pop(floats[i], None)
-            results += [(dispatch, i) for i in made[:1]]
-            given |= {b: (dispatch, i) for i, b in floats.items() if access(call, i) == "input" and not b.pool.host}
-            if call.name == "upload":
-                given |= {floats[i]: (dispatch, i) for i in made}
+        results += [(dispatch, i) for i in made[:1]]
+        given |= read
     links = [_link(dispatch.call.name, dispatch, i) for dispatch, i in results[:_NEAREST]]
     sources = [source for source in given.values() if _tensor(*source).numel() > 1]
     if sources and results:
         sizes = [max(-each.minimum, each.maximum) for each in describe_all([_tensor(*source) for source in sources])]
         dispatch, i = max(zip(sizes, sources, strict=True), key=lambda pair: pair[0])[1]
-        if (dispatch, i) not in results[:_NEAREST]:
-            call = dispatch.call
-            name = call.name if call.name == "upload" else f"input {operand_name(call, i)} of {call.name}"
-            links.append(_link(name, dispatch, i))
+        links.append(_link(f"input of {dispatch.call.name}", dispatch, i))
     return tuple(links)
 
 

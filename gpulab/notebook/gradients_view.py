@@ -49,7 +49,8 @@ def _spread(items: Sequence[T], most: int) -> list[T]:
 
 
 def _table(report: GradientReport) -> Markup:
-    moments = [{layer.name: layer for layer in sample.layers} for sample in _spread(report.samples, _MOST_MOMENTS)]
+    samples = _spread(report.samples, _MOST_MOMENTS)
+    moments = {sample.step or 0: {layer.name: layer for layer in sample.layers} for sample in samples}
     blamed = {name: each for each in reversed(report.findings) for name in each.layers}
     shown = {layer.name for layer in _spread(report.layers, _MOST_ROWS)} | set(list(blamed)[-_MOST_ROWS // 4 :])
 
@@ -57,7 +58,7 @@ def _table(report: GradientReport) -> Markup:
         found, color = getattr(layer, side), _SIDES[side][1]
         if found is None:
             return [ABSENT, ""]
-        course = [each for moment in moments if (each := getattr(moment.get(layer.name), side, None)) is not None]
+        course = {step: each for step, own in moments.items() if (each := getattr(own.get(layer.name), side, None))}
         return [figure(found.rms), theme.join([_histogram(found, color), pictures.course_picture(course, color)])]
 
     rows = []
@@ -100,7 +101,18 @@ def gradients_figure(report: GradientReport) -> go.Figure:
         for number, (name, measure) in enumerate(measures.items()):
             axes = _panel(fig, number + 3, name, _columns(len(measures))[number], [0, 0.42], "Dead" not in name)
             _draw_course(fig, report, measure, axes)
+    fig.for_each_yaxis(lambda axis: _in_whole_decades(fig, axis), {"type": "log"})
     return fig
+
+
+def _in_whole_decades(fig: go.Figure, axis: go.layout.YAxis) -> None:
+    """Left alone, a narrow range would blow small differences up, and crowd its labels."""
+    own = [trace.y for trace in fig.data if trace.yaxis == axis.plotly_name.replace("axis", "")]
+    values = np.concatenate([*own, []])
+    decades = np.log10(values[np.isfinite(values) & (values > 0)])
+    if decades.size:
+        low, high = np.floor(decades.min() - 0.05), np.ceil(decades.max() + 0.05)
+        axis.update(range=[low - 0.02, high + 0.02], dtick=int(np.ceil((high - low) / 5)))
 
 
 def _columns(count: int, gap: float = 0.065) -> list[list[float]]:
@@ -111,7 +123,7 @@ def _panel(
     fig: go.Figure, number: int, name: str, across: list[float], up: list[float], logarithmic: bool = True
 ) -> dict[str, str]:
     suffix = str(number) * (number > 1)
-    scale = {"type": "log", "exponentformat": "e", "nticks": 5, "minorloglabels": "complete"}
+    scale = {"type": "log", "exponentformat": "e"}
     scale = scale if logarithmic else {"tickformat": ".0%", "range": [-0.03, 1.03], "dtick": 0.25}
     fig.layout[f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}", "zeroline": False}
     fig.layout[f"yaxis{suffix}"] = {"domain": up, "anchor": f"x{suffix}"} | scale

@@ -146,7 +146,7 @@ def heat_picture(
             x, y = _middle(mosaic, place)
             text = _short(int(value) if integers else value, (mosaic.cell_width - 8) // 7)
             parts.append(tag("text", text, x=x, y=y + 3.5, class_="gl-value" if math.isfinite(value) else "gl-alarm"))
-    elif len(broken) <= _MOST_RINGS and min(cell.values()) < 16:  # a lone cell of three pixels would be missed
+    elif len(broken) <= _MOST_RINGS and max(cell.values()) < 16:  # a lone cell of three pixels would be missed
         parts += _rings(values, broken, mosaic)
     if pointed is not None:
         x, y = mosaic.corner(*pointed)
@@ -230,17 +230,18 @@ def histogram_picture(found: Statistics, scale: Scale, width: int, height: int =
     return _svg(LEFT + width, height + 24, *parts, class_="gl-histogram")
 
 
-def course_picture(course: list[Statistics], color: str, width: int = 64, height: int = 20) -> Markup:
-    """A distribution through time: its median, inside bands that hold the middle half and nine tenths of it."""
-    levels = np.array([[each.quantile(share) for each in course] for share in (0.05, 0.25, 0.5, 0.75, 0.95)])
-    levels = levels[:, np.isfinite(levels[0])]
+def course_picture(course: dict[int, Statistics], color: str, width: int = 64, height: int = 20) -> Markup:
+    """A distribution by step: its median, inside bands that hold the middle half and nine tenths of it."""
+    levels = np.array([[each.quantile(share) for each in course.values()] for share in (0.05, 0.25, 0.5, 0.75, 0.95)])
+    steps, levels = np.array(list(course))[np.isfinite(levels[0])], levels[:, np.isfinite(levels[0])]
     if levels.shape[1] < 2:
         return Markup()
     heights = np.rint(98 - 96 * (levels - levels.min()) / (np.ptp(levels) or 1)).astype(int)
-    lines = [[f"{x},{y}" for x, y in enumerate(level)] for level in heights]
+    places = np.rint(99 * (steps - steps[0]) / np.ptp(steps)).astype(int)
+    lines = [[f"{x},{y}" for x, y in zip(places, level, strict=True)] for level in heights]
     bands = (tag("polygon", points=" ".join(lines[i] + lines[4 - i][::-1]), fill=color, opacity=0.3) for i in (0, 1))
     median = tag("polyline", points=" ".join(lines[2]), fill="none", stroke=color, vector_effect="non-scaling-stroke")
-    box = {"viewBox": f"0 0 {levels.shape[1] - 1} 100", "preserveAspectRatio": "none", "class_": "gl-course"}
+    box = {"viewBox": "0 0 99 100", "preserveAspectRatio": "none", "class_": "gl-course"}
     return tag("svg", *bands, median, width=width, height=height, **box)
 
 

@@ -50,7 +50,7 @@ def test_forward_names_the_op_layer_line_inputs_and_glsl():
     assert report.example == "sqrt(-8) = NaN" and "op_sqrt" in report.glsl and "void main" in report.source
     assert (report.inputs[0].statistics.shape, report.inputs[0].statistics.minimum) == ((3, 4), -8)
     assert (report.output.statistics.nans, report.output.worst.index) == (1, (2, 1))
-    assert [(link.name, link.worst.value) for link in report.trail] == [("mul", -8), ("input argument 1 of mul", -4)]
+    assert [(link.name, link.worst.value) for link in report.trail] == [("mul", -8), ("input of mul", -4)]
     assert "sqrt made NaN at step 1, in the forward pass of layer 1" in str(report)
 
 
@@ -119,9 +119,13 @@ def test_an_update_by_hand_and_running_statistics_stay_clean():
 
 def test_the_trail_leads_past_batch_norm_to_the_data():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Root())
-    x = np.random.default_rng(0).normal(size=(6, 4))
-    x[4, 2] = 900
-    last = caught(lambda: model(gl.tensor(x))).trail[-1]
+
+    def work():
+        x = gl.randn(6, 4)
+        x[4, 2] = 900
+        model(x)
+
+    last = caught(work).trail[-1]
     assert (last.worst.index, last.worst.value) == ((4, 2), 900)
 
 
