@@ -33,7 +33,8 @@ void visit(bool owns_keys, uint head, uint corner, uint seen, uint line, uint at
   EACH_COLUMN EACH_ROW {
     vec3 notes = owns_keys ? notes_of(line + seen_column(c)) : own_notes[r];
     uint row = corner + own_row(r), column = seen + seen_column(c);
-    float exponent = (scores[FIRST][r][c] - notes.x) * to_exponent, weight = exp2(has_mask ? exponent - notes.y : exponent);
+    float score = scores[FIRST][r][c];
+    float weight = exp2(has_mask ? (score - notes.x) * to_exponent - notes.y : fma(score, to_exponent, -notes.x));
     float keep = kept(head, owns_keys ? column : row, owns_keys ? row : column);
     scores[FIRST][r][c] = weight * keep;
     scores[SECOND][r][c] = weight * (scores[SECOND][r][c] * keep - notes.z);

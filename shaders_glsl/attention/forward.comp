@@ -19,19 +19,32 @@ void begin(bool owns_keys) {
 void visit(bool owns_keys, uint head, uint corner, uint seen, uint line, uint at) {
   multiply(FIRST, at);
   mask_scores(false, head, corner, seen);
+  float highest[OWN], rise = 0;
   EACH_ROW {
-    float highest = top[r];
-    EACH_COLUMN highest = max(highest, scores[FIRST][r][c]);
-    highest = row_max(highest);
-    float shrink = exp2((top[r] - highest) * to_exponent);
-    top[r] = highest;
-    total[r] *= shrink;
-    scale_sums(r, shrink);
-    EACH_COLUMN {
-      float weight = exp2((scores[FIRST][r][c] - highest) * to_exponent);
-      total[r] += weight;
-      scores[FIRST][r][c] = weight * kept(head, corner + own_row(r), seen + seen_column(c));
+    highest[r] = top[r];
+    EACH_COLUMN highest[r] = max(highest[r], scores[FIRST][r][c]);
+    rise = max(rise, highest[r] - top[r]);
+  }
+#if MATRIX_UNITS
+  // Any top gives the same softmax if the weights stay in range, so it is left alone until one would pass 2^8.
+  if (subgroupAny(rise * to_exponent > 8))
+#endif
+  {
+    float shrink[OWN];
+    EACH_ROW {
+      highest[r] = row_max(highest[r]);
+      shrink[r] = exp2((top[r] - highest[r]) * to_exponent);
+      top[r] = highest[r];
+      total[r] *= shrink[r];
     }
+    scale_sums(shrink);
+  }
+  EACH_ROW EACH_COLUMN {
+    float score = scores[FIRST][r][c];
+    // One instruction in place of two, where half precision hides its rounding and no mask can leave a row empty.
+    float weight = exp2(MATRIX_UNITS != 0 && !has_mask ? fma(score, to_exponent, -top[r] * to_exponent) : (score - top[r]) * to_exponent);
+    total[r] += weight;
+    scores[FIRST][r][c] = weight * kept(head, corner + own_row(r), seen + seen_column(c));
   }
   accumulate(0, FIRST, at + LINES * PITCH);
 }
@@ -42,15 +55,17 @@ void main() {
   uint head = head_of_all() % heads, corner = (ceil_div(queries, ROWS) - 1 - workgroup.y) * ROWS;
   walk(false, head, corner);
 
+  float shares[OWN];
   EACH_ROW {
     float sum = row_sum(total[r]);
-    scale_sums(r, sum == 0 ? 0 : 1 / sum);
+    shares[r] = sum == 0 ? 0 : 1 / sum;
     uint query = corner + own_row(r);
     if (seen_column(0) == 0 && query < queries) {
       store_softmax(batch, head, 0, query, top[r]);
       store_softmax(batch, head, 1, query, sum == 0 ? 0 : log2(sum));
     }
   }
+  scale_sums(shares);
   lay_out(0);
   UNROLLED for (uint done = 0; done < ROWS * WIDTH; done += 4 * THREADS) {
     uint row = (done + 4 * thread) / WIDTH, channel = (done + 4 * thread) % WIDTH;

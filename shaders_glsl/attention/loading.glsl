@@ -98,7 +98,7 @@ void share(bool of_keys, uint head, uint first, uint lines, uint place, uint not
     if (of_keys || l >= NOTE_LOADS(lines) || line >= lines) continue;
     vec3 notes = prefetched ? next_notes[l % NOTE_LOADS(LINES)] : load_notes(head, first + line);
     // A mask can make the top score so large that the sum would be lost in it. Otherwise one number does for both.
-    tops[noted + line] = has_mask ? notes.x : notes.x + notes.y / to_exponent;
+    tops[noted + line] = has_mask ? notes.x : fma(notes.x, to_exponent, notes.y);
     if (has_mask) log_sums[noted + line] = notes.y;
     if (FOLD_DELTAS == 0) row_deltas[noted + line] = notes.z;
   }

@@ -6,6 +6,7 @@
 //   LANE_ROWS, LANE_COLUMNS   what each bit of a lane's number adds to the row and to the column
 //   HELD_ROWS, HELD_COLUMNS   what is added to those for each of the ROWS_HELD x COLUMNS_HELD elements of a lane
 //   ELEMENTS                  the index of each of these elements, row by row
+#extension GL_KHR_shader_subgroup_vote : require
 #include "matrix_types.glsl"
 
 #define DIGIT(list, i) (uint(list) >> 4 * (i) & 15u)
@@ -67,9 +68,12 @@ void clear_sums() {
   [[unroll]] for (uint sum = 0; sum <= BACKWARD; sum++) EACH_DOWN EACH_DEEP sums[sum][i][d] = MatrixSum(0.0);
 }
 
-void scale_sums(uint r, float factor) {
-  EACH_DEEP [[unroll]] for (uint c = 0; c < COLUMNS_HELD; c++)
-    sums[0][r / ROWS_HELD][d][DIGIT(ELEMENTS, r % ROWS_HELD * COLUMNS_HELD + c)] *= factor;
+void scale_sums(float factors[OWN]) {
+  EACH_DOWN {
+    MatrixSum by_row = MatrixSum(0.0);
+    EACH_HELD by_row[DIGIT(ELEMENTS, n)] = factors[i * ROWS_HELD + n / COLUMNS_HELD];
+    EACH_DEEP sums[0][i][d] = sums[0][i][d] * by_row;
+  }
 }
 
 void multiply(uint side, uint at) {
@@ -88,6 +92,7 @@ void multiply(uint side, uint at) {
 void accumulate(uint sum, uint side, uint at) {
   [[unroll]] for (uint j = 0; j < ACROSS; j++) {
     MatrixA left[DOWN];
+    EACH_DOWN left[i] = MatrixA(0.0);
     EACH_DOWN EACH_HELD left[i][DIGIT(ELEMENTS, n)] = half(SCORE(side, i, j, n));
     EACH_DEEP {
       MatrixB right;

@@ -36,8 +36,8 @@ void clear_sums() {
     [[unroll]] for (uint n = 0; n < OWN * QUADS; n++) sums[sum][n / QUADS][n % QUADS] = vec4(0);
 }
 
-void scale_sums(uint r, float factor) {
-  [[unroll]] for (uint j = 0; j < QUADS; j++) sums[0][r][j] *= factor;
+void scale_sums(float factors[OWN]) {
+  [[unroll]] for (uint n = 0; n < OWN * QUADS; n++) sums[0][n / QUADS][n % QUADS] *= factors[n / QUADS];
 }
 
 void multiply(uint side, uint at) {
