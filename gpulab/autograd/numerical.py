@@ -39,7 +39,7 @@ def gradcheck(
     longer than PyTorch's and the tolerance grows by what float32 rounding can add. At a kink, any slope between the
     two sides passes. Raises GradcheckError with the worst element, unless `raise_exception` is False.
     """
-    arguments = list(inputs) if isinstance(inputs, (tuple, list)) else [inputs]
+    arguments: list[Any] = list(inputs) if isinstance(inputs, (tuple, list)) else [inputs]
     varied = [i for i, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad]
     if not varied:
         raise ValueError("gradcheck: no input requires gradients")

@@ -76,8 +76,8 @@ def complete(
         ]
     if not (fold or watch):
         return "\n".join([*lines, text, ""]), subgroup_size
-    start = "gpulab_start(); " * watch + (f"if (gpulab_group().z < {fold[2]}u) " if fold else "")
-    ending = ['#line 1 "glue"', "#undef main", f"void main() {{ {start}users_main(); }}"]
+    before = "gpulab_start(); " * watch + (f"if (gpulab_group().z < {fold[2]}u) " if fold else "")
+    ending = ['#line 1 "glue"', "#undef main", f"void main() {{ {before}users_main(); }}"]
     return "\n".join([*lines, "#define main users_main", text, *ending, ""]), subgroup_size
 
 

@@ -6,10 +6,12 @@ import copy
 import functools
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
 from gpulab.graph import needs_gradient, record
 from gpulab.kernels import arguments, declarations, remembered
@@ -19,9 +21,10 @@ from gpulab.kernels.program import Build, Program, folded
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
 from gpulab.runtime.vulkan import DeviceInfo
-from gpulab.tensors.tensor import Tensor, allocate
+from gpulab.tensors.tensor import Shape, Tensor, allocate
 
 _REMEMBERED_PROGRAMS = 128
+_REMEMBERED_LAUNCHES = 256
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ class _NoBackward:
 
     def __call__(self, *gradients: Tensor) -> None:
         raise RuntimeError(f"backward: the kernel {self.name} has none; pair it by gl.differentiable({self.name}, ...)")
+
+
+def _described(argument: tuple[str, Any]) -> Hashable:
+    """All that a launch depends on in an argument, or None if that is not simple to say."""
+    name, value = argument
+    if isinstance(value, Tensor):
+        return name, value.dtype, value.shape, value.strides
+    return (name, repr(value)) if type(value) in (int, float, bool, tuple) else None
 
 
 def _has_history(x: Tensor) -> bool:
@@ -86,6 +97,7 @@ class Kernel:
         self.successor: Kernel | None = None  # what its cell made when it was run again
         self.declared = declared = declarations.parse(self.name, self.listing)
         self.fixed: dict[str, Any] = {}  # by `specialise`
+        self._launches: dict[Hashable, tuple[Launch, dict[str, tuple[Shape, DType]]]] = {}
         self._choices: dict[DeviceInfo, list[remembered.Choice]] = {}
         self._compile = functools.lru_cache(_REMEMBERED_PROGRAMS)(
             functools.partial(Program, self.name, self.listing, declared)
@@ -159,6 +171,20 @@ class Kernel:
         """Checks a call's arguments and allocates its outputs, but runs nothing."""
         info = runtime.current().info
         build = Build(guard=self.guard if guard is None else guard, watch=watch, edits=shaders.overrides())
+        key = (info, build, *self.fixed.items(), *map(_described, given.items()))
+        if None not in key and (known := self._launches.get(key)):
+            launch, outputs = known
+            tensors = {name: x for name, x in given.items() if name in self.roles}
+            tensors |= {name: allocate(*layout) for name, layout in outputs.items()}
+            return Launch(launch.program, tensors, launch.values, launch.push, launch.grid, launch.flops)
+        launch = self._work_out(given, info, build)
+        if len(self._launches) >= _REMEMBERED_LAUNCHES:
+            self._launches.clear()
+        outputs = {name: (x.shape, x.dtype) for name, x in launch.tensors.items() if name not in given}
+        self._launches[key] = replace(launch, tensors={}), outputs
+        return launch
+
+    def _work_out(self, given: dict[str, Any], info: DeviceInfo, build: Build) -> Launch:
         with arguments.blamed_on(self.name):
             arguments.refuse_unknown(given, self.names)
             if missing := [name for name in self.required if name not in given and name not in self.declared.defaults]:
@@ -218,6 +244,7 @@ class Kernel:
         path = remembered.path_for(self.source, info)
         known = {each.signature: each for each in [*self.choices(), *remembered.load(path), choice]}
         self._choices[info] = list(known.values())
+        self._launches.clear()
         runtime.renew_captures()
         return remembered.save(path, self._choices[info])
 

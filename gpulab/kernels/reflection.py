@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,7 +127,7 @@ def reflect(module: Module) -> Interface:
         if decoration[2] in (Mark.SET, Mark.BINDING):
             decoration[3] = numbers[decoration[1]] if decoration[2] == Mark.BINDING else 0
     constants = tuple(each for block in module.variables(Storage.PUSH) for each in _constants(module, block))
-    names = [each.name for each in (*bindings, *constants)]
+    names = [each.name for each in bindings] + [each.name for each in constants]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise ShaderError(f"two of its buffers and constants are called {twice}")
     shared = sum(module.size(module.pointee(variable)) for variable in module.variables(Storage.SHARED))
@@ -151,12 +151,13 @@ def check_limits(module: Module, interface: Interface, info: DeviceInfo) -> None
     if not 0 < threads <= info.threads or interface.workgroup[2] > 64:
         shape = " x ".join(map(str, interface.workgroup))
         raise LimitError(f"a workgroup has {shape} threads, and {info.name} allows 1 to {info.threads} (64 along z)")
-    for what, needed, limit, show in [
-        ("shared memory", interface.shared_bytes, info.shared_bytes, format_bytes),
-        ("push constants", 4 * interface.push_words, info.push_bytes, format_bytes),
-        ("buffers", len(interface.bindings), info.bindings, str),
+    for what, needed, limit in [
+        ("shared memory", interface.shared_bytes, info.shared_bytes),
+        ("push constants", 4 * interface.push_words, info.push_bytes),
+        ("buffers", len(interface.bindings), info.bindings),
     ]:
         if needed > limit:
+            show: Callable[[int], str] = str if what == "buffers" else format_bytes
             raise LimitError(f"needs {show(needed)} of {what}, and {info.name} allows {show(limit)}")
 
 

@@ -117,7 +117,8 @@ class Sanitizer:
 
 
 def _element(site: _Site, inverted_cell: int) -> str:
-    cell, indices = ~inverted_cell & 0xFFFFFFFF, []
+    cell = ~inverted_cell & 0xFFFFFFFF
+    indices: list[int] = []
     for length in reversed(site.lengths[1:]):
         cell, index = divmod(cell, length)
         indices.insert(0, index)

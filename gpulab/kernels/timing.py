@@ -120,7 +120,7 @@ def bench(
     runtime.current().stream.refuse_in_capture("bench")
     if backward and not (variants and isinstance(variants[0], KernelOp)):
         raise TypeError("bench: to time backward, the first variant must be an op from gl.differentiable")
-    functions = list(variants) if backward else _specialised(variants, arguments)
+    functions: list[Any] = list(variants) if backward else _specialised(variants, arguments)
     kernel = next(each for each in map(forward_of, functions) if isinstance(each, Kernel))
     example = Examples(kernel, inputs, arguments).large()
     tensors = dict(kernel.prepare(example.given).tensors)
@@ -139,10 +139,10 @@ def bench(
         Timing(first.name, own, references.agrees(first.results, firsts[0].results, tensors), first.on_matrix_units)
         for first, own in zip(firsts, times, strict=True)
     ]
-    declared = [
-        first.flops for first, each in zip(firsts, functions, strict=True) if isinstance(forward_of(each), Kernel)
+    built_in = [
+        first.flops for first, each in zip(firsts, functions, strict=True) if not isinstance(forward_of(each), Kernel)
     ]
-    flops = flops or next(filter(None, declared + [first.flops for first in firsts]), 0)
+    flops = flops or next(filter(None, [first.declared_flops for first in firsts] + built_in), 0)
     notes = [] if flops else ["No kernel declares its `flops`, so one is counted for each element written."]
     if "timestamps" not in runtime.current().info.features:
         notes.append("These are the host's times, and include the submission.")
@@ -188,6 +188,7 @@ class _FirstRun(NamedTuple):
     name: str
     results: references.Arrays
     flops: int
+    declared_flops: int  # by users' kernels
     on_matrix_units: bool
 
 
@@ -200,11 +201,12 @@ def _first_run(name: str, call: Callable[[], Any], kernel: Kernel) -> _FirstRun:
     marks = (
         ("coopMatMulAdd" if each.step.assembly.exact else "#define MMA_M ") in each.source for each in run.dispatches
     )
+    declared = sum(each.flops for each in run.dispatches if each.step.assembly.exact)
     if isinstance(result, _Gradients):
         results = {key: references.host(x) for key, x in result.items()}
     else:
         results = references.by_output(kernel, result)
-    return _FirstRun(name, results, sum(each.flops for each in run.dispatches), any(marks))
+    return _FirstRun(name, results, sum(each.flops for each in run.dispatches), declared, any(marks))
 
 
 def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[list[float]]:

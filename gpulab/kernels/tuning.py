@@ -138,7 +138,8 @@ def tune(
                 kernel, inputs, {key: x for key, x in arguments.items() if key not in examples.names}
             )
             general = _is_general(variants[best.label], other_sizes, reference, rtol)
-            saved = kernel.remember(Choice(*kernel.signature(example.given), general, variants[best.label].fixed))
+            signature, elements = kernel.signature(example.given)
+            saved = kernel.remember(Choice(signature, elements, general, variants[best.label].fixed))
     trials.sort(key=lambda trial: bool(trial.rejected))
     return Tuning(kernel.name, example.label, info, trials, written, general, saved)
 

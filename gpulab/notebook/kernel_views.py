@@ -76,8 +76,8 @@ def verdict_figure(output: Output, sizes: str) -> go.Figure:
     down, across = math.ceil(rows / _MOST_ROWS), math.ceil(columns / _MOST_COLUMNS)
     cells = np.full((math.ceil(rows / down) * down, math.ceil(columns / across) * across), count)
     cells[:rows, :columns] = np.minimum(np.arange(rows * columns), count).reshape(rows, columns)
-    blocks = cells.reshape(-1, down, cells.shape[1] // across, across).swapaxes(1, 2)
-    blocks = blocks.reshape(*blocks.shape[:2], -1)
+    high, wide = cells.shape[0] // down, cells.shape[1] // across
+    blocks = cells.reshape(high, down, wide, across).swapaxes(1, 2).reshape(high, wide, -1)
     verdicts = np.append(output.verdicts.reshape(-1).astype(np.int8), -1)  # the last is for what lies past the end
     worst = np.take_along_axis(blocks, verdicts[blocks].argmax(axis=2)[..., None], 2)[..., 0]
 
@@ -152,7 +152,7 @@ def bench_figure(benchmark: Benchmark) -> go.Figure:
 def tuning_parts(result: Tuning) -> list[go.Figure | str]:
     """The choice, and every variant with a bar for its time."""
     slowest = max((trial.timing.median_us for trial in result.trials if trial.timing), default=1.0)
-    rows = []
+    rows: list[list[object]] = []
     for trial in result.trials:
         label, median, spread, gain, verdict = result.cells(trial)
         if trial.timing and not trial.rejected:

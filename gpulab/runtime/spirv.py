@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpulab.errors import ShaderError
 
 # fmt: off
-Op = IntEnum("Op", {  # type: ignore[misc]
+Op = IntEnum("Op", {
     "NAME": 5, "MEMBER_NAME": 6, "STRING": 7, "LINE": 8, "IMPORT": 11, "EXTENDED": 12, "EXECUTION_MODE": 16,
     "CAPABILITY": 17, "VOID": 19, "BOOL": 20, "INT": 21, "FLOAT": 22, "VECTOR": 23, "MATRIX": 24, "ARRAY": 28,
     "RUNTIME_ARRAY": 29, "STRUCT": 30, "POINTER": 32, "TRUE": 41, "FALSE": 42, "CONSTANT": 43, "COMPOSITE": 44,
@@ -23,8 +23,8 @@ Op = IntEnum("Op", {  # type: ignore[misc]
     "ATOMIC_STORE": 228, "LOOP": 246, "TILE": 4456, "TILE_LOAD": 4457, "TILE_STORE": 4458, "TENSOR_LOAD": 5367,
     "TENSOR_STORE": 5368,
 })
-Storage = IntEnum("Storage", {"OPAQUE": 0, "UNIFORM": 2, "SHARED": 4, "PUSH": 9, "BUFFER": 12})  # type: ignore[misc]
-Mark = IntEnum("Mark", {  # type: ignore[misc]
+Storage = IntEnum("Storage", {"OPAQUE": 0, "UNIFORM": 2, "SHARED": 4, "PUSH": 9, "BUFFER": 12})
+Mark = IntEnum("Mark", {
     "SPEC_ID": 1, "STRIDE": 6, "BUILT_IN": 11, "VOLATILE": 21, "COHERENT": 23, "WRITE_ONLY": 25, "BINDING": 33,
     "SET": 34, "OFFSET": 35,
 })

@@ -39,6 +39,14 @@ def test_a_whole_shader_is_called_by_its_own_names(saxpy):
     assert y.tolist()[62:66] == [1, 1, 129, 131]
 
 
+def test_a_repeated_call_follows_its_arguments():
+    kernel, x = gl.Kernel(SCALE), gl.ones(2)
+    results = [kernel(each, a=a) for each, a in [(x, 0.0), (x, -0.0), (x, 3), (x + 1, 3), (x[:1], 3), (x.half(), 3)]]
+    assert str([y.tolist() for y in results]) == "[[0.0, 0.0], [-0.0, -0.0], [3.0, 3.0], [6.0, 6.0], [3.0], [3.0, 3.0]]"
+    with pytest.raises(gl.ShaderError, match="x is a buffer of float"):
+        kernel(x.int(), a=3)
+
+
 def test_an_int_passed_for_a_float_means_that_number(saxpy):
     assert saxpy(gl.ones(3), gl.zeros(3), a=2, n=3, threads=3).tolist() == [2, 2, 2]
 
