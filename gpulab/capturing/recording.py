@@ -6,8 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from gpulab.capturing import trees
 from gpulab.errors import CaptureError
 from gpulab.runtime.device import Device
@@ -73,7 +71,7 @@ class Recording:
         self.actions = [(action, staged is not None) for action, staged in trace.actions]
         feeds = [staged for _, staged in trace.actions if staged is not None]
         self.lanes = deque(_Lane(feeds) for _ in range(IN_FLIGHT if feeds else 1))
-        self.first_values = [host_array(x).copy() for x in feeds]
+        self.first_feeds = feeds
         self.gradients = [(x, x._grad) for x in trace.gradients.values()]
         self.output_layouts = [(x.nbytes, x.dtype, x.shape, contiguous_strides(x.shape)) for x in outputs]
 
@@ -153,10 +151,8 @@ class Recording:
         borrowed = self._new_scratch() if self.borrows_scratch else []
         addresses += [buffer.allocate() for buffer in borrowed]
 
-        for array, values, buffer, block in zip(
-            lane.arrays, self._host_values(), lane.buffers, self.feed_blocks, strict=True
-        ):
-            array[...] = values
+        self._fill_lane(lane)
+        for buffer, block in zip(lane.buffers, self.feed_blocks, strict=True):
             if block is not None:
                 addresses[block] = buffer.address
         lane.last = device.queue.submit(self.plan, addresses, self.origins, lane.buffers)
@@ -172,12 +168,16 @@ class Recording:
         fresh = iter(outputs)
         return trees.rebuild(self.structure, (next(fresh) if x is Tensor else x for x in self.results))
 
-    def _host_values(self) -> list[np.ndarray]:
+    def _fill_lane(self, lane: _Lane) -> None:
         """Repeats the function's Python actions, which the trace itself has done for the first replay."""
-        if not self.replays:
-            return self.first_values
-        results = [(action(), feeds) for action, feeds in self.actions]
-        return [values for values, feeds in results if feeds]
+        arrays = iter(lane.arrays)
+        if self.replays:
+            for action, feeds in self.actions:
+                action(next(arrays)) if feeds else action()
+        else:
+            for array, staged in zip(arrays, self.first_feeds, strict=True):
+                array[...] = host_array(staged)
+            self.first_feeds = []
 
     def _write_back(self, inputs: list[Tensor], bound: list[Tensor]) -> None:
         for x, used, is_written in zip(inputs, bound, self.writes_input, strict=True):

@@ -25,8 +25,8 @@ class Trace:
     """What a function did while it was being captured."""
 
     dispatches: list[Dispatch] = field(default_factory=list)
-    # To repeat before each replay. One that comes with a host tensor returns that tensor's new contents.
-    actions: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
+    # To repeat before each replay. One that comes with a host tensor is given an array to write its contents into.
+    actions: list[tuple[Callable[..., Any], Any]] = field(default_factory=list)
     # The trace holds for as long as each function returns what it returned then.
     guards: dict[object, tuple[Callable[[], object], object]] = field(default_factory=dict)
     gradients: dict[int, Any] = field(default_factory=dict)  # the tensors whose `grad` it set, by id

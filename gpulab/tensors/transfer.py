@@ -64,12 +64,17 @@ def upload(array: np.ndarray, dtype: DType) -> Tensor:
 
 def feed(values: Callable[[], Any], shape: Shape, dtype: DType) -> Tensor:
     """A small tensor of what `values()` returns. A captured step calls it again before every replay."""
+    return feed_into(lambda array: array.__setitem__(..., values()), shape, dtype)
+
+
+def feed_into(write: Callable[[np.ndarray], Any], shape: Shape, dtype: DType) -> Tensor:
+    """As `feed`, for a function that writes the values straight into the memory that the GPU reads."""
     device = runtime.current()
     with device.lock:
         staged = allocate(shape, dtype, host=True)
-        host_array(staged)[...] = values()
+        write(host_array(staged))
         if device.stream.trace is not None:
-            device.stream.trace.actions.append((values, staged))
+            device.stream.trace.actions.append((write, staged))
         return copy(staged, name="upload")
 
 
