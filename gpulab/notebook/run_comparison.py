@@ -71,10 +71,10 @@ def _plot(runs: Runs) -> Plot:
     traces: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for position, (label, run) in enumerate(zip(runs.labels, runs, strict=True)):
         for i, (name, (x, y)) in enumerate(_curves(run).items()):
-            line = {"x": x, "y": y, "mode": "lines" if len(y) > 20 else "lines+markers", "marker": {"size": 4}}
+            line: dict[str, Any] = {"x": x, "y": y, "mode": "lines" if len(y) > 20 else "lines+markers"}
             line |= {"name": theme.label(label), "legendgroup": str(position), "showlegend": not i}
-            look = {"line": {"color": _color(position), "width": 1.5}, "hoverlabel": {"namelength": -1}}
-            traces[name].append(line | look)
+            line |= {"line": {"color": _color(position), "width": 1.5}, "marker": {"size": 4}}
+            traces[name].append(line | {"hoverlabel": {"namelength": -1}})
     plot = small_plots(traces, 2)
     for i, (name, lines) in enumerate(traces.items()):
         axis, values = plot["layout"][f"yaxis{i + 1 if i else ''}"], np.concatenate([line["y"] for line in lines])

@@ -20,7 +20,8 @@ class GrowingCurve:
     def __init__(self, run_folder: Path, number: int, values: Sequence[float]) -> None:
         self.file = f"{FOLDER}/{number}.f64"
         self._path, self._values, self._thinned = run_folder / self.file, values, Thinned()
-        self._written, self._stored = 0, {}
+        self._written = 0
+        self._stored: dict[str, Any] = {}
 
     def store(self) -> dict[str, Any]:
         """Adds the new values to the file, and returns the entry for `run.json`."""

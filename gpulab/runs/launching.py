@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import importlib.metadata
 import itertools
 import os
 import pickle
@@ -46,6 +45,8 @@ def claimed(folder: Path, by: str) -> Iterator[None]:
 
 def begin(job: Job, folder: Path, resume: bool) -> None:
     """Writes the first record. With `resume`, the earlier one moves to `attempts/`, and all other files stay."""
+    from importlib.metadata import version  # late: it is slow to import
+
     if earlier := [name for name in _OURS if (folder / name).exists()]:
         if not resume:
             raise FileExistsError(
@@ -59,7 +60,7 @@ def begin(job: Job, folder: Path, resume: bool) -> None:
     about |= {name: getattr(job, name) for name in ("kind", "target", "checksum", "parameters", "arguments", "seed")}
     about |= {"first_seed": job.seed, "started": record.now(), "updated": None, "seconds": 0}
     about |= {"host": platform.node(), "python": platform.python_version()}
-    about |= {"gpulab": importlib.metadata.version("gpulab"), "device": None, "metrics": {}, "memory": None}
+    about |= {"gpulab": version("gpulab"), "device": None, "metrics": {}, "memory": None}
     about |= {"step": None, "counters": None, "fits": [], "recorded": {}, "dispatches": [], "readings": []}
     tracing.write_empty_trace(folder / record.TRACE)
     record.write(folder, about)

@@ -68,8 +68,8 @@ def _execute_cells(client: _Client, folder: Path, kernel: int) -> tuple[int, str
         interrupts.append(number)
         os.kill(kernel, signal.SIGINT)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
+    signal.signal(signal.SIGINT, pass_on)
+    signal.signal(signal.SIGTERM, pass_on)
     cells = [(i, cell) for i, cell in enumerate(client.nb.cells) if cell.cell_type == "code" and cell.source.strip()]
     for number, (index, cell) in enumerate(cells, 1):
         print(f"[{number}/{len(cells)}] {shorten(cell.source.strip().splitlines()[0], 100)}")

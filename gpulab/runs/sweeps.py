@@ -105,8 +105,10 @@ def trial_name(parameters: Mapping[str, Any]) -> str:
 
 
 def _index(folder: Path, program: Program, jobs: dict[str, Job]) -> dict[str, Any]:
-    index = {"format": "gpulab sweep", "version": record.VERSION, "created": record.now(), "target": program.name}
-    earlier = record.read_json(folder / SWEEP, "sweep") if (folder / SWEEP).exists() else index | {"trials": {}}
+    earlier: dict[str, Any] = {"format": "gpulab sweep", "version": record.VERSION, "created": record.now()}
+    earlier |= {"target": program.name, "trials": {}}
+    if (folder / SWEEP).exists():
+        earlier = record.read_json(folder / SWEEP, "sweep")
     if (folder / record.FILE).exists():
         raise FileExistsError(f"{folder} has a run in it; name another folder for the sweep")
     if Path(earlier["target"]).name != Path(program.name).name:
@@ -128,7 +130,7 @@ def _is_finished(folder: Path, job: Job) -> bool:
     return run.status == "finished"
 
 
-def local_devices() -> list[str | int]:
+def local_devices() -> Sequence[str | int]:
     """The chosen device; or else every GPU of the best kind there is, so that no trial waits on a slow one."""
     if chosen := os.environ.get("GPULAB_DEVICE"):
         return [chosen]

@@ -19,7 +19,7 @@ from gpulab.training import data, metrics
 from gpulab.training.callbacks import Callback, Progress, factories
 from gpulab.training.checkpoints import Checkpoint
 from gpulab.training.history import History
-from gpulab.training.inference import Evaluator, in_mode, precision
+from gpulab.training.inference import Evaluator, Mode, precision
 from gpulab.training.loop import Loop, Position, training_step
 from gpulab.training.objective import default_loss
 from gpulab.training.schedules import make_optimizer, make_schedule
@@ -93,7 +93,7 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(precision(autocast))
-        stack.enter_context(in_mode(model, True))
+        stack.enter_context(Mode(model, True))
         folder = saved = None
         if checkpoint is not None:
             settings = source.describe() | {
@@ -120,7 +120,7 @@ def fit(
         loop = Loop(
             progress, position, source, log,
             source.stepper(training_step(progress, source, log), capture), scheduler, steps,
-            held_out and Evaluator(model, progress.loss_function, held_out, capture), validate_every,
+            Evaluator(model, progress.loss_function, held_out, capture) if held_out else None, validate_every,
             folder, checkpoint_seconds, [*callbacks, *(make() for make in factories)],
         )  # fmt: skip
         del source, held_out, log

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,17 +29,30 @@ class Evaluation(NamedTuple):
     accuracy: float | None
 
 
-@contextmanager
-def in_mode(model: Any, training: bool) -> Iterator[None]:
-    """Switches a model, and back afterwards. One that is training keeps the layers that its owner set to `eval()`."""
-    before = [(module, module.training) for module in model.modules()] if isinstance(model, Module) else []
-    if before and not (training and model.training):
-        model.train(training)
-    try:
-        yield
-    finally:
-        for module, flag in before:
-            module.training = flag
+class Mode:
+    """Inside it a model is in `train()` or `eval()` mode. Entering it again is cheap, as only flags are set.
+
+    A model that is training already keeps the layers that its owner set to `eval()`.
+    """
+
+    def __init__(self, model: Any, training: bool) -> None:
+        self._modules = [vars(module) for module in model.modules()] if isinstance(model, Module) else []
+        self._inside = self._swap([module["training"] for module in self._modules])
+        if self._modules and not (training and model.training):
+            model.train(training)
+            self._inside = self._swap(self._inside)
+
+    def _swap(self, flags: list[bool]) -> list[bool]:
+        before = [module["training"] for module in self._modules]
+        for module, flag in zip(self._modules, flags, strict=True):
+            module["training"] = flag
+        return before
+
+    def __enter__(self) -> None:
+        self._outside = self._swap(self._inside)
+
+    def __exit__(self, *exception: object) -> None:
+        self._swap(self._outside)
 
 
 def precision(autocast: bool | DType | None) -> Any:
@@ -52,7 +64,7 @@ def precision(autocast: bool | DType | None) -> Any:
 
 class Evaluator:
     def __init__(self, model: Any, loss_function: Callable[..., Tensor], source: Source, capture: bool) -> None:
-        self.model, self.source = model, source
+        self.mode, self.source = Mode(model, False), source
         self.log = log = metrics.StepLog()
         self.step = source.stepper(
             lambda batch: log.add(*batch_loss(model, loss_function, batch, source.has_target)), capture
@@ -62,7 +74,7 @@ class Evaluator:
         """Each batch weighs as much as it has labels that count, or else rows."""
         totals, pace = np.zeros(4), Pace()
         rows: list[int] = []
-        with in_mode(self.model, False), graph.no_grad():
+        with self.mode, graph.no_grad():
             for arguments in self.source.epoch(0):
                 pace.before_step(len(rows))
                 self.step(*arguments)
@@ -137,13 +149,13 @@ def _predictions(model: Callable[..., Any], source: Source, autocast: bool | DTy
         kept = (x.clone() if isinstance(x, Tensor) and x.storage in shared else x for x in leaves)
         return trees.rebuild(structure, kept)
 
-    step = source.stepper(forward, capture)
+    step, evaluating = source.stepper(forward, capture), Mode(model, False)
     waiting: deque[tuple[Any, list[Any]]] = deque()
     try:
         for arguments in source.epoch(0):
             leaves: list[Any] = []
             # Entered for each batch, or the modes would hold in the caller's code between two results.
-            with in_mode(model, False), graph.no_grad(), precision(autocast):
+            with evaluating, graph.no_grad(), precision(autocast):
                 structure = trees.flatten(step(*arguments), leaves)
                 waiting.append((structure, [_start_download(leaf) for leaf in leaves]))
             if len(waiting) > _AHEAD:

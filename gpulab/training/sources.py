@@ -21,6 +21,7 @@ from gpulab.tensors import transfer
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
+from gpulab.training.gathering import copy_rows
 
 _CAPTURED_SHAPES = 8  # recording costs far more than a plain step, so data with ever new shapes runs plainly
 _SHUFFLED_ASIDE = 1 << 14  # examples; the GPU would run dry while the training thread shuffled more
@@ -180,10 +181,9 @@ class ArraySource(Source):
         (rows,) = arguments
         return [narrowed(x, 0, 0, rows) for x in self._batch]
 
-    def _upcoming_rows(self, values: np.ndarray) -> np.ndarray:
-        if self.seed is None and (start := int(self.upcoming[0])) + self.batch_size <= self.count:
-            return values[start : start + self.batch_size]
-        return values[self.upcoming]
+    def _write_upcoming(self, values: np.ndarray, out: np.ndarray) -> None:
+        consecutive = self.seed is None and self.upcoming[0] + self.batch_size <= self.count
+        copy_rows(values, int(self.upcoming[0]) if consecutive else self.upcoming, out)
 
     def prefetch(self) -> None:
         """Fetches the next batch now. That runs beside this step's later work, and the next step need not wait."""
@@ -192,8 +192,8 @@ class ArraySource(Source):
             return
         for (values, dtype), batch in zip(self.columns, self._batch, strict=True):
             if batch.numel():
-                rows = functools.partial(self._upcoming_rows, values)
-                copy(transfer.feed(rows, batch.shape, dtype), out=batch, name="upload")
+                write = functools.partial(self._write_upcoming, values)
+                copy(transfer.feed_into(write, batch.shape, dtype), out=batch, name="upload")
 
     def last_batch(self) -> tuple[Tensor, ...] | None:
         if self.current is None:
@@ -222,6 +222,12 @@ def _pick(tables: list[Tensor], indices: Tensor, batches: list[Tensor]) -> None:
             rows=rows, width=width, indices=indices, examples=examples, batch=batch, THREADS=threads,
             KIND=batch.dtype.kind,
         )  # fmt: skip
+
+
+@functools.lru_cache(maxsize=64)
+def _signature(*columns: tuple[Any, ...]) -> str:
+    """As text, which a capture compares more quickly than nested tuples."""
+    return str(list(columns))
 
 
 class IterableSource(Source):
@@ -254,7 +260,7 @@ class IterableSource(Source):
         self.rows = (*columns[0].values.shape, 1)[0]
         if self.with_targets and not self.rows:
             raise ValueError(f"{self.op}: a batch is empty: its shape is {columns[0].values.shape}")
-        shapes = str([(values.shape, dtype.name, isinstance(values, Tensor)) for values, dtype in columns])
+        shapes = _signature(*[(values.shape, dtype.name, isinstance(values, Tensor)) for values, dtype in columns])
         return shapes, *[values for values, _ in columns if isinstance(values, Tensor)]
 
     def take(self, *arguments: Any) -> Sequence[Tensor]:
@@ -268,7 +274,7 @@ class IterableSource(Source):
         values, dtype = self.current[position]
         if not values.size:
             return allocate(values.shape, dtype)
-        return transfer.feed(lambda: self.current[position].values, values.shape, dtype)
+        return transfer.feed_into(lambda out: copy_rows(self.current[position].values, 0, out), values.shape, dtype)
 
     def last_batch(self) -> tuple[Tensor, ...] | None:
         return tuple(column.to_device() for column in self.current) or None
