@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from gpulab.building.parsing import Spec, Written
 from gpulab.building.shapes import Flow
 from gpulab.building.source import Source
 from gpulab.runtime import device as runtime
+from gpulab.runtime.origin import scope
 
 
 @dataclass(eq=False)
@@ -85,7 +87,7 @@ class Builder:
             return self._make(spec, kind, [], layers, partners.get(spec), flow)
 
         args, kwargs = spec.args, spec.kwargs
-        with source.blaming(spec.line, _context(spec, flow)):
+        with source.blaming(spec.line, _context(spec, flow)), _made_at(source, spec.line):
             if spec.make is not None:
                 args, kwargs = shapes.complete(spec.make, args, kwargs, flow)
             args, kwargs = [inner(value) for value in args], {name: inner(value) for name, value in kwargs.items()}
@@ -112,6 +114,16 @@ class Builder:
             each.training = each.training if id(each) in given else self.training
         runtime.current().stream.flush()  # so that running out of memory is this line's error
         return Built(spec, make, args, kwargs, module, False, settings_of(module), flow)
+
+
+@contextmanager
+def _made_at(source: Source, line: int) -> Iterator[None]:
+    """So that the memory report names this line for the layer's weights."""
+    before, scope.place = scope.place, (source.file, line) if source.file else scope.place
+    try:
+        yield
+    finally:
+        scope.place = before
 
 
 def mark_places(block: Built, source: Source) -> None:

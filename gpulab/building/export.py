@@ -156,6 +156,9 @@ class _Writer:
         if isinstance(value, DType):
             self.imports.add("import gpulab as gl")
             return f"gl.{value.name}"
+        if hasattr(value, "as_code"):
+            self._define(value.__name__, value)
+            return value.__name__
         if not (inspect.isclass(value) or inspect.isroutine(value)) or "<" in value.__name__:
             return None
         if getattr(nn, value.__name__, None) is value:
@@ -180,7 +183,10 @@ class _Writer:
         self.names[name] = value
         own_name = getattr(value, "__name__", name)
         alias = "" if own_name == name else f" as {name}"
-        if inspect.ismodule(value):
+        if hasattr(value, "as_code"):  # a kernel of the user's, or an op or a layer made of some
+            self.imports.add("import gpulab as gl")
+            self.definitions.append(f"{name} = {value.as_code()}")
+        elif inspect.ismodule(value):
             self.imports.add(f"import {own_name}{alias}")
         elif not (inspect.isclass(value) or inspect.isroutine(value)):
             if (spelled := self._literal(value)) is None:

@@ -129,7 +129,7 @@ class _Reader:
             return Spec(value, node.lineno)
         if isinstance(value, nn.Module):
             return Spec(None, node.lineno, [Written(value, ast.unparse(node))])
-        if inspect.isroutine(value):
+        if callable(value) and not inspect.isclass(value):
             return Spec(Apply, node.lineno, [self.argument(node)])
         raise TypeError(f"expected a layer or a function, got {_kind(value)}")
 

@@ -42,7 +42,7 @@ class Source:
     def of(cls, block: str, text: str, origin: tuple[str, int] | None) -> Source:
         text = textwrap.dedent(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
         if origin is None:
-            origin = f"block-{block}-{hash(text) & 0xFFFFFF:06x}", 1
+            origin = f"block-{hash(text):x}/{block}", 1  # views show the last part
             linecache.cache[origin[0]] = len(text), None, [f"{line}\n" for line in text.split("\n")], origin[0]
         file, first_line = origin
         return cls(block, "\n" * (first_line - 1) + text, file)

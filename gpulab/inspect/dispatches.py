@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 from gpulab.inspect.text import ABSENT, code_at, format_count, format_time, place_label, shorten, text_table
@@ -193,21 +194,22 @@ NUMERIC_COLUMNS = COLUMNS[4:10]
 def row_cells(row: DispatchRow, total_us: float) -> list[str]:
     """A row's text under COLUMNS."""
     share = f"{row.total_us / total_us:.1%}" if total_us else ABSENT
-    rate = row.bytes_per_second
-    gigabytes = ABSENT if not rate else f"{rate / 1e9:,.0f}" if rate >= 1e11 else f"{rate / 1e9:.3g}"
+    rate = (row.bytes_per_second or 0) / 1e9
+    gigabytes = ABSENT if not rate else "<0.01" if rate < 0.01 else f"{rate:,.{(rate < 100) + (rate < 10)}f}"
     return [
         *(row.name, row.layer, row.phase, row.line, row.grid_text, f"{row.calls:,}", format_time(row.gpu_us), share),
         *(format_count(row.flops_per_second), gigabytes, row.fused_text),
     ]
 
 
-def rows_table(rows: Sequence[DispatchRow], limit: int | None) -> str:
-    """The slowest rows as text."""
+def rows_table(rows: Sequence[DispatchRow], limit: int | None, without: Collection[str] = ()) -> str:
+    """The slowest rows as text, `without` some of the columns."""
     total = sum(row.total_us for row in rows)
     ordered = slowest_first(rows)
     shown = ordered[:limit]
-    cells = ([shorten(cell, 40) for cell in row_cells(row, total)] for row in shown)
-    text = text_table(COLUMNS, cells, NUMERIC_COLUMNS)
+    kept = [name not in without for name in COLUMNS]
+    cells = ([shorten(cell, 40) for cell in compress(row_cells(row, total), kept)] for row in shown)
+    text = text_table(list(compress(COLUMNS, kept)), cells, NUMERIC_COLUMNS)
     if rest := ordered[len(shown) :]:
         text += f"\n… and {len(rest)} more"
         text += f", {sum(row.total_us for row in rest) / total:.1%} of the time" if total else ""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpulab.inspect.text import ABSENT, code_at, place_label, shorten, text_table
 from gpulab.nn.module import Module
+from gpulab.optim.optimizer import Optimizer
 from gpulab.runtime import device as runtime
 from gpulab.runtime import vulkan
 from gpulab.runtime.memory import align, format_bytes
@@ -165,7 +166,11 @@ def _named_tensors(variables: Mapping[str, object]) -> Iterator[tuple[str, Tenso
             yield name, value
         elif isinstance(value, Module):
             yield from ((name, tensor) for tensor in (*value.parameters(), *value.buffers()))
-            yield from ((f"{name}'s gradients", x.grad) for x in value.parameters() if x.grad is not None)
+            yield from ((f"gradients of {name}", x.grad) for x in value.parameters() if x.grad is not None)
+            if isinstance(optimizer := getattr(value, "optimizer", None), Optimizer):
+                yield from _named_tensors({f"{name}.optimizer": optimizer})
+        elif isinstance(value, Optimizer):
+            yield from ((name, x) for state in value.state.values() for x in state.values())
         elif type(value) in (list, tuple, dict):
             items = value.values() if isinstance(value, dict) else value  # type: ignore[attr-defined]
             yield from ((f"{name}[…]", x) for x in itertools.islice(items, 10_000) if isinstance(x, Tensor))

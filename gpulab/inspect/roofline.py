@@ -118,10 +118,11 @@ def _arithmetic(info: DeviceInfo) -> float:
 def _matrix_units(info: DeviceInfo) -> float | None:
     if (shape := info.matrix_shape("float16")) is None:
         return None
-    down, across = (1, 2) if info.is_software else (2, 4)
+    down, across = (1, 2) if info.is_software else (4, 4)
     flops = 2 * math.prod(shape) * down * across * _THREADS // info.subgroup_size
     sizes = dict(zip(("MMA_M", "MMA_N", "MMA_K"), shape, strict=True))
-    return _peak_rate("roofline/matrix_units", flops, info, DOWN=down, ACROSS=across, IS_BFLOAT16=False, **sizes)
+    sizes |= {"DOWN": down, "ACROSS": across}
+    return _peak_rate("roofline/matrix_units", flops, info, EMULATED=info.is_software, IS_BFLOAT16=False, **sizes)
 
 
 def _bandwidth(info: DeviceInfo) -> float:
@@ -144,6 +145,6 @@ def _copy_rate(nbytes: int) -> float:
 def _latency() -> float | None:
     with profile() as timed, runtime.fusion(False):
         values = [allocate((4,), dtypes.float32)]
-        for _ in range(16):
+        for _ in range(64):
             values.append(copy(values[-1], name="ceiling"))
-    return timed.rows[0].gpu_us
+    return min((each.gpu_us for each in timed.dispatches if each.gpu_us), default=None)

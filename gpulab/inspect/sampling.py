@@ -25,7 +25,7 @@ _STAMP_SHARE = 0.01  # of the wall time, at most, goes to running steps one disp
 _RUN_COST, _STAMP_COST = 100e-6, 10e-6  # seconds to record a stamped program, and for each dispatch in it
 _FIRST_CREDIT, _MOST_CREDIT = 0.003, 0.03
 _REMEMBERED_PLANS = 64
-_READINGS = 256
+_READINGS, _SHORTEST_SPAN = 256, 0.1
 
 
 class Reading(NamedTuple):
@@ -136,9 +136,9 @@ class Sampler:
         self._lock = threading.Lock()
         self._works: dict[int, _Work] = {}  # these two go by the identity of a list of steps
         self._parts: dict[int, _Submission] = {}
-        self._readings = [Reading(0.0, 0.0, 0, 0)]
         self._credit, self._left, self._stopped = _FIRST_CREDIT, BURST, False
         self._device = device = runtime.current()
+        self._readings = [Reading(0.0, 0.0, 0, device.pool.live)]
         self._started = self._credited = time.perf_counter()
         self._baseline = replace(device.counters)
         self._submissions = device.counters.submissions
@@ -219,8 +219,11 @@ class Sampler:
 
     def _read(self, reading: Reading) -> None:
         readings = self._readings
-        if len(readings) > 2 and readings[-1].seconds - readings[-2].seconds < reading.seconds / _READINGS:
-            readings.pop()
+        if len(readings) > 1:
+            earlier, latest = readings[-2].seconds, readings[-1].seconds
+            crowded = latest - earlier < max(_SHORTEST_SPAN, reading.seconds / _READINGS)
+            if crowded or (self._stopped and reading.seconds - latest < _SHORTEST_SPAN):
+                readings.pop()
         readings.append(reading)
         if len(readings) > _READINGS:
             del readings[1:-1:2]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
@@ -11,12 +13,16 @@ from gpulab.runtime.vulkan import DeviceInfo
 
 ABSENT = "–"
 
+_ROUNDS_UP = 0.9995  # to 1, at three digits
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_MAGIC_CALL = re.compile(rf"get_ipython\(\)\.run_(?:line|cell)_magic\(({_STRING}(?:, {_STRING})+)\)$")
+
 
 def format_time(microseconds: float | None) -> str:
     if microseconds is None:
         return ABSENT
     for unit, size in (("s", 1e6), ("ms", 1e3)):
-        if abs(microseconds) >= size:
+        if abs(microseconds) >= _ROUNDS_UP * size:
             return f"{_three_digits(microseconds / size)} {unit}"
     return f"{_three_digits(microseconds)} µs"
 
@@ -26,13 +32,13 @@ def format_count(count: float | None, unit: str = "") -> str:
     if not count:
         return ABSENT
     for prefix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if abs(count) >= size:
+        if abs(count) >= _ROUNDS_UP * size:
             return f"{_three_digits(count / size)} {prefix}{unit}"
     return f"{count:.3g} {unit}".strip()
 
 
 def _three_digits(value: float) -> str:
-    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+    return f"{value:.{0 if abs(value) >= 100 * _ROUNDS_UP else 1 if abs(value) >= 10 * _ROUNDS_UP else 2}f}"
 
 
 def device_label(info: DeviceInfo) -> str:
@@ -49,8 +55,18 @@ def place_label(file: str, line: int) -> str:
     return f"{cell[1] if cell else os.path.basename(file)}:{line}"
 
 
+def code_lines(file: str, first: int, last: int) -> list[str]:
+    """Lines of the user's code as they were typed: IPython files a magic as the call that it stands for."""
+
+    def typed(call: re.Match[str]) -> str:
+        name, line, *cell = ast.literal_eval(call[1])
+        return f"{'%%' if cell else '%'}{name} {line}"
+
+    return [_MAGIC_CALL.sub(typed, text.rstrip()) for text in linecache.getlines(file)[max(first - 1, 0) : last]]
+
+
 def code_at(file: str, line: int) -> str:
-    return linecache.getline(file, line).strip()
+    return "".join(code_lines(file, line, line)).strip()
 
 
 def shorten(text: str, width: int) -> str:

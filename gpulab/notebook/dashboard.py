@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from gpulab.inspect.progress_bar import figures_of
 from gpulab.inspect.sampling import Sampler, Snapshot
 from gpulab.inspect.text import device_label, format_count
 from gpulab.inspect.watching import Pace
@@ -29,14 +30,16 @@ class Dashboard(Callback):
 
     def on_start(self, progress: Progress) -> None:
         self._view, self._curves, self._pace = LiveView(), Curves(), Pace()
-        self._first_step, self._started = progress.step, time.perf_counter()
-        self._recent = [(self._started, progress.step)]
+        self._started = time.perf_counter()
+        self._first = self._started, progress.step
+        self._recent: list[tuple[float, int]] = []  # times and steps, from after the first step, which compiles
         self._sampler = Sampler()
         self._draw(progress, self._sampler.snapshot())
 
     def on_progress(self, progress: Progress) -> None:
         if self._pace.seconds_left < 0.05:  # these calls have a rhythm of their own, which may be a little early
             with self._pace.update():
+                self._recent = [*self._recent[-12:], (time.perf_counter(), progress.step)]
                 self._draw(progress, self._sampler.snapshot())
 
     def on_end(self, progress: Progress) -> None:
@@ -45,14 +48,13 @@ class Dashboard(Callback):
         except BaseException:
             self._view.close()
             raise
-        self._recent = [(self._started, self._first_step), (time.perf_counter(), progress.step)]
+        self._recent = [self._first, (time.perf_counter(), progress.step)]
         self._curves.follow(progress.history)
         figures = ", ".join(f"{name} {value}" for name, value in self._figures(progress).items())
         text = f"{self.title}: {_ending(progress)}. {figures}\n{timings.table(10)}"
         leave(self._view, self._headline(progress, timings, ended=True), self._plot(progress, timings), timings, text)
 
     def _draw(self, progress: Progress, timings: Snapshot) -> None:
-        self._recent = [*self._recent[-12:], (time.perf_counter(), progress.step)]
         if self._view.is_live:
             self._curves.follow(progress.history)
             above, below = self._headline(progress, timings, ended=False), plain_table(timings.rows, LIVE_ROWS)
@@ -61,26 +63,26 @@ class Dashboard(Callback):
     def _plot(self, progress: Progress, timings: Snapshot) -> Plot:
         if "timestamps" not in timings.device.features:
             return self._curves.plot(progress.total_steps)
-        plot = self._curves.plot(progress.total_steps, height=400, bottom=0.46)
-        add_step_bars(plot, timings, 3, 0.27)
+        plot = self._curves.plot(progress.total_steps, height=430, bottom=0.44)
+        add_step_bars(plot, timings, 3, 0.26)
         return plot
 
     def _steps_a_second(self) -> float:
+        if not self._recent:
+            return 0.0
         (then, earlier), (now, later) = self._recent[0], self._recent[-1]
         return (later - earlier) / max(now - then, 1e-9)
 
     def _figures(self, progress: Progress) -> dict[str, str]:
-        figures = {"step": _out_of(progress.step, progress.total_steps)}
-        figures |= {"epoch": _out_of(progress.epoch, progress.epochs)} if progress.epochs or progress.epoch else {}
-        for name, value in progress.history.latest().items():
-            figures[name.replace("_", " ")] = f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}"
-        return figures | {"steps a second": format_count(self._steps_a_second())}
+        return figures_of(progress) | {"steps a second": format_count(self._steps_a_second())}
 
     def _headline(self, progress: Progress, timings: Snapshot, ended: bool) -> str:
         total, rate = progress.total_steps, self._steps_a_second()
         clock = _clock(time.perf_counter() - self._started)
         if ended:
             state = f"{_ending(progress)} after {clock}"
+        elif not self._recent:
+            state = "compiling the step"
         else:
             state = f"{clock}, about {_clock((total - progress.step) / rate)} left" if total and rate else clock
         done = progress.step / total if total else progress.epoch / progress.epochs if progress.epochs else float(ended)
@@ -92,7 +94,8 @@ class Dashboard(Callback):
             theme.tiles(self._figures(progress) | step_tiles(timings.step)),
         ]
         if (broken := self._curves.series["loss"].first_not_finite) is not None:
-            advice = "Train under %%gpulab debug to find the dispatch that did it."
+            debug = f"%%gpulab debug --start {max(broken - 9, 1)}"
+            advice = f"To find the dispatch that did it, build the network again and train under {debug}."
             parts.append(theme.note(f"The loss was not finite at step {broken + 1:,}. {advice}", kind="bad"))
         return theme.panel(STYLE, *parts)
 
@@ -101,10 +104,6 @@ def _ending(progress: Progress) -> str:
     if progress.error is None:
         return "stopped early" if progress.stopped else "finished"
     return "interrupted" if isinstance(progress.error, KeyboardInterrupt) else "failed"
-
-
-def _out_of(count: int, total: int | None) -> str:
-    return f"{count:,}" if total is None else f"{count:,} / {total:,}"
 
 
 def _clock(seconds: float) -> str:

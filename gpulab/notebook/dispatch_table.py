@@ -8,7 +8,6 @@ import gzip
 import html
 import itertools
 import json
-import linecache
 import math
 import textwrap
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from pygments.token import Token
 from gpulab.inspect.dispatches import COLUMNS, NUMERIC_COLUMNS, DispatchRow, row_cells, work_key
 from gpulab.inspect.roofline import Ceilings
 from gpulab.inspect.sources import source_files
-from gpulab.inspect.text import format_count, format_time
+from gpulab.inspect.text import code_lines, format_count, format_time
 from gpulab.notebook import theme
 from gpulab.notebook.theme import Markup, tag
 from gpulab.runtime.memory import format_bytes
@@ -103,7 +102,7 @@ def _detail(number: int, row: DispatchRow, files: dict[str, int], writers: _Writ
     facts += [f"{format_count(row.flops, 'FLOP')} and"] if row.flops else []
     facts += [f"{format_bytes(row.bytes)}, in {row.grid_text} workgroups on level {row.level}."]
     if ceilings is not None and (bound := ceilings.bound(row)).reached:
-        facts += [f"The nearest ceiling is {bound.by}, and it reaches {bound.reached:.0%} of that."]
+        facts += [f"{bound.by.title()} alone would take {format_time(bound.least_us)}: it reaches {bound.reached:.0%}."]
     facts += [f"Fused into it: {row.fused_text}."] if row.fused else []
     buffers = [
         (
@@ -120,15 +119,16 @@ def _detail(number: int, row: DispatchRow, files: dict[str, int], writers: _Writ
         "section",
         theme.heading(f"#{number + 1} {row.name}", where),
         theme.note(" ".join(facts)),
-        _users_code(row.origin.file, row.origin.line),
-        theme.table(("buffer", "access", "type", "size", "made by"), buffers, ["size"]),
+        users_code(row.origin.file, row.origin.line),
     )
-    return about + tag("section", tag("div", *tabs, class_="gl-tabs"), tag("pre", class_="gl-glsl"))
+    operands = tag("section", theme.table(("buffer", "access", "type", "size", "made by"), buffers, ["size"]))
+    return about + operands + tag("div", tag("div", *tabs, class_="gl-tabs"), tag("pre", class_="gl-glsl"))
 
 
-def _users_code(file: str, line: int) -> Markup:
+def users_code(file: str, line: int) -> Markup:
+    """A line of the user's, marked among its neighbours."""
     first = max(1, line - 1)
-    text = textwrap.dedent("".join(linecache.getlines(file)[first - 1 : line + 1]))
+    text = textwrap.dedent("\n".join(code_lines(file, first, line + 1)))
     lines = [(n, f"{n:>3}  {code[:200]}") for n, code in enumerate(text.splitlines(), first)]
     marked = (theme.join([tag("mark", code) if n == line else code, "\n"]) for n, code in lines)
     return tag("pre", *marked, class_="gl-line") if lines else Markup()

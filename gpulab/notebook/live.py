@@ -42,7 +42,7 @@ class LiveView:
     def update(self, above: str, plot: Plot, below: str) -> None:
         if (screen := self._screen) is not None:
             layout = plot["layout"] | {"template": theme.TEMPLATE, "uirevision": "keep the user's zoom"}
-            drawing = {"data": plot["data"], "layout": layout, "config": theme.CONFIG}
+            drawing = {"data": plot["data"], "layout": layout, "config": theme.CONFIG | {"responsive": True}}
             screen.frame = json.dumps({"above": above, "plot": drawing, "below": below}, default=_typed_array)
 
     def finish(self, above: str, plot: Plot, below: str, text: str) -> None:

@@ -10,8 +10,8 @@ from gpulab.inspect.text import format_count, format_time, shorten
 from gpulab.notebook import theme
 from gpulab.notebook.theme import Markup, tag
 
-_WIDTH, _HEIGHT = 138, 58  # of a box, in pixels
-_COLUMN, _ROW = 172, 76  # from one box to the next
+_WIDTH, _HEIGHT = 138, 64  # of a box, in pixels
+_COLUMN, _ROW = 172, 80  # from one box to the next
 _LINE_GAP, _MARGIN = 26, 18
 _COLUMNS_IN_LINE = 6  # the graph wraps like text
 
@@ -128,7 +128,7 @@ def _box(node: GraphNode, x: float, y: float, slowest: float) -> Markup:
     height = _HEIGHT if layer else 13 * len(lines) + 12
     texts = [
         tag(
-            "text", shorten(text, 25 if i else 20), x=x + _WIDTH / 2, y=y + 13 * (i - len(lines) / 2) + 10,
+            "text", shorten(text, 25 if i else 20), x=x + _WIDTH / 2, y=y + 13 * (i - len(lines) / 2) + 11,
             style="font-size:10px;opacity:0.8" if i else "font-size:12px;font-weight:600",
         )
         for i, text in enumerate(lines)

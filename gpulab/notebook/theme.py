@@ -23,9 +23,11 @@ RED, GREY, GRID = "#e5484d", "#78808b", "rgba(128,128,128,0.18)"
 PHASE_COLORS = {"forward": BLUE, "backward": ORANGE, "optimizer": GREEN, "transfer": PURPLE}
 SEQUENTIAL = "Viridis"
 DIVERGING = [[0.0, "#1d5fd1"], [0.5, "#f2f2f2"], [1.0, "#d1541d"]]
-CONFIG = {"displaylogo": False, "responsive": True, "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"]}
+# Not "responsive": JupyterLab resizes its outputs itself, and such a figure collapses when the theme is switched.
+CONFIG = {"displaylogo": False, "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"]}
 
 _AXIS = {"gridcolor": GRID, "linecolor": GRID, "zerolinecolor": GRID, "automargin": True, "title": {"standoff": 6}}
+_AXIS |= {"ticklabelstandoff": 4}
 TEMPLATE = {
     "layout": {
         "paper_bgcolor": "rgba(0,0,0,0)",

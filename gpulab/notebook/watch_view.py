@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.inspect.sampling import Snapshot
+from gpulab.inspect.text import shorten
 from gpulab.inspect.watching import Watch, watch
 from gpulab.notebook import theme
 from gpulab.notebook.dispatch_table import phase_color, plain_table, selectable_table
@@ -19,7 +20,7 @@ from gpulab.notebook.timing_summary import summary
 
 LIVE_ROWS = 40
 _MOST_BARS = 1100
-_NAMED_BARS = 24
+_NAMED_BARS = 36
 
 
 def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None:
@@ -31,25 +32,46 @@ def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None
     bars |= {"x0": 1, "y": times / size, "hovertext": [hover_text(row) for row in rows], "hoverinfo": "text"}
     bars |= {"marker": {"color": [phase_color(row.phase) for row in rows], "line": {"width": 0}}}
     plot["data"].append(bars | {"customdata": snapshot.row_numbers[: len(rows)]})
-    names = [theme.label(row.name).replace("_", "<br>", 1) for row in rows] if len(rows) <= _NAMED_BARS else None
-    ticks = {"tickvals": list(range(1, len(rows) + 1)), "ticktext": names, "tickfont": {"size": 10}} if names else {}
-    plot["layout"][f"xaxis{axis}"] = {"anchor": f"y{axis}", "showgrid": False} | ticks
+    named = _worth_naming(times)
+    ticks = {"tickvals": [i + 1 for i in named], "ticktext": [theme.label(shorten(rows[i].name, 20)) for i in named]}
+    look = {"tickfont": {"size": 10}, "tickangle": -30, "showgrid": False, "automargin": False}
+    plot["layout"][f"xaxis{axis}"] = {"anchor": f"y{axis}"} | ticks | look
+    plot["layout"]["margin"] = {"b": 68}
     heights = {"domain": [0, top], "ticksuffix": f" {unit}", "rangemode": "tozero", "nticks": 4}
     plot["layout"][f"yaxis{axis}"] = {"anchor": f"x{axis}"} | heights
-    plot["layout"]["annotations"].append(title("<b>Every dispatch of the step</b> in order", 0, top))
+    phases = dict.fromkeys(phase for phase in theme.PHASE_COLORS for row in rows if row.phase == phase)
+    key = "   ".join(f'<span style="color:{phase_color(phase)}">■</span> {phase}' for phase in phases)
+    plot["layout"]["annotations"] += [
+        title("<b>Every dispatch of the step</b> in order", 0, top),
+        title(key, 1, top) | {"xanchor": "right"},
+    ]
+
+
+def _worth_naming(times: np.ndarray) -> list[int]:
+    """The positions of as many bars as have room for a name, the tallest first."""
+    apart, named = len(times) / _NAMED_BARS, list[int]()
+    for i in np.argsort(-times, kind="stable").tolist():
+        if all(abs(i - other) >= apart for other in named):
+            named.append(i)
+    return sorted(named)
 
 
 def watch_plot(snapshot: Snapshot) -> Plot:
     """The rate of dispatches, the device's load and the live memory over time, above the step's dispatches."""
-    seconds, compute, dispatches, live = np.array(snapshot.readings[1:] or snapshot.readings, float).T
-    spans = np.maximum(np.diff(seconds, prepend=0), 1e-9)
-    curves = [("Dispatches a second", np.diff(dispatches, prepend=0) / spans, {"tickformat": "~s"}, theme.BLUE)]
+    seconds, compute, dispatches, live = np.array(snapshot.readings, float).T
+
+    def rate(totals: np.ndarray) -> np.ndarray:
+        rates = np.diff(totals) / np.diff(seconds)
+        return np.concatenate([rates[:1], rates])
+
+    curves = [("Dispatches a second", rate(dispatches), {"tickformat": "~s"}, theme.BLUE)]
     timed = "timestamps" in snapshot.device.features
     if timed:
-        busy = np.minimum(1, np.diff(compute, prepend=0) / spans)
-        curves.append(("Device busy", busy, {"tickformat": ".0%", "range": [0, 1.05]}, theme.GREEN))
+        curves.append(
+            ("Device busy", np.minimum(1, rate(compute)), {"tickformat": ".0%", "range": [0, 1.05]}, theme.GREEN)
+        )
     curves.append(("Live memory", live / 2**20, {"ticksuffix": " MiB"}, theme.PURPLE))
-    plot: Plot = {"data": [], "layout": {"height": 340 if timed else 190, "showlegend": False, "annotations": []}}
+    plot: Plot = {"data": [], "layout": {"height": 370 if timed else 190, "showlegend": False, "annotations": []}}
     for i, (name, values, axis, color) in enumerate(curves):
         suffix, left = str(i + 1) if i else "", i * 1.07 / len(curves)
         line = {"type": "scatter", "mode": "lines", "line": {"color": color, "width": 1.5, "shape": "vh"}, "name": ""}

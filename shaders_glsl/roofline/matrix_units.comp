@@ -19,12 +19,13 @@ void main() {
     [[unroll]] for (uint i = 0; i < DOWN; i++) sums[i][j] = MatrixSum(0.0);
   }
 
-  for (uint turn = 0; turn < turns; turn++) {
+  for (uint turn = 0; turn < turns; turn++)
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
-      left[i] = -left[i];  // so that no product can be worked out once, before the loop
+#if EMULATED
+      left[i] = -left[i];  // where a product is many instructions, the compiler would do them once, before the loop
+#endif
       [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = coopMatMulAdd(left[i], right[j], sums[i][j]);
     }
-  }
 
   float total = 0;
   [[unroll]] for (uint i = 0; i < DOWN; i++)

@@ -8,6 +8,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from gpulab.inspect.summary import summary
+from gpulab.inspect.trial import Recipe
 from gpulab.notebook import session, theme
 from gpulab.notebook.commands import Command
 from gpulab.notebook.summary_view import summary_view
@@ -15,7 +16,7 @@ from gpulab.notebook.summary_view import summary_view
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("net", nargs="?", help="any nn.Module; by default the current network")
-    parser.add_argument("inputs", nargs="*", help="its arguments, such as x[:64]; by default the last training batch")
+    parser.add_argument("inputs", nargs="*", help="its arguments, such as x[:64]; by default a training batch")
     parser.add_argument("--batch", type=int, help="for a network made of blocks: use a made-up batch of this size")
     parser.add_argument("--depth", type=int, help="how many levels of nested layers to list")
     parser.add_argument("--no-time", action="store_true", help="run nothing on the device")
@@ -30,8 +31,9 @@ def show_summary(arguments: argparse.Namespace, cell: str | None, shell: Any) ->
         if inputs or not hasattr(net, "example_input"):
             raise UsageError("summary: --batch makes up an input for a network of blocks; otherwise give the input")
         inputs = [net.example_input(arguments.batch)]
-    elif not inputs and (last_batch := getattr(net, "last_batch", None)):
-        inputs = [last_batch[0]]
+    elif not inputs and getattr(net, "last_batch", None):
+        recorder = getattr(net, "gradient_history", None)  # its batch is of full size, and the last may be short
+        inputs = list((recorder and recorder.recipe.inputs) or Recipe.of(net).inputs)
     found = summary(net, *inputs, depth=arguments.depth, timed=not arguments.no_time)
     theme.show(summary_view(found), text=repr(found))
 
