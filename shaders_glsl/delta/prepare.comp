@@ -14,7 +14,6 @@
 layout(local_size_x = THREADS) in;
 
 #include "delta/tokens.glsl"
-#include "team.glsl"
 
 constant uint blocks;
 output float mixing[heads][blocks][BLOCK][BLOCK];
@@ -25,19 +24,36 @@ output float queries[heads][blocks][BLOCK][keys];
 output float decays[heads][blocks][keys];
 
 #define FOR_EACH_TOKEN(i) UNROLLED for (uint i = 0; i < BLOCK; i++)
+#define member (thread % TEAM)
+#define team (workgroup.x * (THREADS / TEAM) + thread / TEAM)
 #define own_pairs pairs[thread / TEAM]
+#define own_shares shares[thread / TEAM]
 
-shared vec2 pairs[THREADS / TEAM][BLOCK][BLOCK];  // Akk and Aqk
+shared float pairs[THREADS / TEAM][BLOCK][2 * BLOCK];      // Akk and Aqk, interleaved
+shared float shares[THREADS / TEAM][2 * BLOCK][TEAM + 1];  // each member's part of one row of those; + 1 spreads the banks
 vec4 rows[BLOCK];
 
-float score(uint i, uint j) { return j <= i ? own_pairs[i][j].y : 0; }
+float weight(uint i, uint j) { return own_pairs[i][2 * j]; }
+float score(uint i, uint j) { return j <= i ? own_pairs[i][2 * j + 1] : 0; }
+
+// Every member adds up other elements of the row, which is far cheaper than a reduction for each.
+void sum_shares(uint i) {
+  barrier();
+  UNROLLED for (uint base = 0; base < 2 * BLOCK; base += TEAM) {
+    if (base + member >= 2 * (i + 1)) continue;
+    float sum = 0;
+    UNROLLED for (uint other = 0; other < TEAM; other++) sum += own_shares[base + member][other];
+    own_pairs[i][base + member] = sum;
+  }
+  barrier();
+}
 
 // rows = T rows by forward substitution, or T^T rows by back substitution.
 void substitute() {
   FOR_EACH_TOKEN(i) FOR_EACH_TOKEN(j) {
     if (j >= i) continue;
-    if (REVERSE != 0) rows[BLOCK - 1 - i] += own_pairs[BLOCK - 1 - j][BLOCK - 1 - i].x * rows[BLOCK - 1 - j];
-    else rows[i] += own_pairs[i][j].x * rows[j];
+    if (REVERSE != 0) rows[BLOCK - 1 - i] += weight(BLOCK - 1 - j, BLOCK - 1 - i) * rows[BLOCK - 1 - j];
+    else rows[i] += weight(i, j) * rows[j];
   }
 }
 
@@ -57,14 +73,14 @@ void main() {
     FOR_EACH_TOKEN(j) {
       if (j > i) continue;
       if (j < i) decayed[j] *= token.decay;
-      vec2 pair = team_sum2(vec2(-dot(token.erase, decayed[j]), dot(token.query, decayed[j])));
-      if (member == 0) own_pairs[i][j] = pair;
+      own_shares[2 * j][member] = -dot(token.erase, decayed[j]);
+      own_shares[2 * j + 1][member] = dot(token.query, decayed[j]);
     }
+    sum_shares(i);
     if (stores) store4_queries(head, block, i, channel, token.query * decay);
     if (REVERSE == 0) rows[i] = -token.erase * decay;
     else if (stores) store4_writing(head, block, i, channel, -token.erase * decay);
   }
-  barrier();
   if (team != place) return;
 
   if (stores) {

@@ -146,6 +146,13 @@ def test_work_too_large_for_a_binding_is_split():
             assert_close(actual, value)
 
 
+@both_modes
+def test_the_widest_keys_fit_the_least_shared_memory(mode):
+    arrays = problem(9, 256, 8, batch=1, group=1)
+    with weaker_device(shared_bytes=16384, threads=128):
+        assert_close(F.gated_delta_rule(*arrays, mode=mode)[0], token_by_token(torch, *map(torch.tensor, arrays))[0])
+
+
 @pytest.mark.parametrize("sizes", [{"tokens": 0}, {"batch": 0}, {"values": 0}])
 def test_empty(sizes):
     inputs = [gl.tensor(a, requires_grad=True) for a in problem(**sizes)]

@@ -109,7 +109,8 @@ def _in_registers(problem: Problem, chunked: bool, info: DeviceInfo) -> Scan:
     if not chunked:
         block = min(block, power_of_two_above(problem.tokens))
     # Both shaders fit in four vectors and three rows of columns for each token, the small matrices and a team's sums.
-    while block > 4 and block * (64 * key_quads + 48 * teams + 8 * block) + 32 * threads > info.shared_bytes:
+    shortest = 4 if chunked else 1  # the rows of the small matrices are quads
+    while block > shortest and block * (64 * key_quads + 48 * teams + 8 * block) + 32 * threads > info.shared_bytes:
         block //= 2
     defines = {"THREADS": threads, "TEAM": team, "QUADS": quads, "BLOCK": block}
     if chunked:
