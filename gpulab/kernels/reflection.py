@@ -18,6 +18,8 @@ from gpulab.runtime.spirv import Mark, Module, Op, Storage
 from gpulab.runtime.vulkan import DeviceInfo
 
 _WORKGROUP_SIZE, _LOCAL_SIZE = 25, 17  # the built-in, and the execution mode
+_OWN_STORAGE = (Storage.PRIVATE, Storage.LOCAL)
+_OWN_BYTES = 128 << 10  # no device reports a limit, but far beyond this a driver's compiler never finishes
 _SPECIALISABLE = (Op.SPEC_TRUE, Op.SPEC_FALSE, Op.SPEC_CONSTANT)
 _HELD_BY = {
     "float": (dtypes.float32,),
@@ -147,6 +149,10 @@ def check_limits(module: Module, interface: Interface, info: DeviceInfo) -> None
     for array in module.find(Op.ARRAY):
         if not 0 < (module.length(array[1]) or 0) < 1 << 31:
             raise ShaderError("with these constants an array has no elements")
+    own = [each[2] for each in module.header + module.code if each[0] == Op.VARIABLE and each[3] in _OWN_STORAGE]
+    if (nbytes := sum(module.size(module.pointee(variable)) for variable in own)) > _OWN_BYTES:
+        limit = format_bytes(_OWN_BYTES)
+        raise LimitError(f"each thread has {format_bytes(nbytes)} of variables, and may have {limit}; use a buffer")
     threads = math.prod(interface.workgroup)
     if not 0 < threads <= info.threads or interface.workgroup[2] > 64:
         shape = " x ".join(map(str, interface.workgroup))

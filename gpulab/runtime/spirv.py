@@ -23,7 +23,9 @@ Op = IntEnum("Op", {
     "ATOMIC_STORE": 228, "LOOP": 246, "TILE": 4456, "TILE_LOAD": 4457, "TILE_STORE": 4458, "TENSOR_LOAD": 5367,
     "TENSOR_STORE": 5368,
 })
-Storage = IntEnum("Storage", {"OPAQUE": 0, "UNIFORM": 2, "SHARED": 4, "PUSH": 9, "BUFFER": 12})
+Storage = IntEnum("Storage", {
+    "OPAQUE": 0, "UNIFORM": 2, "SHARED": 4, "PRIVATE": 6, "LOCAL": 7, "PUSH": 9, "BUFFER": 12,
+})
 Mark = IntEnum("Mark", {
     "SPEC_ID": 1, "STRIDE": 6, "BUILT_IN": 11, "VOLATILE": 21, "COHERENT": 23, "WRITE_ONLY": 25, "BINDING": 33,
     "SET": 34, "OFFSET": 35,

@@ -128,6 +128,25 @@ def test_integers_must_be_exact_and_nan_must_match():
     assert check(same, lambda x: x, x=special) and not check(same, np.nan_to_num, x=special)
 
 
+@pytest.mark.skipif(not gl.device_info().matrix_shape("float16"), reason="the device has no matrix units")
+def test_a_cooperative_matrix_that_hangs_over_the_end():
+    rows, columns, _ = gl.device_info().matrix_shape("float16")
+    kernel = gl.Kernel(f"""
+        #extension GL_KHR_cooperative_matrix : require
+        #extension GL_KHR_memory_scope_semantics : require
+        #define Tile coopmat<float, gl_ScopeSubgroup, {rows}, {columns}, gl_MatrixUseAccumulator>
+        layout(local_size_x = SUBGROUP_SIZE) in;
+        output float y[m][{columns}];
+        groups ceil_div(m, {rows});
+        void main() {{
+          coopMatStore(Tile(1), y, gl_WorkGroupID.x * {rows * columns}, {columns}, gl_CooperativeMatrixLayoutRowMajor);
+        }}
+    """)
+    result = check(kernel, m=[2 * rows, 2 * rows + 1])
+    assert [case.passed for case in result.cases] == [True, False]
+    assert f"writes y at index {3 * rows * columns - 1}" in faults(result)["out of bounds"]
+
+
 def test_a_team_reduction_from_the_includes_is_clean():
     kernel = gl.Kernel("""
         #define THREADS 64

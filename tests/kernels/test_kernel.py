@@ -99,6 +99,8 @@ def test_a_compile_error_shows_its_line(source, message):
 def test_what_the_device_cannot_run_is_refused():
     with pytest.raises(gl.LimitError, match="a workgroup has 64 x 64 x 1 threads"):
         gl.Kernel(TILED).specialise(TILE=64)
+    with pytest.raises(gl.LimitError, match="MiB of variables"):
+        gl.Kernel("output float y[n]; float own[1 << 20]; own[i] = 1; y[i] = own[0];")
     with pytest.raises(gl.LimitError, match="MiB of shared memory"):
         gl.Kernel("output float y[n]; shared float s[1 << 20]; s[i] = 1; y[i] = s[0];")
 
