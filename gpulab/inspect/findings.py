@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpulab.inspect.health import LayerHealth, Sample
-from gpulab.inspect.statistics import percent
+from gpulab.inspect.statistics import Statistics, percent
 
 _FADING = 1e3  # between the gradients of two layers
 _SWELLING = 1e3  # of the whole gradient over training
@@ -36,7 +36,9 @@ class Finding:
 def findings(samples: Sequence[Sample]) -> list[Finding]:
     """What is wrong in the last sample, worst first. The earlier ones show what has been so all along."""
     layers = samples[-1].layers
-    return list(_non_finite(layers)) or [*_absent(layers), *_flow(samples), *_units(layers), *_pace(samples)]
+    if broken := list(_non_finite(layers)):
+        return [*broken, *_units(layers)]  # gradients then say nothing, but idle units may be the cause
+    return [*_absent(layers), *_flow(samples), *_units(layers), *_pace(samples)]
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -52,6 +54,7 @@ def _layers(names: Sequence[str]) -> str:
 def _non_finite(layers: Sequence[LayerHealth]) -> Iterator[Finding]:
     """Only the source is named: the weights, or the first layer on the way forward, or the first on the way back."""
     advice = "Train under %%gpulab debug, or gl.detect_anomaly(), to find the dispatch that makes them."
+    places: list[tuple[str, LayerHealth, Statistics | None]]
     places = [("weights", layer, each.value) for layer in layers for each in layer.parameters]
     places += [("outputs", layer, layer.activation) for layer in layers]
     for layer in reversed(layers):

@@ -128,7 +128,7 @@ class GradientRecorder(Callback):
     @property
     def samples(self) -> list[Sample]:
         """What was recorded, oldest first. Reading it measures the copies that are waiting, and frees them."""
-        model = self._model and self._model()
+        model = None if self._model is None else self._model()
         for step, moment in list(self._moments.items()):
             if isinstance(moment, Snapshot) and model is not None and self.follows(model) and self.recipe.inputs:
                 self._moments[step] = measure(model, run_trial(model, self.recipe, True, moment), step)
@@ -165,7 +165,8 @@ class GradientRecorder(Callback):
         room = self.snapshot_bytes // max(nbytes, 1)
         self._defers = room >= _FEWEST_SNAPSHOTS
         self._room = min(self.capacity, room) if self._defers else self.capacity
-        self._started, self._first_step, self.seconds, self._cost = time.perf_counter(), progress.step, 0.0, None
+        self._started, self._first_step, self.seconds = time.perf_counter(), progress.step, 0.0
+        self._cost: float | None = None  # of the quickest sample: one slow one must not leave a long gap
         self._plans_to_make = (
             2 * self._defers
         )  # the copies are planned twice: without the optimiser's state, and with it
@@ -223,9 +224,9 @@ class GradientRecorder(Callback):
             warnings.warn(f"GradientRecorder has stopped, and training goes on: {error}", stacklevel=2)
             self._cost = float("inf")
             return
-        self._cost = 0.0 if self._plans_to_make > 0 else time.perf_counter() - started - (others() - earlier)
+        spent = 0.0 if self._plans_to_make > 0 else time.perf_counter() - started - (others() - earlier)
         self._plans_to_make -= 1
-        self.seconds += self._cost
+        self.seconds, self._cost = self.seconds + spent, min(self._cost or spent, spent)
 
     def _thin(self) -> None:
         """Drops the moment whose neighbours are closest. The first stays."""

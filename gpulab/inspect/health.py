@@ -96,7 +96,7 @@ def measure(model: nn.Module, trial: Trial, step: int | None) -> Sample:
             wanted |= {("value", name): activation.value, ("back", name): activation.gradient}
             wanted |= {(kind, name): x for kind, x in _unit_tests(activation, channels_first).items()}
         for kind, tensors in (("weight", trial.weights), ("gradient", trial.gradients), ("update", trial.updates)):
-            wanted |= {(kind, name): x for name, x in tensors.items()}  # type: ignore[attr-defined]
+            wanted |= {(kind, name): x for name, x in tensors.items()}
         present = {key: x for key, x in wanted.items() if x is not None}
         found = dict(zip(present, describe_all(list(present.values())), strict=True))
 
@@ -112,12 +112,12 @@ def measure(model: nn.Module, trial: Trial, step: int | None) -> Sample:
             for own, owner in owners.items()
             if owner == name
         ]
-        shares = [found[kind, name].mean if (kind, name) in found else None for kind in ("dead", "saturated")]
+        dead, saturated = [found[kind, name].mean if (kind, name) in found else None for kind in ("dead", "saturated")]
         built_in = getattr(module, "activation", None)
         kind = type(module).__name__ + (f" + {built_in}" if isinstance(built_in, str) else "")
         return LayerHealth(
-            name, kind, found.get(("value", name)), found.get(("back", name)), *shares, tuple(parameters)
-        )  # type: ignore[arg-type, call-arg]
+            name, kind, found.get(("value", name)), found.get(("back", name)), dead, saturated, tuple(parameters)
+        )
 
     loss = found["loss", ""].mean if trial.loss is not None else None
     return Sample(step, loss, tuple(map(layer, dict.fromkeys([*activations, *owners.values()]))))

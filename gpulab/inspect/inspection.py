@@ -216,4 +216,4 @@ def _tensor(value: Any) -> Tensor:
     try:
         return as_tensor(value)
     except (TypeError, ValueError):
-        raise TypeError(f"inspect: expected a tensor, an array or a network, got a {type(value).__name__}") from None
+        raise TypeError(f"inspect: expected a tensor, an array or a network, not {type(value).__name__}") from None

@@ -17,7 +17,7 @@ from gpulab.runtime.views import POSITIONS, View
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Tensor
 
-_ROWS, _COLUMNS = 32, 64
+_ROWS = _COLUMNS = 64
 
 
 @dataclass(frozen=True)

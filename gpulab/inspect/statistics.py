@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -101,7 +102,7 @@ class Statistics:
         if self.dtype is dtypes.bool:
             return [f"{self.count - self.zeros:,} true", f"{self.zeros:,} false"]
         if self.minimum == self.maximum:
-            return [f"{'the rest' if self.non_finite else 'all'} {number(self.minimum)}"]
+            return [f"{'the rest' if self.non_finite else 'all'} {number(self.minimum + 0)}"]
         zeros = [f"{self.zeros:,} zero{'s' * (self.zeros > 1)} ({percent(self.zeros / self.count)})"]
         return [f"mean {number(self.mean)}", f"std {number(self.std)}", *zeros * bool(self.zeros)]
 
@@ -201,7 +202,7 @@ class _Reduction:
 
     def launch(self, table: Tensor) -> None:
         is_float = self.x.dtype.is_floating_point
-        kind = {"VALUE": "float" if is_float else "int", "IS_FLOAT": is_float}
+        kind: dict[str, Any] = {"VALUE": "float" if is_float else "int", "IS_FLOAT": is_float}
         for piece, sizes, _ in self.pieces:
             header = narrowed(table, 0, self.start, _HEADER)
             launch("inspect/range", "range", (sizes["groups"],), x=piece, record=header, **sizes, **kind)
@@ -218,9 +219,10 @@ class _Reduction:
             return Statistics(x.shape, x.dtype)
         repeats = x.numel() // sum(sizes["count"] for _, sizes, _ in self.pieces)
         counts = [count * repeats for count in record.view(np.uint32).tolist()]
-        special, histogram = counts[2:6], counts[_HEADER:]
+        nans, above, below, zeros = counts[2:6]
+        special, histogram = (nans, above, below, zeros), counts[_HEADER:]
         if not any(histogram):
-            return Statistics(x.shape, x.dtype, math.nan, math.nan, math.nan, math.nan, *special)  # type: ignore[arg-type]
+            return Statistics(x.shape, x.dtype, math.nan, math.nan, math.nan, math.nan, *special)
 
         parts = [table[start : start + 3 * sizes["groups"]] for _, sizes, start in self.pieces]
         n, means, squares = np.concatenate(parts).view(np.float32).astype(np.float64).reshape(-1, 3).T
@@ -238,4 +240,4 @@ class _Reduction:
             mean, width = mean + low, (high - low) // BINS + 1
             histogram = histogram[: (high - low) // width + 1]
         mean = float(min(max(mean, low), high))
-        return Statistics(x.shape, x.dtype, low, high, mean, std, *special, tuple(histogram), width)  # type: ignore[arg-type, call-arg]
+        return Statistics(x.shape, x.dtype, low, high, mean, std, *special, tuple(histogram), width)

@@ -42,6 +42,8 @@ class Recipe:
         """Takes what is not given from a `Net`'s last training, or failing that from its example input."""
         if not isinstance(model, Module):
             raise TypeError(f"expected an nn.Module, got a {type(model).__name__}")
+        if not (optimizer is None or hasattr(optimizer, "step")):
+            raise TypeError(f"expected an optimiser, such as optim.AdamW(model.parameters()), not {optimizer!r}")
         if x is None and y is not None:
             raise ValueError("a target needs the input that it belongs to")
         known = getattr(getattr(model, "gradient_history", None), "recipe", None) or cls()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gpulab.inspect import badges
 from gpulab.inspect.anomaly_report import Anomaly
 from gpulab.inspect.framing import Frame
@@ -41,7 +43,7 @@ def _operand(operand: Operand, side: str) -> Markup:
     values, block = heat_map.marked(heat_map.extreme), heat_map.block
     frame = Frame.of(tuple(cells * size for cells, size in zip(values.shape, block, strict=True)))
     frame = frame if values.shape[1] > 1 else frame.with_role(0, "rows")
-    mosaic, scale = Mosaic.of(heat_map, 1, _WIDTH, _HEIGHT), Scale.of(values)
+    mosaic, scale = Mosaic.of(heat_map, 1, _WIDTH, _HEIGHT), Scale.of(np.stack([heat_map.minimum, heat_map.maximum]))
     worst = f"{'first' if found.non_finite else 'largest'} at {list(operand.worst.index)} " * bool(found.shape)
     return tag(
         "section",

@@ -123,7 +123,7 @@ def _panel(
     fig: go.Figure, number: int, name: str, across: list[float], up: list[float], logarithmic: bool = True
 ) -> dict[str, str]:
     suffix = str(number) * (number > 1)
-    scale = {"type": "log", "exponentformat": "e"}
+    scale: dict[str, object] = {"type": "log", "exponentformat": "e"}
     scale = scale if logarithmic else {"tickformat": ".0%", "range": [-0.03, 1.03], "dtick": 0.25}
     fig.layout[f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}", "zeroline": False}
     fig.layout[f"yaxis{suffix}"] = {"domain": up, "anchor": f"x{suffix}"} | scale
@@ -133,7 +133,7 @@ def _panel(
 
 def _draw_depth(fig: go.Figure, samples: Sequence[Sample], side: str, color: str, axes: dict[str, str]) -> None:
     names = [layer.name for layer in samples[-1].layers if layer.activation is not None]
-    for sample in samples[:1] * (len(samples) > 1) + samples[-1:]:  # type: ignore[operator]
+    for sample in _spread(samples, 2):
         found = {layer.name: getattr(layer, side) for layer in sample.layers}
         is_now = sample is samples[-1]
         fig.add_scatter(

@@ -57,9 +57,11 @@ class Drawing:
 
     def html(self) -> Markup:
         values = [pane.heat_map.marked(getattr(pane.heat_map, self.style.summary)) for pane in self.panes]
-        scales = [Scale.of(each, self.style.logarithmic) for each in values]
+        ends = [(pane.heat_map.minimum, pane.heat_map.maximum) for pane in self.panes]
+        ranges = np.array(values if self.style.summary == "mean" else ends)
+        scales = [Scale.of(each, self.style.logarithmic) for each in ranges]
         if len(values) == 3:  # the two sides of a difference share their colours
-            scales[:2] = [Scale.of(np.stack(values[:2]), self.style.logarithmic)] * 2
+            scales[:2] = [Scale.of(ranges[:2], self.style.logarithmic)] * 2
         return theme.join(map(self._pane, range(len(values)), self.panes, values, scales))
 
     def _pane(self, number: int, pane: Pane, values: np.ndarray, scale: Scale) -> Markup:

@@ -41,7 +41,7 @@ class Scale:
     @classmethod
     def of(cls, values: np.ndarray, logarithmic: bool = False) -> Scale:
         finite = values[np.isfinite(values)]
-        return cls(*((finite.min(), finite.max()) if finite.size else (0, 0)), logarithmic)
+        return cls(finite.min(), finite.max(), logarithmic) if finite.size else cls(0, 0, logarithmic)
 
     def shades(self, values: np.ndarray) -> np.ndarray:
         peak, floor = max(-self.low, self.high), max(self.low, -self.high, 0)
@@ -80,7 +80,8 @@ class Mosaic:
         across = max(range(tiles, 0, -1), key=lambda n: cell(n) * (1 if tiles % n else 1.25), default=1)  # full lines
         if len(frame.grid) > 1 and tiles and cell(frame.grid[-1]) >= min(cell(across) / 2, _FINEST):
             across = frame.grid[-1]
-        return across, *(max(pixels // _FINEST, 1) for pixels in (each(across) if tiles else (1, 1)))
+        high, wide = each(across) if tiles else (1, 1)
+        return across, max(high // _FINEST, 1), max(wide // _FINEST, 1)
 
     @classmethod
     def of(cls, heat_map: HeatMap, across: int, width: int, height: int) -> Mosaic:

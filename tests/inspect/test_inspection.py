@@ -55,7 +55,7 @@ def test_a_difference_and_a_gradient():
     assert look.panes()[2].heat_map.mean.tolist() == [[0.5, 0], [0, -2]]
     with pytest.raises(ValueError, match=r"equal shapes, got \(2,\) and \(3,\)"):
         gl.Inspection(gl.ones(2), gl.ones(3))
-    with pytest.raises(TypeError, match="got a str"):
+    with pytest.raises(TypeError, match="not str"):
         gl.Inspection("weights")
     x = gl.tensor([1.0, 2.0], requires_grad=True)
     (x * x).sum().backward()

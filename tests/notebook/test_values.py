@@ -42,6 +42,7 @@ def test_inspect(shell):
         ("", "no current network"),
         ("net --show nothing", "there are: 0.weight"),
         ("z", "NameError"),
+        ("x.grad", "not NoneType"),
     ]:
         with pytest.raises(UsageError, match=problem):
             shell.run(f"%gpulab inspect {line}")

@@ -80,7 +80,10 @@ def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Non
         )
     else:
         other = arguments.minus and session.evaluate(arguments.minus, shell)
-        inspection = Inspection(subject, other, names=(text or "", arguments.minus))
+        try:
+            inspection = Inspection(subject, other, names=(text or "", arguments.minus))
+        except (TypeError, ValueError) as error:
+            raise UsageError(str(error)) from None
     try:
         if arguments.show:
             inspection.select(" ".join(arguments.show[:-1]) or "parameter", arguments.show[-1])
@@ -141,7 +144,7 @@ def _debug(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Any:
         theme.show(anomaly_view.anomaly_view(report), text=str(report))
         if arguments.keep_going:
             return None
-        line = f"AnomalyError: {report.headline}. The report is in _anomaly; %debug opens the frames."
+        line = f"AnomalyError: {report.headline}. The report is in _anomaly."
         error._render_traceback_ = lambda: [line]  # type: ignore[attr-defined]
         raise
     verdict = f"No watched dispatch made a NaN{'' if arguments.nan_only else ' or an infinity'}."
