@@ -81,8 +81,8 @@ def decoding(peer: ModuleType | None, sizes: tuple[int, ...] | None = None) -> I
 
     peer_rate = None
     if peer and reference is not None:
-        options = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
-        options["cache_implementation"] = "static"  # with which transformers compiles the step, on CUDA
+        options: dict[str, Any] = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "pad_token_id": 0}
+        options |= {"do_sample": False, "cache_implementation": "static"}  # with which it compiles the step, on CUDA
         peer_rate = new_tokens / _seconds(lambda: reference.generate(peer.on_device(prompt), **options).cpu())
     yield Row(name, new_tokens / _seconds(ours), peer_rate, "tokens/s")
 

@@ -25,9 +25,11 @@ TEAM_REDUCTION(uvec2, team_best, better)
 uint rank(float x) { return is_nan(x) ? ~0u : x < 0 ? ~floatBitsToUint(x) : floatBitsToUint(x) | 1u << 31; }
 float ranked(uint r) { return uintBitsToFloat(r >> 31 != 0 ? r & ~(1u << 31) : ~r); }
 
-#define EACH_LOGIT(work)                                                  \
+// Passes over four logits at once if all rank below `least`, as most soon do.
+#define EACH_LOGIT(least, work)                                           \
   for (uint first = 4 * thread; first < size; first += 4 * THREADS) {     \
     vec4 four = load4_logits(workgroup.x, first);                         \
+    if (rank(max4(four)) < least) continue;                               \
     [[unroll]] for (uint i = 0; i < 4; i++) {                             \
       uint token = first + i;                                             \
       float logit = four[i];                                              \
@@ -41,7 +43,7 @@ uint floor_for(bool by_probability, float wanted, uint least, float top, float t
   [[dont_unroll]] for (int shift = 30; shift >= 0; shift -= 2) {
     uvec4 candidates = max(found + (uvec4(0, 1, 2, 3) << shift), least);
     vec4 above = vec4(0);
-    EACH_LOGIT(above += vec4(greaterThanEqual(uvec4(rank(logit)), candidates)) * (by_probability ? exp((logit - top) / temperature) : 1))
+    EACH_LOGIT(candidates.x, above += vec4(greaterThanEqual(uvec4(rank(logit)), candidates)) * (by_probability ? exp((logit - top) / temperature) : 1))
     above = team_sum4(above);
     if (by_probability && shift == 30) wanted *= above.x;
     found += uint(above.w >= wanted ? 3 : above.z >= wanted ? 2 : above.y >= wanted ? 1 : 0) << shift;
@@ -56,7 +58,7 @@ float gumbel(uint token) {
 void main() {
   float temperature = load_settings(0), top_k = load_settings(1), top_p = load_settings(2);
   uvec2 best = uvec2(0);
-  EACH_LOGIT(best = better(best, uvec2(rank(logit), ~token)))
+  EACH_LOGIT(0, best = better(best, uvec2(rank(logit), ~token)))
   best = team_best(best);
   float top = ranked(best.x);
   if (temperature > 0 && is_finite(top)) {
@@ -64,7 +66,7 @@ void main() {
     [[dont_unroll]] for (uint pass = 0; pass < 2; pass++)
       if (pass == 0 ? top_k < size : top_p < 1) least = floor_for(pass == 1, pass == 0 ? top_k : top_p, least, top, temperature);
     best = uvec2(0);
-    EACH_LOGIT(if (rank(logit) >= least) best = better(best, uvec2(rank((logit - top) / temperature + gumbel(token)), ~token)))
+    EACH_LOGIT(least, if (rank(logit) >= least) best = better(best, uvec2(rank((logit - top) / temperature + gumbel(token)), ~token)))
     best = team_best(best);
   }
   if (thread == 0) store_tokens(workgroup.x, is_finite(top) ? int(~best.y) : -1);

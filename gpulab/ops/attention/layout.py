@@ -27,12 +27,13 @@ def matrix_defines(dtype: DType) -> dict[str, Any] | None:
 
     def ask() -> dict[str, Any] | None:
         defines = dict(zip(("MMA_M", "MMA_N", "MMA_K"), shape, strict=True))
-        types = defines | {"HALF": dtype.name, "IS_BFLOAT16": dtype is dtypes.bfloat16}
+        types: dict[str, Any] = defines | {"HALF": dtype.name, "IS_BFLOAT16": dtype is dtypes.bfloat16}
         places = allocate((2, info.subgroup_size, _MOST + 1), dtypes.float32)
         launch(
             "attention/layout", "matrix_layout", (1,), places=places, LANES=info.subgroup_size, MOST=_MOST + 1, **types
         )
-        layout = describe_layout(*download(places).astype(int), shape[0])
+        sums, left = download(places).astype(int)
+        layout = describe_layout(sums, left, shape[0])
         return layout and types | layout
 
     return resident(f"matrix layout {dtype.name}", ask)

@@ -109,6 +109,7 @@ def choose(problem: Problem, info: DeviceInfo) -> Plan | None:
 @functools.lru_cache(maxsize=1024)
 def _choose(problem: Problem, info: DeviceInfo) -> Plan | None:
     width, side = padded_width(problem, info), problem.matrix_side
+    candidates: list[tuple[Tile, ...]]
     if info.is_software:
         candidates = [SOFTWARE_MATRIX if side else SOFTWARE] * 2
     else:
