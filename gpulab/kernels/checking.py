@@ -38,23 +38,14 @@ class Check:
 
     @property
     def shown(self) -> Case | None:
-        """The failed case that is best to look at: large enough for a pattern, and small enough to read."""
-
-        def merit(case: Case) -> tuple[bool, float]:
-            cells = max((output.got.size for output in case.outputs), default=0)
-            is_thin = all(output.got.ndim > 1 and min(output.got.shape) < 4 for output in case.outputs)
-            return any(output.verdicts.any() for output in case.outputs), -abs(
-                math.log((cells + 1) / _READABLE)
-            ) - 3 * is_thin
-
-        return max((case for case in self.cases if not case.passed), key=merit, default=None)
+        """The failed case that is best to look at."""
+        return max((case for case in self.cases if not case.passed), key=_merit, default=None)
 
     @property
     def problems(self) -> list[tuple[Case, Problem]]:
         """Each distinct fault once, with a case that has it."""
         found: dict[object, tuple[Case, Problem]] = {}
-        shown = self.shown
-        for case in [shown, *self.cases] if shown else []:
+        for case in sorted(self.cases, key=_merit, reverse=True):
             for problem in case.problems:
                 found.setdefault((case.kernel, problem.kind, problem.excerpt, problem.subject), (case, problem))
         return sorted(found.values(), key=lambda pair: not pair[1].excerpt)  # causes before effects
@@ -81,6 +72,14 @@ class Check:
             f"{self.place(case)}: {textwrap.indent(str(problem), '  ').lstrip()}" for case, problem in self.problems
         ]
         return "\n".join([f"{self.name} {self.headline}", *faults])
+
+
+def _merit(case: Case) -> tuple[bool, float]:
+    """A case is good to look at if it has many kinds of fault, and is large enough for a pattern but not too large."""
+    cells = max((output.got.size for output in case.outputs), default=0)
+    is_thin = all(output.got.ndim > 1 and min(output.got.shape) < 4 for output in case.outputs)
+    kinds = {problem.kind for problem in case.problems if problem.subject}
+    return bool(kinds), len(kinds) - abs(math.log((cells + 1) / _READABLE)) - 3 * is_thin
 
 
 def check(

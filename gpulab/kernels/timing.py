@@ -26,7 +26,7 @@ COLUMNS = ("variant", "median", "spread", "runs", "speed-up", "arithmetic", "mem
 
 _FEWEST_RUNS, _MOST_RUNS = 5, 100
 _SECONDS_EACH = 0.2
-_WARM_UP = 0.02  # seconds, for an idle GPU to raise its clock
+_WARM_UP = 0.25  # seconds, for an idle GPU to raise its clock
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[
         raise ValueError(f"repeats must be at least 1, not {repeats}")
     for call in calls:
         _run(call)  # builds its pipeline
-    warm = time.perf_counter() + _WARM_UP
+    warm = time.perf_counter() + _WARM_UP * (not runtime.current().info.is_software)
     while time.perf_counter() < warm:
         _run(calls[0])
     times: list[list[float]] = [[] for _ in calls]

@@ -83,7 +83,7 @@ def verdict_figure(output: Output, sizes: str) -> go.Figure:
 
     step = columns if is_vector else 1
     scale = [[(i + edge) / len(Verdict), color] for i, color in enumerate(_VERDICT_COLORS) for edge in (0, 1)]
-    side = min(22, 300 // worst.shape[0], 760 // worst.shape[1])
+    side = min(22, 300 // worst.shape[0], 640 // worst.shape[1])
     fig = theme.figure(height=max(side * worst.shape[0], 130) + 70, width=side * worst.shape[1] + 290)
     fig.add_heatmap(
         z=[[None if cell == count else int(verdicts[cell]) for cell in row] for row in worst],
@@ -193,8 +193,13 @@ def shader_list(files: list[str]) -> Markup:
     swapped = editing.swapped_shaders()
     rows = []
     for file in files:
-        about = editing.shader_source(file).partition("\n")[0].removeprefix("//").strip()
-        rows.append([theme.join([tag("code", file), _swapped_mark(file in swapped)]), tag("span", about, title=about)])
+        about = editing.shader_source(file).partition("\n")[0].removeprefix("//").strip().partition(". ")[0]
+        rows.append(
+            [
+                theme.join([tag("code", file), _swapped_mark(file in swapped)]),
+                tag("span", shorten(about, 100), title=about),
+            ]
+        )
     head = theme.heading("Built-in shaders", "%gpulab shader NAME shows one, and --edit loads it into a cell")
     return _panel(head, theme.table(("file", "what it does"), rows))
 
