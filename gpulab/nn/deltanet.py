@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gpulab import dtypes
+from gpulab.nn.attention import checked_lengths
 from gpulab.nn.linear import Linear, uniform_parameter
 from gpulab.nn.module import Module, Parameter
 from gpulab.nn.norms import RMSNorm
@@ -105,8 +105,12 @@ class GatedDeltaNet2(Module):
 
         `lengths` holds the true lengths of right-padded sequences. Tokens past them leave the cache as it is.
         """
-        x, lengths = as_tensor(x), None if lengths is None else as_tensor(lengths)
-        self._check(x, cache, lengths)
+        x = as_tensor(x)
+        self._check(x, cache)
+        if lengths is not None:
+            lengths = checked_lengths("GatedDeltaNet2", lengths, *x.shape[:2])
+            real = (arange(x.shape[1]) < lengths.unsqueeze(1)).unsqueeze(2)
+            x = where(real, x, 0)  # padding may hold anything, and NaN would pass through a key of zero
         q, k, v = (
             silu(short_convolution(project(x), weight, history, lengths))
             for project, weight, history in zip(
@@ -121,8 +125,7 @@ class GatedDeltaNet2(Module):
         time_step = softplus(self.decay_up(self.decay_down(x)).float() + self.dt_bias).unflatten(2, by_key)
         g = -self.A_log.float().exp().unsqueeze(1) * time_step
         if lengths is not None:  # with no key and no decay, a token changes nothing
-            real = (arange(x.shape[1]) < lengths.unsqueeze(1))[:, :, None, None]
-            k, g = where(real, k, 0), where(real, g, 0)
+            k, g = (where(real.unsqueeze(3), each, 0) for each in (k, g))
         b, w = self.erase_gate(x).unflatten(2, by_key), self.write_gate(x).unflatten(2, by_value)
 
         q, k, v, g, b, w = (each.transpose(1, 2) for each in (q, k, v.unflatten(2, by_value), g, b, w))
@@ -133,14 +136,9 @@ class GatedDeltaNet2(Module):
             copy(state, out=cache.state, name="delta_state")
         return self.out(swiglu(self.gate_up(self.gate_down(x)), self.norm(o.transpose(1, 2)).flatten(2)))
 
-    def _check(self, x: Tensor, cache: DeltaCache | None, lengths: Tensor | None) -> None:
+    def _check(self, x: Tensor, cache: DeltaCache | None) -> None:
         if x.ndim != 3 or x.shape[2] != self.hidden_size:
             raise ValueError(f"GatedDeltaNet2: needs [batch, tokens, {self.hidden_size}], got shape {x.shape}")
-        if lengths is not None and (lengths.shape, lengths.dtype) != (x.shape[:1], dtypes.int32):
-            raise ValueError(
-                f"GatedDeltaNet2: an input of shape {x.shape} needs int32 lengths of shape {x.shape[:1]}, "
-                f"got {lengths.dtype} {lengths.shape}"
-            )
         if cache is None:
             return
         if not isinstance(cache, DeltaCache):

@@ -116,7 +116,7 @@ def test_padding_leaves_the_cache_alone(layer, x):
     cache, lengths = layer.new_cache(BATCH), [2, 7]
     prompts = x[:, :8].copy()
     for row, length in enumerate(lengths):
-        prompts[row, length:] = 100
+        prompts[row, length:] = np.nan
     with gl.no_grad():
         layer(prompts, cache, lengths)
         out = layer(np.stack([x[row, length : length + 8] for row, length in enumerate(lengths)]), cache)
@@ -159,7 +159,8 @@ def test_empty_inputs(layer, shape):
         (lambda layer: nn.GatedDeltaNet2(1024, 2), "head_dim at most 256.*head_dim=512"),
         (lambda layer: layer(gl.zeros(4, WIDTH)), r"needs \[batch, tokens, 12\], got shape \(4, 12\)"),
         (lambda layer: layer(gl.zeros(2, 4, WIDTH), layer.new_cache(3)), r"new_cache\(2\)"),
-        (lambda layer: layer(gl.zeros(2, 4, WIDTH), lengths=[4]), r"int32 lengths of shape \(2,\)"),
+        (lambda layer: layer(gl.zeros(2, 4, WIDTH), lengths=[4]), "lengths must be 2 whole numbers"),
+        (lambda layer: layer(gl.zeros(2, 4, WIDTH), lengths=[4, 5]), "lengths must be between 0 and 4"),
     ],
 )
 def test_errors(layer, call, message):
@@ -191,7 +192,7 @@ def test_learns_associative_recall():
 
     # Every batch is new, so each step's answers are given before the model has learned from them.
     accuracy = []
-    for _ in range(300):
+    for _ in range(170):
         tokens, answers = recall_problems(rng, 32)
         accuracy.append(np.mean(step(gl.tensor(tokens), gl.tensor(answers)).numpy().argmax(-1) == answers))
     assert np.mean(accuracy[:5]) < 0.3

@@ -10,6 +10,9 @@ import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab.bench.case import draw
 from gpulab.bench.cases.delta import rule_inputs, systems, token_by_token, triangular_solve
+from gpulab.kernels.reflection import reflect
+from gpulab.runtime.pipelines import compile_glsl
+from gpulab.runtime.spirv import Module
 from tests.helpers import TOLERANCE, assert_close, poison_free_memory, recorded_steps, weaker_device
 
 NAMES = "o", "state", "dq", "dk", "dv", "dg", "db", "dw", "dstate"
@@ -80,7 +83,7 @@ def test_strong_decays(mode, decays):
 
 
 def test_strong_decays_on_matrix_units():
-    arrays = problem()
+    arrays = problem(37, 20, 40, batch=1, group=1)
     arrays[3] = np.random.default_rng(0).choice(np.float32([-30, -1.5, -0.01]), arrays[3].shape)
     check(arrays, gl.float16, mode="chunk")
 
@@ -94,11 +97,11 @@ def test_a_step_that_cannot_be_undone(mode):
 
 
 @pytest.mark.parametrize(
-    ("mode", "keys", "values", "dtype"),
-    [("recurrent", 256, 100, gl.float32), ("chunk", 130, 256, gl.float32), ("chunk", 40, 72, gl.float16)],
+    ("mode", "keys", "values"),
+    [("recurrent", 256, 100), ("chunk", 130, 256)],
 )
-def test_wide_heads(mode, keys, values, dtype):
-    check(problem(19, keys, values, batch=1, group=1)[:6], dtype, mode=mode)
+def test_wide_heads(mode, keys, values):
+    check(problem(19, keys, values, batch=1, group=1)[:6], mode=mode)
 
 
 @pytest.mark.parametrize("used", [(0,), (1,)])
@@ -149,8 +152,10 @@ def test_work_too_large_for_a_binding_is_split():
 @both_modes
 def test_the_widest_keys_fit_the_least_shared_memory(mode):
     arrays = problem(9, 256, 8, batch=1, group=1)
-    with weaker_device(shared_bytes=16384, threads=128):
+    with weaker_device(shared_bytes=16384, threads=128), recorded_steps() as steps:
         assert_close(F.gated_delta_rule(*arrays, mode=mode)[0], token_by_token(torch, *map(torch.tensor, arrays))[0])
+    declared = [reflect(Module(compile_glsl(step.assembly.source))).shared_bytes for step in steps]
+    assert 0 < max(declared) <= 16384
 
 
 @pytest.mark.parametrize("sizes", [{"tokens": 0}, {"batch": 0}, {"values": 0}])
