@@ -12,6 +12,8 @@ output float softmax[batches][heads][2][queries];
 
 float top[OWN], total[OWN];  // `total` covers this thread's columns only, until the end
 
+shared vec2 by_slice[SLICES][SLICES > 1 ? ROWS : 1];
+
 void begin(bool owns_keys) {
   EACH_ROW top[r] = LOWEST, total[r] = 0;
 }
@@ -40,14 +42,16 @@ void visit(bool owns_keys, uint head, uint corner, uint seen, uint line, uint at
     scale_sums(shrink);
   }
   EACH_ROW EACH_COLUMN {
-    float score = scores[FIRST][r][c];
-    // One instruction in place of two, where half precision hides its rounding and no mask can leave a row empty.
-    float weight = exp2(MATRIX_UNITS != 0 && !has_mask ? fma(score, to_exponent, -top[r] * to_exponent) : (score - top[r]) * to_exponent);
+    float score = scores[FIRST][r][c], shift = max(top[r] * to_exponent, LOWEST);
+    // One instruction in place of two, where half precision hides its rounding and no mask makes the scores huge.
+    float weight = exp2(MATRIX_UNITS != 0 && !has_mask ? fma(score, to_exponent, -shift) : (score - top[r]) * to_exponent);
     total[r] += weight;
     scores[FIRST][r][c] = weight * kept(head, corner + own_row(r), seen + seen_column(c));
   }
   accumulate(0, FIRST, at + LINES * PITCH);
 }
+
+#define EACH_SLICE [[unroll]] for (uint s = 0; s < SLICES; s++)
 
 void main() {
   if (head_of_all() >= batches * heads) return;
@@ -55,13 +59,23 @@ void main() {
   uint head = head_of_all() % heads, corner = (ceil_div(queries, ROWS) - 1 - workgroup.y) * ROWS;
   walk(false, head, corner);
 
+  EACH_ROW total[r] = row_sum(total[r]);
+  if (SLICES > 1) {
+    EACH_ROW if (seen_column(0) == 0) by_slice[slice][own_row(r)] = vec2(top[r], total[r]);
+    barrier();
+  }
   float shares[OWN];
   EACH_ROW {
-    float sum = row_sum(total[r]);
-    shares[r] = sum == 0 ? 0 : 1 / sum;
+    float highest = top[r], sum = total[r];
+    if (SLICES > 1) {
+      sum = 0;
+      EACH_SLICE highest = max(highest, by_slice[s][own_row(r)].x);
+      EACH_SLICE sum += by_slice[s][own_row(r)].y * exp2((by_slice[s][own_row(r)].x - highest) * to_exponent);
+    }
+    shares[r] = sum == 0 ? 0 : exp2((top[r] - highest) * to_exponent) / sum;
     uint query = corner + own_row(r);
-    if (seen_column(0) == 0 && query < queries) {
-      store_softmax(batch, head, 0, query, top[r]);
+    if (slice == 0 && seen_column(0) == 0 && query < queries) {
+      store_softmax(batch, head, 0, query, highest);
       store_softmax(batch, head, 1, query, sum == 0 ? 0 : log2(sum));
     }
   }

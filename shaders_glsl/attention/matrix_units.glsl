@@ -12,7 +12,7 @@
 #define DIGIT(list, i) (uint(list) >> 4 * (i) & 15u)
 
 const uint SIDE = MMA_M;  // the matrices are square
-const uint ROWS_TOGETHER = ROWS / (THREADS / SUBGROUP_SIZE);
+const uint ROWS_TOGETHER = ROWS / (SLICE_THREADS / SUBGROUP_SIZE);
 const uint DOWN = ROWS_TOGETHER / SIDE, ACROSS = COLUMNS / SIDE, DEEP = WIDTH / SIDE;
 const uint OWN = DOWN * ROWS_HELD, SEEN = ACROSS * COLUMNS_HELD, HELD = ROWS_HELD * COLUMNS_HELD;
 
@@ -38,7 +38,7 @@ uint lane_offset(uint steps) {
   return offset;
 }
 
-uint first_row() { return gl_SubgroupID * ROWS_TOGETHER; }
+uint first_row() { return gl_SubgroupID % (SLICE_THREADS / SUBGROUP_SIZE) * ROWS_TOGETHER; }
 uint own_row(uint r) { return first_row() + lane_offset(LANE_ROWS) + r / ROWS_HELD * SIDE + DIGIT(HELD_ROWS, r % ROWS_HELD); }
 uint seen_column(uint c) { return lane_offset(LANE_COLUMNS) + c / COLUMNS_HELD * SIDE + DIGIT(HELD_COLUMNS, c % COLUMNS_HELD); }
 
@@ -104,5 +104,5 @@ void accumulate(uint sum, uint side, uint at) {
 
 void spill(uint sum) {
   EACH_DOWN EACH_DEEP
-    coopMatStore(sums[sum][i][d], tiles, (first_row() + i * SIDE) * RESULT_PITCH + d * SIDE / 4, RESULT_PITCH, ROW_MAJOR);
+    coopMatStore(sums[sum][i][d], tiles, (slice * ROWS + first_row() + i * SIDE) * RESULT_PITCH + d * SIDE / 4, RESULT_PITCH, ROW_MAJOR);
 }

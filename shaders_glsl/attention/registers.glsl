@@ -2,12 +2,12 @@
 // TEAM-th column of the scores, and every TEAM-th four channels of the sums.
 #include "team.glsl"
 
-const uint DOWN = THREADS / TEAM, OWN = max(ROWS / DOWN, 1), SEEN = COLUMNS / TEAM, QUADS = PACKS / TEAM;
+const uint DOWN = SLICE_THREADS / TEAM, OWN = max(ROWS / DOWN, 1), SEEN = COLUMNS / TEAM, QUADS = PACKS / TEAM;
 const uint ROWS_TOGETHER = ROWS, WEIGHT_PITCH = COLUMNS / 4 + 1;
 
 float scores[1 + BACKWARD][OWN][SEEN];
 vec4 sums[1 + BACKWARD][OWN][QUADS];
-shared vec4 weights[ROWS * WEIGHT_PITCH];  // where a team trades its scores
+shared vec4 weights[SLICES * ROWS * WEIGHT_PITCH];  // where a team trades its scores
 
 #define PACK_OF(four, eight) four
 uvec4 as_pack(vec4 values) { return floatBitsToUint(values); }
@@ -16,7 +16,8 @@ void set_quad(inout uvec4 pack, uint i, vec4 values) { pack = floatBitsToUint(va
 
 uint first_row() { return 0; }
 // Very wide heads leave room for fewer rows than there are teams. The spare teams repeat the work of others.
-uint own_row(uint r) { return DOWN > ROWS ? thread / TEAM % ROWS : thread / TEAM + r * DOWN; }
+uint own_row(uint r) { return DOWN > ROWS ? seat / TEAM % ROWS : seat / TEAM + r * DOWN; }
+uint slice_row(uint r) { return slice * ROWS + own_row(r); }
 uint seen_column(uint c) { return member + c * TEAM; }
 float row_max(float value) { return team_max(value); }
 float row_sum(float value) { return team_sum(value); }
@@ -57,12 +58,12 @@ void accumulate(uint sum, uint side, uint at) {
   team_barrier();
   [[unroll]] for (uint r = 0; r < OWN; r++)
     [[unroll]] for (uint c = 0; c < SEEN; c++)
-      weights[own_row(r) * WEIGHT_PITCH + seen_column(c) / 4][seen_column(c) % 4] = scores[side][r][c];
+      weights[slice_row(r) * WEIGHT_PITCH + seen_column(c) / 4][seen_column(c) % 4] = scores[side][r][c];
   team_barrier();
 #if IS_SOFTWARE
   [[dont_unroll]] for (uint column = 0; column < COLUMNS; column++) {
     float left[OWN];
-    [[unroll]] for (uint r = 0; r < OWN; r++) left[r] = weights[own_row(r) * WEIGHT_PITCH + column / 4][column % 4];
+    [[unroll]] for (uint r = 0; r < OWN; r++) left[r] = weights[slice_row(r) * WEIGHT_PITCH + column / 4][column % 4];
     [[unroll]] for (uint j = 0; j < QUADS; j++) {
       vec4 right = uintBitsToFloat(tiles[at + column * PITCH + member + j * TEAM]);
       [[unroll]] for (uint r = 0; r < OWN; r++) sums[sum][r][j] = fma(vec4(left[r]), right, sums[sum][r][j]);
@@ -71,7 +72,7 @@ void accumulate(uint sum, uint side, uint at) {
 #else
   [[unroll]] for (uint column = 0; column < COLUMNS; column += 4) {
     vec4 left[OWN];
-    [[unroll]] for (uint r = 0; r < OWN; r++) left[r] = weights[own_row(r) * WEIGHT_PITCH + column / 4];
+    [[unroll]] for (uint r = 0; r < OWN; r++) left[r] = weights[slice_row(r) * WEIGHT_PITCH + column / 4];
     [[unroll]] for (uint e = 0; e < 4; e++)
       [[unroll]] for (uint j = 0; j < QUADS; j++) {
         vec4 right = uintBitsToFloat(tiles[at + (column + e) * PITCH + member + j * TEAM]);
@@ -84,5 +85,5 @@ void accumulate(uint sum, uint side, uint at) {
 void spill(uint sum) {
   [[unroll]] for (uint r = 0; r < OWN; r++)
     [[unroll]] for (uint j = 0; j < QUADS; j++)
-      tiles[own_row(r) * RESULT_PITCH + member + j * TEAM] = floatBitsToUint(sums[sum][r][j]);
+      tiles[slice_row(r) * RESULT_PITCH + member + j * TEAM] = floatBitsToUint(sums[sum][r][j]);
 }

@@ -4,6 +4,9 @@
 // tokens. A token has two operands: k and v for a key; q and, going backward, the output's gradient for a query. The
 // next tile is on its way into registers while this one is visited, COLUMNS tokens at a time. Each thread then holds
 // OWN x SEEN of the scores. Heads are padded with zeros to WIDTH channels.
+//
+// A small problem has too few rows to fill a GPU. Then SLICES sets of threads own the same rows and share out the
+// visits, and their sums are added at the end.
 layout(local_size_x = THREADS) in;
 
 #include "attention/scores.glsl"
@@ -14,7 +17,9 @@ input reused int seeds[batches][heads];  // for dropout
 // RoPE's cosines and then sines. With ROPE, q and k are rotated as they are loaded; without, they already have been.
 input reused float angles[keys][DIM];
 
-const uint LINES = COLUMNS * VISITS;
+const uint LINES = COLUMNS * VISITS * SLICES, SLICE_THREADS = THREADS / SLICES;
+#define slice (SLICES > 1 ? thread / SLICE_THREADS : 0)
+#define seat (SLICES > 1 ? thread % SLICE_THREADS : thread)
 const uint FIRST = 0, SECOND = 1, ANGLES = 2, RESULT = 3;  // what is loaded of a token
 
 // Tiles lie in packs of 16 bytes. One spare pack a line spreads them over the banks.
@@ -22,14 +27,14 @@ const uint PACK = MATRIX_UNITS != 0 ? 8 : 4, PACKS = WIDTH / PACK, PITCH = PACKS
 const uint OWN_PACKS = (1 + BACKWARD) * ROWS * PITCH, STAGE = 2 * LINES * PITCH;
 // Matrix units keep the owned operands in registers, which frees their place. The results leave through here too.
 const uint STREAM = MATRIX_UNITS != 0 ? 0 : OWN_PACKS, RESULT_PITCH = WIDTH / 4 + 1;
-shared uvec4 tiles[max(max(STREAM + STAGES * STAGE, OWN_PACKS), ROWS * RESULT_PITCH)];
+shared uvec4 tiles[max(max(STREAM + STAGES * STAGE, OWN_PACKS), SLICES * ROWS * RESULT_PITCH)];
 
 // Either kind of arithmetic supplies:
 //   own_row(r), seen_column(c)       where this thread's scores lie in the ROWS x COLUMNS tile
 //   row_max, row_sum                 over the threads that share a row
 //   multiply(side, at)               scores[side] = the owned operand times the streamed one at `at`, transposed
 //   accumulate(sum, side, at)        sums[sum] += scores[side] times the streamed operand at `at`
-//   clear_sums, scale_sums, take_own, and spill, which leaves a sum in `tiles` as ROWS lines of floats
+//   clear_sums, scale_sums, take_own, and spill, which leaves a sum in `tiles` as ROWS lines of floats a slice
 #if MATRIX_UNITS
 #include "attention/matrix_units.glsl"
 #else
@@ -94,8 +99,8 @@ void walk(bool owns_keys, uint head, uint corner) {
     if (first >= end) first = from, other++;
     more = other <= last;
     if (more) prefetch(!owns_keys, other, first);
-    [[dont_unroll]] for (uint line = 0; line < LINES; line += COLUMNS) {
-      uint seen = tile + line, row = corner + first_row();
+    [[dont_unroll]] for (uint turn = 0; turn < VISITS; turn++) {
+      uint line = (turn * SLICES + slice) * COLUMNS, seen = tile + line, row = corner + first_row();
       bool future = CAUSAL != 0 && (owns_keys ? row >= seen + COLUMNS : seen >= start + row + ROWS_TOGETHER);
       if (seen < end && !future) visit(owns_keys, query_head, corner, seen, stage * LINES + line, place + line * PITCH);
     }
@@ -108,4 +113,8 @@ void lay_out(uint sum) {
   spill(sum);
   barrier();
 }
-vec4 laid_out(uint row, uint channel) { return uintBitsToFloat(tiles[row * RESULT_PITCH + channel / 4]); }
+vec4 laid_out(uint row, uint channel) {
+  vec4 sum = uintBitsToFloat(tiles[row * RESULT_PITCH + channel / 4]);
+  [[unroll]] for (uint s = 1; s < SLICES; s++) sum += uintBitsToFloat(tiles[(s * ROWS + row) * RESULT_PITCH + channel / 4]);
+  return sum;
+}

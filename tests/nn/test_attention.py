@@ -60,8 +60,8 @@ def test_rope_on_heads_that_are_no_multiple_of_eight():
 @pytest.mark.parametrize("dtype", [gl.float32, gl.float16], ids=repr)
 def test_small_problems_on_a_gpu_fold_rope_into_one_dispatch_each_way(dtype):
     matrix_shape = gl.device_info().matrix_shape(dtype.name)
-    tile = Tile(*matrix_shape) if matrix_shape else Tile(16, 8, 2, 4)
-    with tiles.forced(Plan(tile, tile, 16, fold=True)):
+    tile = Tile(*matrix_shape, slices=2) if matrix_shape else Tile(16, 8, 2, 4, slices=2)
+    with tiles.forced(Plan(tile, tile, 16, fold_rope=True, fold_deltas=True)):
         names = compare(nn.SelfAttention(32, 2, 1), 41, dtype=dtype)
     assert names == ["rope_angles", "attention", "attention_grad"]
 

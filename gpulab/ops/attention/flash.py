@@ -35,7 +35,7 @@ class Variant(NamedTuple):
     matrix: dict[str, Any] | None  # the defines for matrix units, if they are used
 
     def folds_rope(self, dim: int) -> bool:
-        return self.plan.fold and dim == self.plan.width and dim % 16 == 0
+        return self.plan.fold_rope and dim == self.plan.width and dim % 16 == 0
 
 
 def variant_for(q: Tensor, k: Tensor, v: Tensor) -> Variant:
@@ -63,7 +63,7 @@ def backward(operands: Operands, options: Options, variant: Variant, rotates: bo
     """Fills the gradients in one dispatch, rotated back if there are `angles`. With `rotates`, q and k come raw."""
     info, tile = runtime.current().info, variant.plan.backward
     lanes = variant.plan.width // (8 if variant.matrix else 4) // (1 + rotates)  # that load one token
-    fold = variant.plan.fold and "subgroups" in info.features and info.subgroup_size % lanes == 0
+    fold = variant.plan.fold_deltas and "subgroups" in info.features and info.subgroup_size % lanes == 0
     if not fold:
         out, grad = operands["result"], operands["out_grad"]
         assert out is not None and grad is not None
@@ -92,7 +92,7 @@ def _launch_tiled(
         **(variant.matrix or {}), band=band, dropout=options.dropout, DROPOUT=options.dropout > 0,
         MATRIX_UNITS=variant.matrix is not None, WIDTH=variant.plan.width, THREADS=tiles.threads(tile, info),
         ROWS=tile.rows, COLUMNS=tile.columns, VISITS=tile.visits, TEAM=tile.team, STAGES=tile.stages,
-        PREFETCH=not info.is_software,
+        SLICES=tile.slices, PREFETCH=not info.is_software,
     )  # fmt: skip
 
 

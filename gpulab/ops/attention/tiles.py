@@ -12,7 +12,7 @@ from gpulab.runtime.vulkan import DeviceInfo
 
 
 class Tile(NamedTuple):
-    """A workgroup owns `rows` tokens, and streams the others in tiles of `visits` times `columns`.
+    """A workgroup owns `rows` tokens, and streams the others in tiles of `visits * slices * columns`.
 
     `each` of the rows belong to one subgroup on matrix units, and otherwise to one team of `team` threads.
     """
@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     team: int = 0
     visits: int = 1
     stages: int = 2
+    slices: int = 1  # sets of threads that own the same rows, and visit different columns
 
 
 class Problem(NamedTuple):
@@ -34,12 +35,13 @@ class Problem(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`fold` says to do RoPE and the deltas while loading: that repeats their work, but saves their dispatches."""
+    """RoPE and the deltas may be folded into loading: that repeats their work, but saves their dispatches."""
 
     forward: Tile
     backward: Tile
     width: int
-    fold: bool
+    fold_rope: bool
+    fold_deltas: bool
 
 
 # The first tile that fits the device, keeps its sums in registers and makes enough workgroups is taken.
@@ -70,18 +72,19 @@ def forced(plan: Plan) -> Iterator[None]:
 
 def threads(tile: Tile, info: DeviceInfo) -> int:
     if not tile.team:
-        return tile.rows // tile.each * info.subgroup_size
-    return max(tile.rows // tile.each * tile.team, info.subgroup_size)
+        return tile.slices * tile.rows // tile.each * info.subgroup_size
+    return tile.slices * max(tile.rows // tile.each * tile.team, info.subgroup_size)
 
 
 def shared_bytes(tile: Tile, width: int, backward: bool, info: DeviceInfo) -> int:
     line = width * (4 if tile.team else 2) + 16
-    streamed = tile.stages * tile.visits * tile.columns
+    streamed = tile.stages * tile.visits * tile.slices * tile.columns
     own, stream = (1 + backward) * tile.rows * line, 2 * streamed * line
-    notes = backward * 12 * max(tile.rows, streamed)
+    rows = tile.slices * tile.rows
+    notes, results = 12 * max(tile.rows, streamed) if backward else 8 * rows, rows * (4 * width + 16)
     if not tile.team:
-        return max(own, stream, tile.rows * (4 * width + 16)) + notes
-    return own + stream + notes + tile.rows * (4 * tile.columns + 16) + 8 * threads(tile, info)
+        return max(own, stream, results) + notes
+    return max(own + stream, results) + notes + rows * (4 * tile.columns + 16) + 8 * threads(tile, info)
 
 
 def usable(tiles: tuple[Tile, ...], width: int, backward: bool, info: DeviceInfo) -> list[Tile]:
@@ -124,7 +127,7 @@ def _choose(problem: Problem, info: DeviceInfo) -> Plan | None:
             raise LimitError(f"attention: heads of {problem.dim} do not fit the shared memory of {info.name}")
         chosen.append(options[0] if info.is_software else _best(options, problem, width, info))
     fold = problem.heads * problem.queries * problem.keys <= _FOLDED_SCORES * info.cores and not info.is_software
-    return Plan(chosen[0], chosen[1], width, fold)
+    return Plan(chosen[0], chosen[1], width, fold, fold)
 
 
 def _best(options: list[Tile], problem: Problem, width: int, info: DeviceInfo) -> Tile:
