@@ -35,11 +35,11 @@ class _BatchNorm(Module):
             layouts = " or ".join(layout.format(self.num_features) for layout in self._layouts.values())
             raise ValueError(f"{type(self).__name__}: needs an input of shape {layouts}, got {x.shape}")
         tracking = self.training and self.track_running_stats and self.running_mean is not None
-        running = (self.running_mean, self.running_var) if tracking or not self.training else (None, None)
+        mean, variance = (self.running_mean, self.running_var) if tracking or not self.training else (None, None)
         momentum = self.momentum or 0.0
         if tracking and self.momentum is None:
             momentum = 1 / (self.num_batches_tracked + 1)
-        out = batch_norm(x, *running, self.weight, self.bias, self.training or running[0] is None, momentum, self.eps)
+        out = batch_norm(x, mean, variance, self.weight, self.bias, self.training or mean is None, momentum, self.eps)
         if tracking:
             self.num_batches_tracked.add_(1)
         return out

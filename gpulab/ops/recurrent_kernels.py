@@ -17,6 +17,7 @@ from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 
+HOLD = [False, False]
 _MOST_STEPS = 256  # of one dispatch, which keeps it far below a driver's watchdog
 _HELD_FLOATS = 32 * 1024  # half of a core's registers
 _STALL = fault.add_site(
@@ -44,7 +45,7 @@ def residences(depth: int, columns: int, units: int, info: DeviceInfo) -> Iterat
             deep = -(-depth // (4 * slices))
             held = deep <= 8 and 16 * deep * threads <= _HELD_FLOATS and rows * deep * slices <= 8 * threads
             cells = rows * quads * 4 * units // columns
-            if held and cells <= threads and 16 * rows * max(deep * slices, threads) <= info.shared_bytes:
+            if held and cells <= threads and 16 * rows * (deep * slices + threads) <= info.shared_bytes:
                 yield Residence(threads, rows, quads, deep)
 
 
@@ -85,11 +86,11 @@ def run(
     if not samples:
         return carried
     residence = choose(samples, depth, columns, cell["units"], info)
-    if residence and residence.grid(samples, columns)[0] > 1:
-        fill(_bits(narrowed(carried, 0, 1 - descending, times)), -1)
 
     for start, count in _spans(times, [carried, *timed.values()], descending):
-        operands = {key: x if x is None else _during(x, times, start, count) for key, x in timed.items()}
+        operands: dict[str, Any] = {
+            key: x if x is None else _during(x, times, start, count) for key, x in timed.items()
+        }
         operands |= {"weights": weights, "times": count, "slots": count + 1, "samples": samples, **cell}
         operands["DESCENDING"] = descending
         part = _during(carried, times, start, count)
@@ -108,14 +109,15 @@ def run(
 
 def _run_resident(name: str, residence: Residence, carried: Tensor, operands: dict[str, Any]) -> None:
     times, samples, (depth, columns) = operands["times"], operands["samples"], operands["weights"].shape
-    grid = residence.grid(samples, columns)
+    grid, exchanged = residence.grid(samples, columns), -(-depth // 32) * 32  # each row starts a cache line
     for first in range(0, times, _MOST_STEPS):
         steps = min(_MOST_STEPS, times - first)
+        exchange = fill(allocate((2, samples, exchanged), dtypes.int32), 0) if grid[0] > 1 else None
         launch(
-            "recurrent/resident", name, grid, 2 * steps * samples * depth * columns, carried=_bits(carried),
+            "recurrent/resident", name, grid, 2 * steps * samples * depth * columns, carried=carried,
             varying_step=first, steps=steps, depth=depth, columns=columns, fault=fault.word(), stall_site=_STALL,
             THREADS=residence.threads, ROWS=residence.rows, QUADS=residence.quads, DEEP=residence.deep,
-            WAITS=grid[0] > 1, **operands,
+            exchange=exchange, exchanged=exchanged, WAITS=grid[0] > 1, HOLD=HOLD[0], FLAT=HOLD[1], **operands,
         )  # fmt: skip
 
 
@@ -123,10 +125,6 @@ def set_slot(states: Tensor, slot: int, value: Tensor | None) -> None:
     """states[slot] = value, or zeros."""
     target = narrowed(states, 0, slot, 1)
     fill(target, 0) if value is None else copy(value, out=target)
-
-
-def _bits(x: Tensor) -> Tensor:
-    return Tensor(x.storage, dtypes.int32, x.shape, x.strides, x.offset)
 
 
 def _during(x: Tensor, times: int, start: int, count: int) -> Tensor:

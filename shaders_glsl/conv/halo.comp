@@ -5,9 +5,8 @@
 #include "conv/halo.glsl"
 
 input reused float a[batches][rows][KERNEL_H * KERNEL_W][channels];
-output float blocks[batches][rows][images][block_rows][block_row];
+output float blocks[batches][rows][images][block_rows][block_columns][4];
 output float pixels[batches][rows][images][out_height][out_width];
-constant uint block_rows, block_row;
 
 const uint DOWN = EACH_M / MMA_M, ACROSS = EACH_N / MMA_N;  // the matrices of one subgroup
 
@@ -75,12 +74,17 @@ void write_lines(uint i) {
     uint place = down * pitch + across;
     Pixel pixel = output_at(tile, down, across);
     if (!pixel.exists) continue;
-    UNROLLED for (uint first = 0; first < LINES; first += THREADS / SIDE_BY_SIDE) {
+#if ROLLED
+    [[dont_unroll]]
+#else
+    UNROLLED
+#endif
+    for (uint first = 0; first < LINES; first += THREADS / SIDE_BY_SIDE) {
       uint line = first + thread / SIDE_BY_SIDE, row = first_row + line / MMA_M * EACH_M + i * MMA_M + line % MMA_M;
       if (rows % TILE_M != 0 && row >= rows) continue;
       if (has_blocks) {
         vec4 block = vec4(sum_at(line, place), sum_at(line, place + 1), sum_at(line, place + pitch), sum_at(line, place + pitch + 1));
-        store4_blocks(workgroup.z, row, pixel.image, pixel.y / 2, 2 * pixel.x, block);
+        store4_blocks(workgroup.z, row, pixel.image, pixel.y / 2, pixel.x / 2, 0, block);
       } else {
         store_pixels(workgroup.z, row, pixel.image, pixel.y, pixel.x, sum_at(line, place));
       }
@@ -99,11 +103,14 @@ void main() {
   }
   multiply();
 
-  [[unroll]] for (uint i = 0; i < DOWN; i++) {
-    if (i > 0) barrier();
-    [[unroll]] for (uint j = 0; j < ACROSS; j++)
-      coopMatStore(sums[i][j], tiles, own.x * MMA_M * PITCH_SUMS + (own.y * EACH_N + j * MMA_N) / 4, PITCH_SUMS, ROW_MAJOR);
+  // One copy of the epilogue serves all rounds. The sums are indexed only by constants, or they would leave registers.
+  [[dont_unroll]] for (uint round = 0; round < DOWN; round++) {
+    uint start = own.x * MMA_M * PITCH_SUMS + own.y * EACH_N / 4;
+    if (round > 0) barrier();
+    [[unroll]] for (uint i = 0; i < DOWN; i++)
+      if (i == round)
+        [[unroll]] for (uint j = 0; j < ACROSS; j++) coopMatStore(sums[i][j], tiles, start + j * MMA_N / 4, PITCH_SUMS, ROW_MAJOR);
     barrier();
-    write_lines(i);
+    write_lines(round);
   }
 }

@@ -7,12 +7,12 @@
 #include "matrix_types.glsl"
 layout(local_size_x = THREADS) in;
 
-constant uint batches, rows, images, channels, height, width, out_height, out_width;  // `channels` of one group
-constant uint period, tile_h, tile_w, pitch;
-constant int top, left;  // the corner of the first window
+#include "conv/sizes.glsl"
+
+constant uint batches, rows, period, tile_h, tile_w, pitch;
 input reused float x[images][batches * channels][height * width];
 
-const uint SPOTS = KERNEL_H * KERNEL_W, SUBGROUPS = THREADS / SUBGROUP_SIZE;
+const uint SUBGROUPS = THREADS / SUBGROUP_SIZE;
 
 // A negative dilation walks the window backwards.
 uint along(uint spot, uint kernel, int dilation) { return (dilation < 0 ? kernel - 1 - spot : spot) * abs(dilation); }

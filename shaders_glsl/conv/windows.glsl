@@ -1,12 +1,6 @@
-// Where a convolution's windows lie. A `pixel` counts the outputs of all images, and a `spot` counts the
-// KERNEL_H x KERNEL_W positions of a window. A dilation may be negative: the input's gradient walks windows backwards.
-//
-// Pixels go row by row, or with BLOCKS in blocks of 2 x 2. Four neighbours then share most of their windows, and a
-// pooling that follows can be fused into their store.
-constant uint images, channels, height, width, out_height, out_width;  // `channels` of one group
-constant int top, left;  // where the first window starts
-
-const uint SPOTS = KERNEL_H * KERNEL_W;
+// Where a convolution's windows lie. A `pixel` counts the outputs of all images, row by row or with BLOCKS block by
+// block, and a `spot` counts the positions of a window. The input's gradient walks them with a negative dilation.
+#include "conv/sizes.glsl"
 
 struct Window { uint image; int y, x; };
 
@@ -16,9 +10,8 @@ Window moved(Window window, uint down, uint across) {
 
 Window window_of(uint pixel) {
 #if BLOCKS
-  uint block = pixel / 4, line = block / (out_width / 2);
-  Window first = Window(line / (out_height / 2), top, left);
-  return moved(first, line % (out_height / 2) * 2 + pixel / 2 % 2, block % (out_width / 2) * 2 + pixel % 2);
+  Block block = block_of(pixel / 4);
+  return moved(Window(block.image, top, left), 2 * block.row + pixel / 2 % 2, 2 * block.column + pixel % 2);
 #else
   uint line = pixel / out_width;
   return moved(Window(line / out_height, top, left), line % out_height, pixel % out_width);

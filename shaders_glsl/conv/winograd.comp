@@ -6,7 +6,7 @@
 
 constant uint padded_rows, padded_channels;
 input reused float u[batches][padded_channels][16][padded_rows];
-output float blocks[splits][batches][rows][images * out_height * out_width];
+output float blocks[splits][batches][rows][images][block_rows][block_columns][4];
 output float pixels[splits][batches][rows][images][out_height][out_width];
 
 const uint COUNT_A = TILE_K * 16 * TILE_M / 4, LOADS_A = (COUNT_A + THREADS - 1) / THREADS;
@@ -40,11 +40,12 @@ vec2 times_at(vec4 m) { return vec2(m.x + m.y + m.z, m.y - m.z - m.w); }
 
 void emit(uint row, uint column, mat4 m) {
   vec4 y = vec4(times_at(m[0] + m[1] + m[2]), times_at(m[1] - m[2] - m[3]));
-  store4_blocks(workgroup.y, workgroup.z, row, 4 * column, y);
   Block block = block_of(column);
-  [[unroll]] for (uint e = 0; e < 4; e++)
-    if (has_pixels && block.y + e / 2 < out_height && block.x + e % 2 < out_width)
-      store_pixels(workgroup.y, workgroup.z, row, block.image, block.y + e / 2, block.x + e % 2, y[e]);
+  store4_blocks(workgroup.y, workgroup.z, row, block.image, block.row, block.column, 0, y);
+  [[unroll]] for (uint e = 0; e < 4; e++) {
+    uvec2 at = uvec2(2 * block.row + e / 2, 2 * block.column + e % 2);
+    if (has_pixels && at.x < out_height && at.y < out_width) store_pixels(workgroup.y, workgroup.z, row, block.image, at.x, at.y, y[e]);
+  }
 }
 
 void main() { run_products(); }

@@ -13,9 +13,9 @@
 // the way into and out of shared memory. A mat4 here is indexed [y][x].
 layout(local_size_x = THREADS) in;
 
+#include "conv/sizes.glsl"
+
 constant uint batches, rows, columns, depth, splits, span;
-constant uint images, channels, height, width, out_height, out_width;  // `channels` of one group
-constant int top, left;  // where the first window starts
 input reused float x[images][batches * channels][height * width];
 
 // The including shader loads a step of the depth into registers, writes it transformed into shared memory, and
@@ -24,27 +24,14 @@ void prefetch(uvec2 corner, uint k);
 void share();
 void emit(uint row, uint column, mat4 sums);
 
-// Blocks count along the rows of all images. `y` and `x` are those of the block's first output.
-struct Block { uint image, y, x; };
-
-Block block_of(uint n) {
-  uint across = ceil_div(out_width, 2), down = ceil_div(out_height, 2), line = n / across;
-  return Block(line / down, line % down * 2, n % across * 2);
-}
-
 mat4 inputs_under(Block block, uint channel) {
   mat4 d;
-  uint y = block.y + top, x = block.x + left, plane = workgroup.z * channels + channel;
+  uint y = 2 * block.row + top, x = 2 * block.column + left, plane = workgroup.z * channels + channel;
   bool exists = all(lessThan(uvec2(block.image, channel), uvec2(images, channels)));
   [[unroll]] for (uint p = 0; p < 16; p++) {
     bool on_image = all(bvec3(exists, y + p / 4 < height, x + p % 4 < width));
     uint position = (y * width + x) + (p / 4 * width + p % 4);
-#if CLAMPED
-    float value = load_x(exists ? block.image : 0, exists ? plane : 0, on_image ? position : 0);
-    d[p / 4][p % 4] = on_image ? value : 0;
-#else
     d[p / 4][p % 4] = on_image ? load_x(block.image, plane, position) : 0;
-#endif
   }
   return d;
 }
@@ -85,12 +72,18 @@ void run_products() {
   vec4 sums[EACH_M * QUADS_N];
   [[unroll]] for (uint s = 0; s < EACH_M * QUADS_N; s++) sums[s] = vec4(0);
 
-  prefetch(corner, first);
+  if (PREFETCH != 0) prefetch(corner, first);
   [[dont_unroll]] for (uint done = first; done < end; done += TILE_K) {
+    if (PREFETCH == 0) prefetch(corner, done);
     share();
     barrier();
-    if (done + TILE_K < end) prefetch(corner, done + TILE_K);
-    UNROLLED for (uint k = 0; k < TILE_K; k++) {
+    if (PREFETCH != 0 && done + TILE_K < end) prefetch(corner, done + TILE_K);
+#if ROLLED
+    [[dont_unroll]]
+#else
+    UNROLLED
+#endif
+    for (uint k = 0; k < TILE_K; k++) {
       vec4 u[QUADS_M], v[QUADS_N];
       [[unroll]] for (uint i = 0; i < QUADS_M; i++) u[i] = tiles[a + k * PITCH + i * 17 * DOWN];
       [[unroll]] for (uint j = 0; j < QUADS_N; j++) v[j] = tiles[b + k * PITCH + j * 17 * ACROSS];
@@ -102,15 +95,18 @@ void run_products() {
 
   // In each round a thread hands in 4 x 4 sums of its own product, and takes one sum of each of the sixteen.
   uvec2 giver = seat(thread / 4 % SEATS);
-  [[unroll]] for (uint round = 0; round < QUADS_M * QUADS_N; round++) {
+  [[dont_unroll]] for (uint round = 0; round < QUADS_M * QUADS_N; round++) {
     uint i = round / QUADS_N, j = round % QUADS_N;
     if (round > 0) barrier();
-    [[unroll]] for (uint e = 0; e < 4; e++) tiles[(4 * p + e) * SEATS + thread % SEATS] = sums[(4 * i + e) * QUADS_N + j];
+    [[unroll]] for (uint r = 0; r < QUADS_M * QUADS_N; r++)  // sums indexed by a variable would leave the registers
+      if (r == round)
+        [[unroll]] for (uint e = 0; e < 4; e++)
+          tiles[(4 * p + e) * SEATS + thread % SEATS] = sums[(r / QUADS_N * 4 + e) * QUADS_N + r % QUADS_N];
     barrier();
     mat4 taken;
     [[unroll]] for (uint q = 0; q < 16; q++) taken[q / 4][q % 4] = tiles[4 * q * SEATS + thread / 4][thread % 4];
     uint row = corner.x + 4 * (i * DOWN + giver.x) + thread / (4 * SEATS);
     uint column = corner.y + 4 * (j * ACROSS + giver.y) + thread % 4;
-    if (row < rows && column < columns) emit(row, column, taken);
+    if ((rows % TILE_M == 0 || row < rows) && (columns % TILE_N == 0 || column < columns)) emit(row, column, taken);
   }
 }

@@ -6,7 +6,7 @@
 // A gradient of even sizes comes in `blocks`, and any other in `pixels`.
 #include "conv/winograd.glsl"
 
-input reused float blocks[batches][rows][images * out_height * out_width];
+input reused float blocks[batches][rows][images][block_rows][block_columns][4];
 input reused float pixels[batches][rows][images][out_height][out_width];
 output float c[splits][batches][rows][9][columns];
 output float row_sums[splits][batches][rows];
@@ -18,12 +18,12 @@ mat4 next_b[LOADS_B];
 float totals[LOADS_A];  // of the gradients that this thread has loaded
 
 vec4 gradients_of(uint row, uint n) {
-  if (row >= rows || n >= depth) return vec4(0);
-  if (has_blocks) return load4_blocks(workgroup.z, row, 4 * n);
+  if ((rows % TILE_M != 0 && row >= rows) || (depth % TILE_K != 0 && n >= depth)) return vec4(0);
   Block block = block_of(n);
+  if (has_blocks) return load4_blocks(workgroup.z, row, block.image, block.row, block.column, 0);
   vec4 g;
   [[unroll]] for (uint e = 0; e < 4; e++) {
-    uint y = block.y + e / 2, x = block.x + e % 2;
+    uint y = 2 * block.row + e / 2, x = 2 * block.column + e % 2;
     g[e] = y < out_height && x < out_width ? load_pixels(workgroup.z, row, block.image, y, x) : 0;
   }
   return g;

@@ -2,14 +2,16 @@
 
 vec4 op_quad_mean(vec4 x) { return vec4(((x.x + x.y) + (x.z + x.w)) / 4); }
 
-vec4 op_quad_max(vec4 x) {
-  return vec4(any(EACH1(bvec4, is_nan, x)) ? NAN : max(max(x.x, x.y), max(x.z, x.w)));
-}
+// As in PyTorch, the first of equal values wins, and NaN wins over everything.
+bool beats(float later, float earlier) { return any(bvec2(later > earlier, is_nan(later))); }
+float better(float earlier, float later) { return mix(earlier, later, beats(later, earlier)); }
 
-// Where the maximum was. As in PyTorch, that is the first of equal values, or the last NaN.
+vec4 op_quad_max(vec4 x) { return vec4(better(better(x.x, x.y), better(x.z, x.w))); }
+
+// Where the maximum was. It takes the maximum only so that it is fused into the dispatch that makes that.
 ivec4 op_quad_winner(vec4 x, vec4 largest, ivec4 at) {
-  if (is_nan(largest.x)) return is_nan(x.w) ? at.wwww : is_nan(x.z) ? at.zzzz : is_nan(x.y) ? at.yyyy : at.xxxx;
-  return x.x == largest.x ? at.xxxx : x.y == largest.x ? at.yyyy : x.z == largest.x ? at.zzzz : at.wwww;
+  ivec2 halves = mix(at.xz, at.yw, bvec2(beats(x.y, x.x), beats(x.w, x.z)));
+  return ivec4(mix(halves.x, halves.y, beats(better(x.z, x.w), better(x.x, x.y))));
 }
 
-float op_to_winner(float g, int winner, int at) { return at == winner ? g : 0; }
+float op_to_winner(float g, int winner, int at) { return mix(0.0, g, at == winner); }

@@ -16,8 +16,8 @@ float log1p(float x) {
 }
 
 float expm1(float x) {
-  if (!(abs(x) < 0.3)) return exp(x) - 1;
-  return x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6 * (1 + x / 7))))));
+  float series = x * (1 + x * (1.0 / 2 + x * (1.0 / 6 + x * (1.0 / 24 + x * (1.0 / 120 + x * (1.0 / 720 + x * (1.0 / 5040)))))));
+  return mix(exp(x) - 1, series, abs(x) < 0.3);
 }
 
 float sigmoid(float x) {
@@ -27,7 +27,7 @@ float sigmoid(float x) {
 
 float tanh_anywhere(float x) {
   float e = expm1(-2 * abs(x));
-  return is_nan(x) ? x : x < 0 ? e / (e + 2) : -e / (e + 2);
+  return mix(mix(-e, e, x < 0) / (e + 2), x, is_nan(x));
 }
 
 // 1 - erf(x), for x >= 0: Abramowitz and Stegun 7.1.26, whose error is below 1.5e-7.

@@ -8,28 +8,29 @@ input float dy[times][samples][units];
 input reused float final_dh[samples][units];
 inout float dc[samples][units];
 
-#define Sums float
-#define SUMS_A_UNIT 1
+float state_before(uint step, uint row, uint unit) { return load_dc(row, unit); }
 
 float incoming(uint step, uint row, uint unit) {
-  return load_dy(time_of(step), row, unit) + (step == 0 ? load_final_dh(row, unit) : 0);
+  float dy = load_dy(time_of(step), row, unit);
+  return has_final_dh && step == 0 ? dy + load_final_dh(row, unit) : dy;
 }
 
 #if GATES == 4
-struct Inputs { vec4 gates; float c, c_old, dh, dc; };
+struct Inputs { vec4 gates; float c, c_old, dh; };
 
 Inputs gather(uint step, uint row, uint unit) {
   return Inputs(load4_saved_gates(time_of(step), row, 4 * unit), load_saved_cells(slot_before(step), row, unit),
-                load_saved_cells(slot_after(step), row, unit), incoming(step, row, unit), load_dc(row, unit));
+                load_saved_cells(slot_after(step), row, unit), incoming(step, row, unit));
 }
 
-void advance(uint step, uint row, uint unit, Inputs own, float sum) {
+void advance(uint step, uint row, uint unit, Inputs own, float sum, inout float dc) {
   float i = own.gates.x, f = own.gates.y, g = own.gates.z, o = own.gates.w, squashed = op_tanh(own.c);
-  float dh = own.dh + sum, dc = own.dc + dh * o * (1 - squashed * squashed);
+  float dh = own.dh + sum;
+  dc += dh * o * (1 - squashed * squashed);
   vec4 slopes = vec4(i * (1 - i), f * (1 - f), 1 - g * g, o * (1 - o));
-  vec4 dz = vec4(dc * g, dc * own.c_old, dc * i, dh * squashed) * slopes;
-  [[unroll]] for (uint gate = 0; gate < 4; gate++) carry(step, row, 4 * unit + gate, dz[gate]);
-  store_dc(row, unit, dc * f);
+  carry(step, row, unit, vec4(dc * g, dc * own.c_old, dc * i, dh * squashed) * slopes);
+  dc *= f;
+  store_dc(row, unit, dc);
 }
 #else
 struct Inputs { float h, dh; };
@@ -38,7 +39,7 @@ Inputs gather(uint step, uint row, uint unit) {
   return Inputs(load_saved_gates(time_of(step), row, unit), incoming(step, row, unit));
 }
 
-void advance(uint step, uint row, uint unit, Inputs own, float sum) {
+void advance(uint step, uint row, uint unit, Inputs own, float sum, inout float unused) {
   carry(step, row, unit, RELU != 0 ? op_relu_grad(own.dh + sum, own.h) : op_tanh_grad(own.dh + sum, own.h));
 }
 #endif

@@ -14,11 +14,27 @@ uint time_of(uint step) { return DESCENDING != 0 ? times - 1 - step : step; }
 uint slot_before(uint step) { return time_of(step) + DESCENDING; }
 uint slot_after(uint step) { return time_of(step) + 1 - DESCENDING; }
 
-// The including shader writes element `column` of one sample's row in carried[after].
-void carry(uint step, uint row, uint column, float value);
+// One unit's share of the product, and of what is carried.
+#if GATES == 4 && BACKWARD
+#define Carried vec4
+#define CARRIED_A_UNIT 4
+#else
+#define Carried float
+#define CARRIED_A_UNIT 1
+#endif
+#if GATES == 4 && !BACKWARD
+#define Sums vec4
+#define SUMS_A_UNIT 4
+#else
+#define Sums float
+#define SUMS_A_UNIT 1
+#endif
 
-// Each pass defines `Sums`, one unit's share of the product; `gather`, which loads what a cell needs besides; and
-// `advance`, the cell itself.
+// The including shader writes a unit's share of one sample's row in carried[after].
+void carry(uint step, uint row, uint unit, Carried value);
+
+// Each pass defines `state_before`, the number that an LSTM's unit keeps to itself; `gather`, which loads what a cell
+// needs besides; and `advance`, the cell itself.
 #if BACKWARD
 #include "recurrent/backward.glsl"
 #else

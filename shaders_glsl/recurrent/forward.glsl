@@ -8,32 +8,27 @@ inout float gates[times][samples][units * GATES];
 inout float cells[slots][samples][units];
 inout float y[times][samples][units];
 
+#define Inputs Sums
+
+float state_before(uint step, uint row, uint unit) { return load_cells(slot_before(step), row, unit); }
+
 #if GATES == 4
-#define Sums vec4
-#define SUMS_A_UNIT 4
-struct Inputs { vec4 z; float c; };
+vec4 gather(uint step, uint row, uint unit) { return load4_gates(time_of(step), row, 4 * unit); }
 
-Inputs gather(uint step, uint row, uint unit) {
-  return Inputs(load4_gates(time_of(step), row, 4 * unit), load_cells(slot_before(step), row, unit));
-}
-
-void advance(uint step, uint row, uint unit, Inputs own, vec4 sums) {
-  vec4 z = own.z + sums;
+void advance(uint step, uint row, uint unit, vec4 z, vec4 sums, inout float c) {
+  z += sums;
   float i = op_sigmoid(z.x), f = op_sigmoid(z.y), g = op_tanh(z.z), o = op_sigmoid(z.w);
-  float c = f * own.c + i * g, h = o * op_tanh(c);
+  c = f * c + i * g;
+  float h = o * op_tanh(c);
   carry(step, row, unit, h);
   store_y(time_of(step), row, unit, h);
   store_cells(slot_after(step), row, unit, c);
   store4_gates(time_of(step), row, 4 * unit, vec4(i, f, g, o));
 }
 #else
-#define Sums float
-#define SUMS_A_UNIT 1
-#define Inputs float
-
 float gather(uint step, uint row, uint unit) { return load_gates(time_of(step), row, unit); }
 
-void advance(uint step, uint row, uint unit, float z, float sum) {
+void advance(uint step, uint row, uint unit, float z, float sum, inout float unused) {
   float h = RELU != 0 ? op_relu(z + sum) : op_tanh(z + sum);
   carry(step, row, unit, h);
   store_y(time_of(step), row, unit, h);

@@ -27,25 +27,25 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     out, arguments = geometry.patches(out, blocks=True)
     grid = -(-geometry.pixels // (4 * threads)), -(-geometry.filters // each), geometry.groups
     launch(
-        "conv/direct", name, grid, geometry.flops, x=x, a=weight, c=out, columns=geometry.pixels,
-        THREADS=threads, FILTERS=each, **arguments,
+        "conv/direct", name, grid, geometry.flops, x=x, a=weight, columns=geometry.pixels,
+        THREADS=threads, FILTERS=each, **{"blocks" if arguments["BLOCKS"] else "pixels": out}, **arguments,
     )  # fmt: skip
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     info, groups, columns, depth = runtime.current().info, geometry.groups, geometry.lines, geometry.pixels
     filters = min(geometry.filters, 2 if info.is_software else TUNE["wfilters"])
-    lines = -(-columns // -(-columns // 9))  # parts of equal size, up to a 3 x 3 window
+    lines = next((n for n in (geometry.spots, geometry.axes[1].kernel) if 2 < n <= 9), -(-columns // -(-columns // 9)))
     parts, quads = -(-geometry.filters // filters) * -(-columns // lines), -(-depth // 4)
     # The threads that share the pixels of one part: enough to fill the device, if each has a few turns to make.
     sharers = max(min(info.cores * TUNE["wthreads"] // (parts * groups), quads // 2), -(-quads // _MOST_TURNS), 1)
-    team = min(power_of_two_above(sharers), info.subgroup_size if info.is_software else TUNE["team"])
-    splits, span = split_evenly(depth, -(-sharers // team), 4 * team, out)
-    threads = min(max(team * power_of_two_above(splits), info.subgroup_size), max(128, team))
+    most = 16 if info.is_software else TUNE["team"] if info.shared_bytes >= 32768 else 64
+    threads = min(max(power_of_two_above(sharers), 32), most)
+    splits, span = split_evenly(depth, -(-sharers // threads), 4 * threads, out)
     g, arguments = geometry.patches(g, blocks=True)
     with summed(name, splits, out, bias_out) as (weights, biases):
         launch(
-            "conv/direct_weights", name, (-(-splits * team // threads), parts, groups), geometry.flops, x=x, a=g,
-            c=weights, row_sums=biases, columns=columns, depth=depth, splits=splits, span=span,
-            THREADS=threads, TEAM=team, FILTERS=filters, LINES=lines, **arguments,
+            "conv/direct_weights", name, (parts, splits, groups), geometry.flops, x=x, c=weights, row_sums=biases,
+            columns=columns, depth=depth, splits=splits, span=span, THREADS=threads, FILTERS=filters, LINES=lines,
+            **{"blocks" if arguments["BLOCKS"] else "pixels": g}, **arguments,
         )  # fmt: skip

@@ -16,12 +16,15 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor, allocate, permuted
 
 TUNE: dict[str, Any] = {
-    "clamped": False,
+    "clamped": True,
+    "rolled": False,
+    "prefetch": True,
+    "flat": False,
     "last": None,
-    "filters": 8,
+    "filters": 4,
     "wfilters": 4,
     "wthreads": 512,
-    "team": 32,
+    "team": 128,
     "blocks": True,
     "dthreads": 128,
 }
@@ -74,7 +77,9 @@ class Geometry(NamedTuple):
         return {
             "batches": self.groups, "rows": self.filters, "images": self.images, "channels": self.channels,
             "height": height, "width": width, "out_height": out_height, "out_width": out_width,
-            "CLAMPED": TUNE["clamped"],
+            "block_rows": -(-out_height // 2), "block_columns": -(-out_width // 2), **axis_defines(self.axes),
+            "CLAMPED": TUNE["clamped"], "ROLLED": TUNE["rolled"], "PREFETCH": TUNE["prefetch"],
+            "FLAT": TUNE["flat"],
         }  # fmt: skip
 
     def window_corner(self) -> dict[str, int]:
@@ -88,7 +93,7 @@ class Geometry(NamedTuple):
         pointwise = whole_quads and all(axis == Axis() for axis in self.axes)
         blocks = blocks and self.is_even and not pointwise and TUNE["blocks"]
         order = {"RUN": math.gcd(self.out_size[1], 4), "POINTWISE": pointwise, "BLOCKS": blocks}
-        return by_filter(by_pixel, blocks), self.sizes() | axis_defines(self.axes) | order
+        return by_filter(by_pixel, blocks), self.sizes() | order
 
 
 def by_filter(images: Tensor, blocks: bool) -> Tensor:

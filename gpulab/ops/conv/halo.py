@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.ops.conv.geometry import Geometry, by_filter, channels_inside, split_evenly, summed
-from gpulab.ops.windows import axis_defines
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
@@ -39,7 +38,7 @@ class Layout(NamedTuple):
     tile_w: int
     pitch: int
     staged: int
-    count: int
+    tiles: int
 
 
 # With each tile, its speed relative to the others.
@@ -69,7 +68,7 @@ def _layout(geometry: Geometry, places: int, blocks: bool) -> Layout | None:
         staged = -(-(places + below * pitch + beside) // 8) * 8
         if staged <= 2 * places:
             layouts.append(Layout(period, tile_h, tile_w, pitch, staged, count))
-    return min(layouts, key=lambda layout: layout.count * (3 * places + layout.staged), default=None)
+    return min(layouts, key=lambda layout: layout.tiles * (3 * places + layout.staged), default=None)
 
 
 def _spots(geometry: Geometry, tile: Tile) -> tuple[int, int]:
@@ -102,7 +101,7 @@ def choose(geometry: Geometry, for_weights: bool, info: DeviceInfo) -> tuple[Til
         if layout := _layout(geometry, tile.places, geometry.is_even and not for_weights):
             subgroups, shared_bytes, workgroups = _needs(geometry, tile, layout, for_weights)
             if subgroups * info.subgroup_size <= info.threads and shared_bytes <= info.shared_bytes:
-                waves = -(-geometry.groups * workgroups * layout.count // info.cores)
+                waves = -(-geometry.groups * workgroups * layout.tiles // info.cores)
                 channels = tile.channels if for_weights else -(-geometry.channels // tile.channels) * tile.channels
                 costs[tile, layout] = waves * tile.places * tile.filters * channels / speed
     return min(costs, key=costs.__getitem__, default=None)
@@ -119,7 +118,7 @@ def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dic
     choice = choose(geometry, for_weights, info)
     assert choice is not None and half is not None
     (tile, layout), (subgroups, _, workgroups) = choice, _needs(geometry, *choice, for_weights)
-    arguments = geometry.sizes() | axis_defines(geometry.axes) | geometry.window_corner() | {
+    arguments = geometry.sizes() | geometry.window_corner() | {
         "period": layout.period, "tile_h": layout.tile_h, "tile_w": layout.tile_w, "pitch": layout.pitch,
         "THREADS": subgroups * info.subgroup_size, "PLACES": tile.places, "STAGED": layout.staged,
         "TILE_M": tile.filters, "EACH_M": tile.each_m, "EACH_N": tile.each_n,
@@ -135,8 +134,8 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     aligned = allocate((*weight.shape[:-1], -(-geometry.channels // 8) * 8), weight.dtype)
     weight = copy(weight, out=narrowed(aligned, weight.ndim - 1, 0, geometry.channels), name=f"{name}_filters")
     launch(
-        "conv/halo", name, (workgroups * layout.count, 1, geometry.groups), geometry.flops, x=x, a=weight,
-        block_rows=geometry.out_size[0] // 2, block_row=2 * geometry.out_size[1], TILE_K=tile.channels,
+        "conv/halo", name, (workgroups * layout.tiles, 1, geometry.groups), geometry.flops, x=x, a=weight,
+        TILE_K=tile.channels,
         **{"blocks" if geometry.is_even else "pixels": by_filter(out, geometry.is_even)}, **arguments,
     )  # fmt: skip
 
@@ -148,12 +147,12 @@ def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, 
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=True)
     wanted = max(
         int(WAVES[0] * runtime.current().info.cores) // (workgroups * geometry.groups),
-        -(-layout.count // _LONGEST_SPAN),
+        -(-layout.tiles // _LONGEST_SPAN),
     )
-    (splits, span), (shared, each) = split_evenly(layout.count, wanted, 1, out), _spots(geometry, tile)
+    (splits, span), (shared, each) = split_evenly(layout.tiles, wanted, 1, out), _spots(geometry, tile)
     with summed(name, splits, channels_inside(out), bias_out) as (terms, biases):
         launch(
             "conv/halo_weights", name, (workgroups, splits, geometry.groups), geometry.flops, x=x, g=g, c=terms,
-            row_sums=biases, splits=splits, span=span, tile_count=layout.count,
+            row_sums=biases, splits=splits, span=span, tile_count=layout.tiles,
             TILE_N=tile.channels, TILE_SPOTS=shared, EACH_SPOTS=each, **arguments,
         )  # fmt: skip

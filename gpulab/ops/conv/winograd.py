@@ -64,7 +64,7 @@ def _launch(shader: str, name: str, geometry: Geometry, tile: Tile, by_pixel: Te
     launch(
         shader, name, (workgroups, arguments["splits"], geometry.groups), geometry.flops,
         THREADS=tile.threads, TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m, EACH_N=tile.each_n,
-        **{"blocks" if geometry.is_even else "pixels": by_pixel}, **geometry.sizes(), **geometry.window_corner(),
+        **{"blocks" if geometry.is_even else "pixels": by_pixel}, **geometry.sizes() | geometry.window_corner(),
         **arguments,
     )  # fmt: skip
 
