@@ -11,10 +11,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rich import progress as bars
 from rich.console import Console
-from rich.table import Column
 
+from gpulab.inspect.progress_bar import terminal_bar
 from gpulab.runs import record
 
 _BAR_SECONDS, _LOG_SECONDS = 0.5, 10.0
@@ -49,12 +48,7 @@ class RunDisplay:
 
     def __init__(self, folder: Path, quiet: bool) -> None:
         self.folder, self.quiet, self.console = folder, quiet, Console(stderr=True, force_jupyter=False)
-        text = bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-        self._bar = bars.Progress(
-            bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(compact=True), text,
-            console=self.console, expand=True, auto_refresh=False, transient=True, redirect_stdout=False,
-            redirect_stderr=False,
-        )  # fmt: skip
+        self._bar = terminal_bar(self.console)
         self._task, self._fits = self._bar.add_task("starting", total=None), 0
         self._shown_at, self._shown, self._within_line = time.perf_counter(), "", False
 
