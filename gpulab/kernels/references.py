@@ -17,6 +17,7 @@ from gpulab.tensors.tensor import Shape, Tensor
 
 Arrays = dict[str, np.ndarray]
 
+_SAMPLE = 1 << 16
 _RTOL = {dtypes.float32: 1e-4, dtypes.float16: 4e-3, dtypes.bfloat16: 3e-2}
 
 
@@ -94,6 +95,8 @@ def common_shape(name: str, got: Shape, wanted: Shape) -> Shape:
 
 
 def typical_size(x: np.ndarray) -> float:
+    """The median size of the values that are finite and not zero, or of a sample of them."""
+    x = x.reshape(-1)[:: x.size // _SAMPLE | 1]
     sizes = np.abs(x[np.isfinite(x) & (x != 0)])
     return float(np.median(sizes)) if sizes.size else 0.0
 
@@ -107,7 +110,12 @@ def default_rtol(tensors: Mapping[str, Any], output: str) -> float:
 def differs(got: np.ndarray, wanted: np.ndarray, rtol: float, atol: float | None = None) -> np.ndarray:
     """Where values are further apart than rounding explains. Sums that cancel keep the error of a typical one."""
     atol = rtol * typical_size(wanted) if atol is None else atol
-    return ~np.isclose(got.reshape(wanted.shape), wanted, rtol, atol, equal_nan=True)
+    flat, right = got.reshape(-1), wanted.reshape(-1)
+    apart = np.empty(right.shape, bool)
+    for start in range(0, right.size, _SAMPLE):  # in pieces that stay in the cache
+        piece = slice(start, start + _SAMPLE)
+        apart[piece] = ~np.isclose(flat[piece], right[piece], rtol, atol, equal_nan=True)
+    return apart.reshape(wanted.shape)
 
 
 def agrees(got: Arrays, wanted: Arrays, tensors: Mapping[str, Any], rtol: float | None = None) -> bool:
