@@ -22,24 +22,36 @@ void stage(uint first) {
   barrier();
 }
 
-void advance(uint i) {
-  vec4 held = vec4(0), seen = vec4(0), source = sources[i][own_team];
+// Gives what token i writes, and this member's share of its output.
+void advance(uint i, out vec4 r, out vec4 seen) {
+  vec4 held = seen = vec4(0), source = sources[i][own_team];
 #if REVERSE
   WRITE(query[i], source);
   READ(held, key[i]);
-  vec4 r = team_sum4(held);
+  r = team_sum4(held);
   WRITE(erase[i], -r);
   DECAY(decay[i]);
 #else
   DECAY(decay[i]);
   READ(held, erase[i]);
-  vec4 r = source - team_sum4(held);
+  r = source - team_sum4(held);
   WRITE(key[i], r);
   READ(seen, query[i]);
-  seen = team_sum4(seen);
-  if (member == 0) outputs[i][own_team] = seen;
 #endif
-  if (member == 0 && has_written) writes[i][own_team] = r;
+}
+
+#define FOR_EACH_IN_TURN(n) [[unroll]] for (uint n = 0; n < TURN; n++)
+#define in_order(i) (REVERSE != 0 ? BLOCK - 1 - (i) : (i))
+
+// No token waits for an output, so those of TURN tokens are summed together, with their shuffles in flight at once.
+void take_turn(uint done) {
+  vec4 r[TURN], seen[TURN];
+  FOR_EACH_IN_TURN(n) advance(in_order(done + n), r[n], seen[n]);
+  if (has_o) FOR_EACH_IN_TURN(n) seen[n] = team_sum4(seen[n]);
+  if (member == 0) FOR_EACH_IN_TURN(n) {
+    if (has_written) writes[in_order(done + n)][own_team] = r[n];
+    if (has_o) outputs[in_order(done + n)][own_team] = seen[n];
+  }
 }
 
 void main() {
@@ -49,9 +61,7 @@ void main() {
     if (done == steps) break;
     uint first = run_start(done, BLOCK);
     stage(first);
-    // On a GPU the tokens of one turn overlap: the next one starts while this one's output is being summed.
-    [[dont_unroll]] for (uint turn = 0; turn < BLOCK; turn += OVERLAP)
-      [[unroll]] for (uint n = 0; n < OVERLAP; n++) advance(REVERSE != 0 ? BLOCK - 1 - turn - n : turn + n);
+    [[dont_unroll]] for (uint i = 0; i < BLOCK; i += TURN) take_turn(i);
     barrier();
     emit_rows(first);
   }

@@ -19,7 +19,7 @@ from gpulab.tensors.launch import launch, power_of_two_above, team_launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, narrowed
 
-_BLOCK, _LANES, _THREADS = 8, 32, 256
+_BLOCK = 4  # tokens a thread
 
 
 class Trail(NamedTuple):
@@ -66,15 +66,14 @@ def key_gradients(
     )  # fmt: skip
 
     info = runtime.current().info
-    block = 4 if info.is_software else _BLOCK
     key_quads = math.ceil(keys / 4)
-    lanes = min(power_of_two_above(key_quads), _LANES)
-    while lanes * chunk // block > min(_THREADS, info.threads):
+    lanes = min(power_of_two_above(key_quads), 32)
+    while lanes * chunk // _BLOCK > min(256, info.threads):
         lanes //= 2
     gradients = {name: allocate_like(x) for name, x in by_key.items()}
     launch(
         "delta/gradients", "delta_gradients", (math.ceil(key_quads / lanes), problem.chunks, heads),
-        4 * heads * problem.tokens * chunk * keys, chunks=problem.chunks, CHUNK=chunk, BLOCK=block, LANES=lanes,
+        4 * heads * problem.tokens * chunk * keys, chunks=problem.chunks, CHUNK=chunk, BLOCK=_BLOCK, LANES=lanes,
         kept=kept, **problem.token_constants, **by_key, **products, **{f"d{name}": x for name, x in gradients.items()},
     )  # fmt: skip
     return gradients

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from gpulab import dtypes, graph
@@ -59,7 +60,8 @@ def gated_delta_rule(
     scale = keys**-0.5 if scale is None else float(scale)
     problem = Problem(batch * heads, tokens, keys, v.shape[1] // heads * v.shape[3], scale, chunk, dtype)
     if (axis := _axis_to_halve(problem, inputs, state)) is not None:
-        return _in_halves(axis, inputs, state, scale, mode, chunk_size)
+        rule = functools.partial(gated_delta_rule, scale=scale, mode=mode, chunk_size=chunk_size)
+        return _in_halves(rule, axis, inputs, state)
     return _run(problem, mode == "chunk" or (mode == "auto" and chunks_are_faster(problem)), inputs, state)
 
 
@@ -112,17 +114,17 @@ def _axis_to_halve(problem: Problem, inputs: list[Tensor], state: Tensor | None)
     return next((axis for axis in order if (batch, heads, problem.chunks)[axis] > 1), None)
 
 
-def _in_halves(axis: int, inputs: list[Tensor], state: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+def _in_halves(rule: Callable[..., Any], axis: int, inputs: list[Tensor], state: Tensor | None) -> tuple[Any, Any]:
     whole = inputs[0].shape[axis]
 
-    def halves(x: Tensor) -> tuple[Tensor, ...]:
+    def halves(x: Tensor) -> tuple[Any, ...]:
         first = x.shape[axis] // whole * (whole // 2)
         return x.split([first, x.shape[axis] - first], axis)
 
     first, second = zip(*map(halves, inputs), strict=True)
     states = (state, state) if state is None or axis == 2 else halves(state)
-    out, final = gated_delta_rule(*(*first, states[0], *options))
-    rest, rest_final = gated_delta_rule(*(*second, final if axis == 2 else states[1], *options))
+    out, final = rule(*first, states[0])
+    rest, rest_final = rule(*second, final if axis == 2 else states[1])
     return cat([out, rest], axis), rest_final if axis == 2 else cat([final, rest_final], axis)
 
 

@@ -13,9 +13,10 @@ from gpulab.tensors.launch import launch, power_of_two_above
 from gpulab.tensors.tensor import Tensor, allocate
 
 LONGEST_BLOCK = 16  # no scan takes more tokens in a step, and every chunk is a multiple of it
-_FEW_TOKENS = 32  # below this, the chunked form does not earn its second dispatch
-_QUADS, _THREADS, _BUSY_THREADS, _STAGED_TOKENS, _OVERLAP = 4, 128, 96, 16, 4
-_AHEAD, _SUBGROUPS = 2, 4
+_FEW_TOKENS = 144  # the recurrent scan takes these, on an idle GPU, in the time that a second dispatch costs
+_BUSY_STATE = 4096  # elements of state a core, beyond which a token's time grows with the state
+_BUSY_THREADS = 96  # a core
+_TURN = 4
 
 
 class Problem(NamedTuple):
@@ -49,7 +50,10 @@ class Scan(NamedTuple):
 def chunks_are_faster(problem: Problem) -> bool:
     """The chunked form does about as much arithmetic as the recurrent one, so it wins only on real matrix units."""
     info = runtime.current().info
-    return not info.is_software and problem.tokens >= _FEW_TOKENS and _on_matrix_units(problem, info) is not None
+    if info.is_software or problem.tokens < LONGEST_BLOCK or _on_matrix_units(problem, info) is None:
+        return False
+    load = problem.heads * problem.keys * problem.values / (info.cores * _BUSY_STATE)
+    return problem.tokens * max(1, load) >= _FEW_TOKENS
 
 
 def scan(problem: Problem, chunked: bool, reverse: bool, by_key: dict[str, Tensor], **operands: Tensor | None) -> None:
@@ -89,7 +93,7 @@ def _prepare(
     launch(
         "delta/prepare", "delta_prepare", (math.ceil(heads * blocks * team / threads),),
         4 * heads * blocks * block * block * keys, blocks=blocks, THREADS=threads, TEAM=team, BLOCK=block,
-        AHEAD=1 if info.is_software else _AHEAD, REVERSE=reverse, **problem.token_constants, **by_key, **matrices,
+        AHEAD=1 if info.is_software else 4, REVERSE=reverse, **problem.token_constants, **by_key, **matrices,
     )  # fmt: skip
     return matrices
 
@@ -97,13 +101,13 @@ def _prepare(
 def _in_registers(problem: Problem, chunked: bool, info: DeviceInfo) -> Scan:
     """Large pieces of the state for each thread save loads and shuffles; small ones fill a device sooner."""
     key_quads, value_quads = power_of_two_above(math.ceil(problem.keys / 4)), math.ceil(problem.values / 4)
-    quads = min(_QUADS, key_quads)
+    quads = min(4, key_quads)
     if not info.is_software:
         while quads > 1 and problem.heads * value_quads * key_quads // quads < info.cores * _BUSY_THREADS:
             quads //= 2
         quads = max(quads, key_quads // info.subgroup_size)
     team = key_quads // quads
-    most_threads, block = (32, 8) if info.is_software else (_THREADS, _STAGED_TOKENS)
+    most_threads, block = (32, 8) if info.is_software else (128, LONGEST_BLOCK)
     threads = max(team, info.subgroup_size, min(most_threads, power_of_two_above(team * value_quads)))
     teams = threads // team
     if not chunked:
@@ -115,7 +119,7 @@ def _in_registers(problem: Problem, chunked: bool, info: DeviceInfo) -> Scan:
     defines = {"THREADS": threads, "TEAM": team, "QUADS": quads, "BLOCK": block}
     if chunked:
         return Scan("delta/blocks_in_registers", 4 * teams, defines)
-    return Scan("delta/recurrent", 4 * teams, defines | {"OVERLAP": 1 if info.is_software else min(block, _OVERLAP)})
+    return Scan("delta/recurrent", 4 * teams, defines | {"TURN": 1 if info.is_software else min(block, _TURN)})
 
 
 def _on_matrix_units(problem: Problem, info: DeviceInfo) -> Scan | None:
@@ -125,7 +129,7 @@ def _on_matrix_units(problem: Problem, info: DeviceInfo) -> Scan | None:
         return None
     block = shape[0]
     key_tiles = math.ceil(problem.keys / block)
-    subgroups = min(_SUBGROUPS, info.threads // info.subgroup_size, math.ceil(problem.values / block))
+    subgroups = min(4, info.threads // info.subgroup_size, math.ceil(problem.values / block))
     stage = 2 * block * (3 * (key_tiles * block + 8) + (subgroups + 2) * block + 24) + 4 * key_tiles * block
     trays = subgroups * block * (6 * block + 16)
     stages = min(2, (info.shared_bytes - trays) // stage)
