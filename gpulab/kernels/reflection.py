@@ -151,8 +151,8 @@ def check_limits(module: Module, interface: Interface, info: DeviceInfo) -> None
             raise ShaderError("with these constants an array has no elements")
     own = [each[2] for each in module.header + module.code if each[0] == Op.VARIABLE and each[3] in _OWN_STORAGE]
     if (nbytes := sum(module.size(module.pointee(variable)) for variable in own)) > _OWN_BYTES:
-        limit = format_bytes(_OWN_BYTES)
-        raise LimitError(f"each thread has {format_bytes(nbytes)} of variables, and may have {limit}; use a buffer")
+        most = format_bytes(_OWN_BYTES)
+        raise LimitError(f"each thread has {format_bytes(nbytes)} of variables, and may have {most}; use a buffer")
     threads = math.prod(interface.workgroup)
     if not 0 < threads <= info.threads or interface.workgroup[2] > 64:
         shape = " x ".join(map(str, interface.workgroup))
