@@ -15,6 +15,7 @@ from gpulab.bench.case import GPULAB, Case, Input, Library, draw, outputs_of
 from gpulab.bench.timing import Row, check, microseconds
 
 _SAMPLES = 4093  # of each result, to check
+_ROUND = 0.006  # seconds
 
 
 def _passes(lib: Library, run: Callable[..., Any], inputs: list[Any]) -> dict[str, Callable[[], list[Any]]]:
@@ -50,12 +51,12 @@ def _rows(case: Case, size: str, specs: Sequence[Input], peer: Any) -> Iterator[
         work = gl.capture(plain) if size == "large" else plain
         if peer:
             with peer.TORCH.device(peer.DEVICE):
-                expected, peer_time = _sample(theirs[label]()), microseconds(theirs[label], peer.synchronize)
+                expected, peer_time = _sample(theirs[label]()), microseconds(theirs[label], peer.synchronize, _ROUND)
         else:
             with gl.fusion(False):
                 expected = _sample(plain())
         check(name, np.nan_to_num(_sample(work())), np.nan_to_num(expected), 1e-2)  # cuDNN's TF32 is that coarse
-        yield Row(name, microseconds(work), peer_time)
+        yield Row(name, microseconds(work, seconds=_ROUND), peer_time)
 
 
 def small(case: Case, peer: Any) -> Iterator[Row]:

@@ -12,8 +12,7 @@ import numpy as np
 
 import gpulab as gl
 
-_ROUNDS = 5
-_ROUND_SECONDS = 0.02
+_ROUNDS, _MOST_CALLS = 5, 4000
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,10 @@ class Row:
         return self.ours / self.peer if self.unit.endswith("/s") else self.peer / self.ours
 
 
-def microseconds(work: Callable[[], Any], synchronize: Callable[[], None] = gl.synchronize) -> float:
-    """The wall time of one call: the median over rounds of calls, with the device drained after each round."""
+def microseconds(
+    work: Callable[[], Any], synchronize: Callable[[], None] = gl.synchronize, seconds: float = 0.1
+) -> float:
+    """The wall time of one call: the median over rounds of about `seconds`, each ending with the device drained."""
 
     def one_round(calls: int) -> float:
         synchronize()
@@ -48,7 +49,9 @@ def microseconds(work: Callable[[], Any], synchronize: Callable[[], None] = gl.s
         return (time.perf_counter() - started) / calls
 
     one_round(3)
-    calls = int(np.clip(_ROUND_SECONDS / one_round(2), 1, 500))
+    calls = 2
+    while calls < _MOST_CALLS and one_round(calls) * calls < seconds / 2:
+        calls *= 3
     return 1e6 * statistics.median(one_round(calls) for _ in range(_ROUNDS))
 
 

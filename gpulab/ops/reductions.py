@@ -76,6 +76,8 @@ def reduce(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: st
 
     turns = -(-size // per_turn)
     parts = builtins.max(builtins.min(turns // 16, -(-8 * info.cores // groups)), -(-turns // _MOST_TURNS))
+    if parts > 1:  # there is a second pass anyway, so the first may as well fill the device
+        parts = builtins.max(parts, builtins.min(turns // 4, -(-2 * info.cores // groups)))
     span = -(-turns // parts) * per_turn
     parts = -(-size // span)
     partial = out if parts == 1 else allocate((count, parts) if innermost in axes else (parts, count), exact)

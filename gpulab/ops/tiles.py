@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
+from gpulab.errors import LimitError
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
@@ -29,6 +30,7 @@ class Tile(NamedTuple):
     each_n: int
     slices: int = 1  # sets of threads that share out the depth
     stages: int = 2
+    compact: bool = False  # whether its loops stay rolled
 
 
 class Product(NamedTuple):
@@ -87,7 +89,7 @@ def shared_bytes(tile: Tile, half: DType | None, info: DeviceInfo) -> int:
     """The most that the shader declares, whichever way its operands lie."""
     count = threads(tile, half, info)
     if half is None:
-        return max(tile.stages * tile.k * (tile.m + tile.n + 8) * 4, count * 64 * (tile.slices > 1))
+        return max(tile.stages * (tile.k + 4) * (tile.m + tile.n) * 4, count * 64 * (tile.slices > 1))
     stage = sum(max(size * (tile.k + 8), tile.k * (size + 8)) * 2 for size in (tile.m, tile.n))
     return max(tile.stages * stage, count // info.subgroup_size * 16 * (tile.each_n + 8) * 4)
 
@@ -152,6 +154,8 @@ def launch_product(
     batches, rows, columns, depth, half = product
     covered = columns if row_sums is None else -(-columns // 8) * 8 + 1  # the column of ones starts a pack
     tile, splits = _forced[-1] if _forced else choose(product._replace(columns=covered), info, out is None)
+    if shared_bytes(tile, half, info) > info.shared_bytes:  # a driver may answer this by losing the device
+        raise LimitError(f"{name}: {tile} needs more shared memory than {info.name} has")
     splits = 1 if out is None else max(1, min(splits, info.binding_bytes // 2 // (4 * out.numel())))
     span = -(-depth // (splits * tile.k)) * tile.k
     splits = -(-depth // span)
@@ -167,7 +171,7 @@ def launch_product(
         shader, name, grid, 2 * batches * rows * columns * depth,
         batches=batches, rows=rows, columns=columns, depth=depth, splits=splits, span=span,
         THREADS=threads(tile, half, info), TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m,
-        EACH_N=tile.each_n, SLICES=tile.slices, STAGES=tile.stages, MATRIX_UNITS=half is not None,
+        EACH_N=tile.each_n, SLICES=tile.slices, STAGES=tile.stages, COMPACT=tile.compact, MATRIX_UNITS=half is not None,
         ROW_SUMS=row_sums is not None,
         WHOLE_TILES=not (rows % tile.m or covered % tile.n or depth % tile.k or info.is_software),
         **results, **arguments,

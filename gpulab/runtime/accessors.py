@@ -36,10 +36,12 @@ class Binding:
         self.arrays[f"{form}_{self.name}"] = element or _WORD_ARRAYS.get(dtype.itemsize, plain)[form]
         return f"{form}_{self.name}"
 
-    def declarations(self, number: int) -> list[str]:
+    def declarations(self, number: int, alone: bool) -> list[str]:
         atomic = self.writes and f"words_{self.name}" in self.arrays
         access = "readonly " if not self.writes else "" if self.reads or atomic else "writeonly "
-        access += "coherent " * self.coherent
+        access += "coherent volatile " * self.coherent
+        # Knowing that nothing else changes this memory, the compiler may load it before earlier stores.
+        access += "restrict " * (alone and (len(self.arrays) == 1 or not self.writes))
         return [
             f"layout(binding = {number}) {access}buffer Buffer_{array} {{ {element} {array}[]; }};"
             for array, element in self.arrays.items()

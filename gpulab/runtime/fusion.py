@@ -7,20 +7,21 @@ then dropped. Each dispatch takes the earliest level that its reads and writes a
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from gpulab.runtime.dispatch import Node, Port, Store
-from gpulab.runtime.expressions import Expression, as_stored, loads, needs_quads, substitute, terms
+from gpulab.runtime.expressions import Apply, Expression, as_stored, loads, needs_quads, substitute, terms
 from gpulab.runtime.hazards import Access, Hazards
 from gpulab.runtime.norm_folding import fold_norm
+from gpulab.runtime.shaders import function_files
 from gpulab.runtime.views import POSITIONS, View, positions_within, regroup, select
 
 _MAX_TERMS = 96  # of one port's formulas, to bound compile time and registers
 _MAX_VIEWS = 20
 _CHEAP_TERMS = 8
 _SMALL_COUNT = 1 << 17  # below this many elements, computing something again costs less than a barrier
-_LARGE_BYTES, _MOST_SIDE_BY_SIDE = 1 << 18, 1 << 27
+_LARGE_BYTES, _MOST_OVERTAKEN = 1 << 18, 1 << 27
 
 
 def schedule(nodes: list[Node], kept: set[int], on_host: set[int], bindings: int, fuse: bool) -> list[Node]:
@@ -41,7 +42,8 @@ class _Scheduler:
     def __init__(self, nodes: list[Node], kept: set[int], on_host: set[int], max_views: int) -> None:
         self.kept, self.on_host, self.max_views = kept, on_host, max_views
         self.hazards = Hazards()
-        self.floor = self.deepest = self.bytes_side_by_side = 0  # of the nodes with large results
+        self.recent: deque[tuple[int, int]] = deque()  # the bytes and levels of large results that may be overtaken
+        self.floor = self.recent_bytes = 0
         self.readers: dict[int, list[Port]] = defaultdict(list)
         for node in nodes:
             for port in node.ports:
@@ -69,11 +71,12 @@ class _Scheduler:
         """Running everything as early as it can would keep the results of a whole loop alive at once."""
         nbytes = sum(view.count * view.dtype.itemsize for view in node.writes())
         if nbytes > _LARGE_BYTES:
-            if self.bytes_side_by_side > _MOST_SIDE_BY_SIDE:
-                self.floor, self.bytes_side_by_side = self.deepest + 1, 0
+            while self.recent and self.recent_bytes - self.recent[0][0] > _MOST_OVERTAKEN:
+                size, level = self.recent.popleft()
+                self.floor, self.recent_bytes = max(self.floor, level + 1), self.recent_bytes - size
             node.level = max(node.level, self.floor)
-            self.bytes_side_by_side += nbytes
-            self.deepest = max(self.deepest, node.level)
+            self.recent.append((nbytes, node.level))
+            self.recent_bytes += nbytes
 
     def _first_free_level(self, node: Node) -> int:
         return 1 + max((access.node.level for access in self.hazards.before(node.reads(), node.writes())), default=-1)
@@ -98,6 +101,8 @@ class _Scheduler:
         """Makes an element-wise node the epilogue of the store `host`."""
         port, guest = host.port, node.ports[0]
         if any(view.buffer in self.on_host for view in node.writes()):
+            return False
+        if self._better_inlined(node, host):
             return False
         own_read = next((view for view in guest.reads() if self._producer(view) is host), None)
         if own_read is None or own_read.count != host.view.count:
@@ -132,6 +137,15 @@ class _Scheduler:
         host.node.sources += node.sources
         self.hazards.add(host.node, port, node.sources[0], [view for view in reads if view not in stored], [store])
         return True
+
+    def _better_inlined(self, node: Node, host: Access) -> bool:
+        """An epilogue would only add a store if the host's own has to stay, and the one reader can take the formula."""
+        made, source = node.writes()[0].buffer, host.view.buffer
+        if made in self.kept or len(self.readers[made]) != 1 or len(node.sources) > 1:
+            return False
+        (reader,) = self.readers[made]
+        takes_it = reader.fusible and reader.load is not None and "reused" not in reader.slot.qualifiers
+        return takes_it and (source in self.kept or len(self.readers[source]) > 1) and len(node.reads()) <= 3
 
     def _inline_inputs(self, node: Node, spare: Node | None) -> None:
         for port in node.ports:
@@ -169,7 +183,7 @@ class _Scheduler:
         node.sources += [source for source in access.node.sources if source not in node.sources]
 
     def _pays(self, node: Node, port: Port, view: View, access: Access, formula: Expression) -> bool:
-        cheap = len(terms([formula])) <= _CHEAP_TERMS
+        cheap = sum(map(_cost, terms([formula]))) <= _CHEAP_TERMS
         inputs = [load for load in loads([formula]) if load.buffer != POSITIONS]
         if cheap and not inputs:
             return True
@@ -192,6 +206,12 @@ def _stores_quads(host: Access, order: View | None) -> bool:
     port, (size, stride) = host.port, (4, 1) if order is None else order.dims[-1]
     in_fours = f"store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
     return in_fours and size % 4 == 0 and stride == 1
+
+
+def _cost(term: Expression) -> int:
+    """A random number takes a hundred instructions, and two copies of that code may round differently."""
+    is_random = isinstance(term, Apply) and function_files()[term.function].endswith("random.glsl")
+    return 100 if is_random else 1
 
 
 def _position_loads(port: Port) -> list[View]:

@@ -63,6 +63,12 @@ def _assemble_complete(node: Node) -> Assembly:
     return Assembly(shader.text, bindings, push, node.call.grid, values.get("SUBGROUP_SIZE", 0), exact=True)
 
 
+def _alone(binding: Binding, bindings: list[Binding]) -> bool:
+    """Whether no other binding shares memory with it that either of them writes."""
+    others = (other for other in bindings if other is not binding and (other.writes or binding.writes))
+    return not binding.coherent and not any(binding.view.overlaps(other.view) for other in others)
+
+
 def _literal(value: Scalar) -> str:
     if value.kind == "bool":
         return "true" if value.bits else "false"
@@ -106,7 +112,11 @@ class _Glue:
             shaders.expand(includes, "glue", set()),
             *([f"layout(push_constant) uniform Constants {{ {members} }};"] if members else []),
             *self.fixed,
-            *(line for number, binding in enumerate(bindings) for line in binding.declarations(number)),
+            *(
+                line
+                for number, binding in enumerate(bindings)
+                for line in binding.declarations(number, _alone(binding, bindings))
+            ),
             *self.code,
             self.shader.text,
             entry,

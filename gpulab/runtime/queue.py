@@ -20,7 +20,9 @@ from gpulab.runtime.vulkan import DeviceInfo
 
 log = logging.getLogger("gpulab")
 
-IN_FLIGHT = 4  # how far the host may run ahead
+# Each call of the driver leaves the GPU idle for some microseconds, so in a loop short programs go several at a time.
+_BATCH, _SHORT_US = 4, 1000
+IN_FLIGHT = 2 * _BATCH  # how far the host may run ahead; half as far with long programs
 _REMEMBERED_PROGRAMS = 128
 _SPIN_NS, _SLEEP_NS = 2_000_000, 50_000_000  # between sleeps Python can take an interrupt
 
@@ -55,7 +57,12 @@ class Submission:
     staging: Sequence[Buffer]  # the host must not reuse these before the GPU is done
     observers: Sequence[Observer]
     submitted_at: float
+    carrier: _native.Program | None = None  # the last program of its batch, once that has started
     done: bool = False
+
+    @property
+    def is_short(self) -> bool:
+        return self.part.warm_us is not None and self.part.warm_us < _SHORT_US
 
 
 class Queue:
@@ -64,6 +71,8 @@ class Queue:
         self.observers: tuple[Observer, ...] = ()
         self.lost: str | None = None
         self._running: deque[Submission] = deque()
+        self._held: list[Submission] = []  # the last of those, which wait for their batch to fill
+        self._batch = 1 if info.is_software else _BATCH
         self._recent: deque[Part] = deque(maxlen=IN_FLIGHT + 1)
         # Pools hand out the same addresses again and again, so a loop soon finds its programs already recorded.
         self._idle: OrderedDict[tuple, list[_native.Program]] = OrderedDict()
@@ -84,34 +93,56 @@ class Queue:
             idle = self._idle.get(key)
             try:
                 program = idle.pop() if idle else _native.Program(self.device, part.recipe, addresses, timing)
-                submission = Submission(program, key, part, timing, origins, staging, observers, time.perf_counter())
-                self._running.append(submission)
-                self._recent.append(part)
-                program.submit()
             except _native.VulkanError as error:
                 raise self._lose(error) from None
+            submission = Submission(program, key, part, timing, origins, staging, observers, time.perf_counter())
+            self._running.append(submission)
+            self._held.append(submission)
+            self._recent.append(part)
+            if len(self._held) >= min(self._batch, len(self._running)) or not submission.is_short:
+                self._start_held()
             self.counters.submissions += 1
             self.counters.dispatches += len(part.steps)
             if log.isEnabledFor(logging.DEBUG):
                 _log_steps(part.steps, origins)
         return submission
 
+    def _start_held(self) -> None:
+        held, self._held = self._held, []
+        *earlier, carrier = [submission.program for submission in held]
+        for submission in held:
+            submission.carrier = carrier
+        try:
+            carrier.submit(earlier)
+        except _native.VulkanError as error:
+            raise self._lose(error) from None
+
     def make_room(self) -> None:
         """Waits until the next submission can start at once."""
-        if len(self._running) >= IN_FLIGHT:
-            self.wait(self._running[0])
+        running = self._running
+        while len(running) >= _BATCH and (len(running) >= IN_FLIGHT or not running[-1].is_short):
+            self._finish_oldest()
 
     def wait(self, submission: Submission | None = None) -> None:
         """Waits for a submission and those before it, or for all."""
+        if self._held and (submission is None or submission in self._held):
+            self._start_held()
         while self._running and not (submission and submission.done):
-            started = time.perf_counter()
-            try:
-                while not self._running[0].program.wait(self._spin_ns, _SLEEP_NS):
-                    pass
-            except _native.VulkanError as error:
-                raise self._lose(error) from None
-            finally:
-                self.counters.waiting += time.perf_counter() - started
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        if self._running[0].carrier is None:
+            self._start_held()
+        carrier, started = self._running[0].carrier, time.perf_counter()
+        assert carrier is not None
+        try:
+            while not carrier.wait(self._spin_ns, _SLEEP_NS):
+                pass
+        except _native.VulkanError as error:
+            raise self._lose(error) from None
+        finally:
+            self.counters.waiting += time.perf_counter() - started
+        while self._running and self._running[0].carrier is carrier:
             self._retire(self._running.popleft())
 
     def forget_programs(self) -> None:
@@ -120,7 +151,7 @@ class Queue:
         self._idle.clear()
 
     def _retire(self, submission: Submission) -> None:
-        submission.done, submission.staging = True, ()
+        submission.done, submission.staging, submission.carrier = True, (), None
         start = total = each = None
         if submission.timing is not Timing.NONE:
             asked = time.perf_counter()
@@ -150,6 +181,7 @@ class Queue:
             "Its tensors are gone; gl.shutdown() lets you open it again."
         )
         self._running.clear()
+        self._held.clear()
         return DeviceError(self.lost)
 
 

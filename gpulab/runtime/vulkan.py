@@ -33,6 +33,7 @@ _FEATURES: dict[str, tuple[str | None, int, tuple[int, ...]]] = {
     "storage16": (None, 49, (0,)),
     "storage8": (None, 51, (2,)),
     "float16": (None, 51, (7,)),
+    "host_query_reset": (None, 51, (36,)),
     "memory_model": (None, 51, (41, 42)),
     "subgroup_control": ("VK_EXT_subgroup_size_control", 1000225002, (0, 1)),
     "robust_access2": ("VK_EXT_robustness2", 1000286000, (0,)),
@@ -186,7 +187,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         "subgroups": bool(stages & _COMPUTE_STAGE)
         and operations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
         and "subgroup_control" not in missing,
-        "timestamps": timestamp_bits > 0,
+        "timestamps": timestamp_bits > 0 and "host_query_reset" not in missing,
         "preserve_nan": bool(adapter.properties(1000197000)[3]),
         "memory_budget": "VK_EXT_memory_budget" in extensions,
     }

@@ -60,7 +60,7 @@ uvec2 pack4_float16(vec4 v) { return uvec2(pack2_float16(v.xy), pack2_float16(v.
 vec4 unpack4_float16(uvec2 w) { return vec4(unpackHalf2x16(w.x), unpackHalf2x16(w.y)); }
 float element_float16(uint word, uint index) { return unpackHalf2x16(word >> index % 2 * 16).x; }
 
-// bfloat16 is the upper half of a float32.
+// bfloat16 is the upper half of a float32. It is rounded by hand, because NVIDIA's conversion truncates.
 uint bits_bfloat16(float x) {
   uint bits = floatBitsToUint(x);
   return is_nan(x) ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;

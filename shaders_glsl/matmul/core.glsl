@@ -18,6 +18,13 @@ void emit(uint batch, uint split, uint row, uint column, vec4 sums);
 // With ROW_SUMS, takes the sum of a row of A: B gains a column of ones. This is a layer's bias gradient.
 void emit_row_sum(uint batch, uint split, uint row, float sum);
 
+// A short dispatch spends its time fetching its own code, so a COMPACT one keeps its loops rolled.
+#if COMPACT
+#define TILE_LOOP [[dont_unroll]]
+#else
+#define TILE_LOOP UNROLLED
+#endif
+
 #define ones_column ((columns + 7) / 8 * 8)
 
 // Tiles are dealt out in bands of eight rows, so that workgroups that run together share their inputs in the cache.
@@ -59,14 +66,14 @@ void main() {
   uvec2 corner = tile_corner();
   uint first = workgroup.y * span, end = min(depth, first + span);
   clear_sums();
-  prefetch(corner, first);
   // With two STAGES the tiles alternate between two places, and one barrier a step is enough.
-  [[dont_unroll]] for (uint k = first, stage = 0; k < end; k += TILE_K, stage = (stage + 1) % STAGES) {
+  [[dont_unroll]] for (uint k = first, stage = 0; ; k += TILE_K, stage = (stage + 1) % STAGES) {
+    if (k < end) prefetch(corner, k);
+    if (k > first) multiply((stage + 1) % STAGES);
+    if (k >= end) break;
     if (STAGES == 1) barrier();
     share(stage);
     barrier();
-    if (k + TILE_K < end) prefetch(corner, k + TILE_K);
-    multiply(stage);
   }
   write_sums(corner);
 }

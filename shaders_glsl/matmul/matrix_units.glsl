@@ -94,15 +94,18 @@ void multiply(uint stage) {
 }
 
 // Which lane holds which element of a cooperative matrix is the driver's secret. Shared memory sorts them out.
+// Fusion can make `finish` long, so this stays a loop. Registers cannot be indexed: the sums move up instead.
 void write_sums(uvec2 corner) {
   uint strip = gl_SubgroupID * STRIP;
   corner += subgroup_corner();
   barrier();
-  [[unroll]] for (uint i = 0; i < DOWN; i++) {
-    [[unroll]] for (uint j = 0; j < ACROSS; j++)
-      coopMatStore(sums[i][j], tiles, strip + j * MMA_N / 4, PITCH_SUMS, ROW_MAJOR);
+  [[dont_unroll]] for (uint i = 0; i < DOWN; i++) {
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+      coopMatStore(sums[0][j], tiles, strip + j * MMA_N / 4, PITCH_SUMS, ROW_MAJOR);
+      [[unroll]] for (uint later = 1; later < DOWN; later++) sums[later - 1][j] = sums[later][j];
+    }
     subgroupBarrier();
-    UNROLLED for (uint first = 0; first < MMA_M * EACH_N / 4; first += SUBGROUP_SIZE) {
+    TILE_LOOP for (uint first = 0; first < MMA_M * EACH_N / 4; first += SUBGROUP_SIZE) {
       uint n = first + gl_SubgroupInvocationID, row = n / (EACH_N / 4), quad = n % (EACH_N / 4);
       finish(corner.x + i * MMA_M + row, corner.y + 4 * quad, uintBitsToFloat(tiles[strip + row * PITCH_SUMS + quad]));
     }

@@ -4,24 +4,33 @@
 const uint DOWN = TILE_M / EACH_M, ACROSS = TILE_N / EACH_N;  // the threads of one slice
 const uint QUADS_M = EACH_M / 4, QUADS_N = EACH_N / 4, SUMS = EACH_M * QUADS_N;
 
-// In shared memory a tile is TILE_K lines of rows (or columns). One spare vec4 a line spreads them over the banks.
-const uint PITCH_A = TILE_M / 4 + 1, PITCH_B = TILE_N / 4 + 1, STAGE = TILE_K * (PITCH_A + PITCH_B);
+// A tile keeps its operand's layout, so that a subgroup copies whole cache lines. Its lines are either steps of k, or
+// rows (for B, columns); those end in a spare vec4, which spreads them over the banks.
+#define LINE(size, along_k) ((along_k) ? TILE_K / 4 : (size) / 4)
+#define PITCH(size, along_k) (LINE(size, along_k) + ((along_k) ? 1 : 0))
+const bool A_ROWS = A_ALONG_K != 0, B_ROWS = B_ALONG_K != 0;
+const uint SIZE_A = PITCH(TILE_M, A_ROWS) * (A_ROWS ? TILE_M : TILE_K);
+const uint STAGE = SIZE_A + PITCH(TILE_N, B_ROWS) * (B_ROWS ? TILE_N : TILE_K);
 const uint LOADS_A = (TILE_M * TILE_K / 4 + THREADS - 1) / THREADS, LOADS_B = (TILE_N * TILE_K / 4 + THREADS - 1) / THREADS;
-const uint ROUND = 4;  // sums that a thread hands in at once when slices are added
+// The sums that a thread hands in at a time.
+const uint ROUND = SLICES == 1 ? (COMPACT != 0 ? 2 : 4) : SUMS >= 8 && STAGES * STAGE >= 8 * THREADS ? 8 : 4;
 shared vec4 tiles[max(STAGES * STAGE, SLICES > 1 ? THREADS * ROUND : 0)];
 
 vec4 sums[SUMS], next_a[LOADS_A], next_b[LOADS_B];
 
-// Where in a tile of `size` rows the n-th vec4 lies: its row and its k. Neighbours read neighbouring memory.
+// The row and the k of a tile's n-th vec4. Every fourth row comes first, because each thread will want four in a run.
 uvec2 place(uint n, uint size, bool along_k) {
-  return along_k ? uvec2(n / 2 % size, n / (2 * size) * 8 + n % 2 * 4) : uvec2(n % (size / 4) * 4, n / (size / 4));
+  uint line = n / LINE(size, along_k), along = n % LINE(size, along_k) * 4;
+  return along_k ? uvec2(line % (size / 4) * 4 + line / (size / 4), along) : uvec2(along, line);
 }
 bool in_tile(uint n, uint size) { return size * TILE_K / 4 % THREADS == 0 || n < size * TILE_K / 4; }
 
-// A thread's place in its slice. A subgroup covers a compact patch, which needs the fewest distinct reads.
+// A thread's place in its slice. Four neighbours form a square and a subgroup a compact patch, because threads that
+// read the same value share one access.
 uvec2 seat(uint index) {
-  const uint WIDE = min(ACROSS, 8);
-  return uvec2(index / WIDE % DOWN, index / (WIDE * DOWN) % (ACROSS / WIDE) * WIDE + index % WIDE);
+  const uint WIDE = min(ACROSS / 2, 4), HIGH = DOWN / 2;
+  uint square = index / 4, across = square / (WIDE * HIGH) % (ACROSS / 2 / WIDE) * WIDE + square % WIDE;
+  return uvec2(square / WIDE % HIGH * 2 + index / 2 % 2, across * 2 + index % 2);
 }
 
 void clear_sums() {
@@ -30,39 +39,44 @@ void clear_sums() {
 
 void prefetch(uvec2 corner, uint k) {
   [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uvec2 at = place(thread + l * THREADS, TILE_M, A_ALONG_K != 0);
+    uvec2 at = place(thread + l * THREADS, TILE_M, A_ROWS);
     if (in_tile(thread + l * THREADS, TILE_M)) next_a[l] = tile_element_a(corner.x + at.x, k + at.y);
   }
   [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uvec2 at = place(thread + l * THREADS, TILE_N, B_ALONG_K != 0);
+    uvec2 at = place(thread + l * THREADS, TILE_N, B_ROWS);
     if (in_tile(thread + l * THREADS, TILE_N)) next_b[l] = tile_element_b(corner.y + at.x, k + at.y);
   }
 }
 
 void put(uint start, uint size, bool along_k, uint n, vec4 values) {
-  if (!in_tile(n, size)) return;
-  uvec2 at = place(n, size, along_k);
-  uint pitch = size / 4 + 1, index = start + at.y * pitch + at.x / 4;
-  if (along_k) [[unroll]] for (uint e = 0; e < 4; e++) tiles[index + e * pitch][at.x % 4] = values[e];
-  else tiles[index] = values;
+  if (in_tile(n, size)) tiles[start + n / LINE(size, along_k) * PITCH(size, along_k) + n % LINE(size, along_k)] = values;
 }
 
 void share(uint stage) {
-  uint a = stage * STAGE, b = a + TILE_K * PITCH_A;
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) put(a, TILE_M, A_ALONG_K != 0, thread + l * THREADS, next_a[l]);
-  [[unroll]] for (uint l = 0; l < LOADS_B; l++) put(b, TILE_N, B_ALONG_K != 0, thread + l * THREADS, next_b[l]);
+  [[unroll]] for (uint l = 0; l < LOADS_A; l++) put(stage * STAGE, TILE_M, A_ROWS, thread + l * THREADS, next_a[l]);
+  [[unroll]] for (uint l = 0; l < LOADS_B; l++) put(stage * STAGE + SIZE_A, TILE_N, B_ROWS, thread + l * THREADS, next_b[l]);
+}
+
+// Four rows at four steps of k, as [k][row]. Transposing only renames registers.
+mat4 block(uint start, uint size, bool along_k, uint row_quad, uint k_quad) {
+  uint pitch = PITCH(size, along_k), gap = along_k ? size / 4 * pitch : pitch;
+  uint first = start + (along_k ? row_quad * pitch + k_quad : 4 * k_quad * pitch + row_quad);
+  mat4 lines = mat4(tiles[first], tiles[first + gap], tiles[first + 2 * gap], tiles[first + 3 * gap]);
+  return along_k ? transpose(lines) : lines;
 }
 
 void multiply(uint stage) {
   uint slice = SLICES > 1 ? thread / (DOWN * ACROSS) : 0;
-  uint a = stage * STAGE + slice * PITCH_A + seat(thread).x;
-  uint b = stage * STAGE + TILE_K * PITCH_A + slice * PITCH_B + seat(thread).y;
-  UNROLLED for (uint k = 0; k < TILE_K; k += SLICES) {
-    vec4 left[QUADS_M], right[QUADS_N];
-    [[unroll]] for (uint i = 0; i < QUADS_M; i++) left[i] = tiles[a + k * PITCH_A + i * DOWN];
-    [[unroll]] for (uint j = 0; j < QUADS_N; j++) right[j] = tiles[b + k * PITCH_B + j * ACROSS];
-    [[unroll]] for (uint s = 0; s < SUMS; s++)
-      sums[s] = fma(vec4(left[s / QUADS_N / 4][s / QUADS_N % 4]), right[s % QUADS_N], sums[s]);
+  uvec2 own = seat(thread);
+  TILE_LOOP for (uint quad = 0; quad < TILE_K / 4; quad += SLICES) {
+    mat4 left[QUADS_M];
+    [[unroll]] for (uint i = 0; i < QUADS_M; i++) left[i] = block(stage * STAGE, TILE_M, A_ROWS, own.x + i * DOWN, quad + slice);
+    [[unroll]] for (uint j = 0; j < QUADS_N; j++) {
+      mat4 right = block(stage * STAGE + SIZE_A, TILE_N, B_ROWS, own.y + j * ACROSS, quad + slice);
+      [[unroll]] for (uint k = 0; k < 4; k++)
+        [[unroll]] for (uint i = 0; i < EACH_M; i++)
+          sums[i * QUADS_N + j] = fma(vec4(left[i / 4][k][i % 4]), right[k], sums[i * QUADS_N + j]);
+    }
   }
 }
 
@@ -72,20 +86,22 @@ void finish_sums(uvec2 corner, uint index, uint s, vec4 values) {
   finish(corner.x + (i / 4 * DOWN + seat(index).x) * 4 + i % 4, corner.y + (j * ACROSS + seat(index).y) * 4, values);
 }
 
+// Fusion can make `finish` long, so this stays a loop. Registers cannot be indexed: the sums move up instead.
 void write_sums(uvec2 corner) {
+  [[dont_unroll]] for (uint done = 0; done < SUMS; done += ROUND) {
 #if SLICES == 1
-  [[unroll]] for (uint s = 0; s < SUMS; s++) finish_sums(corner, thread, s, sums[s]);
+    [[unroll]] for (uint s = 0; s < ROUND; s++) finish_sums(corner, thread, done + s, sums[s]);
 #else
-  const uint SEATS = DOWN * ACROSS;
-  [[unroll]] for (uint done = 0; done < SUMS; done += ROUND) {
+    const uint SEATS = DOWN * ACROSS;
     barrier();
-    [[unroll]] for (uint s = 0; s < ROUND; s++) tiles[s * THREADS + thread] = sums[done + s];
+    [[unroll]] for (uint s = 0; s < ROUND; s++) tiles[s * THREADS + thread] = sums[s];
     barrier();
-    for (uint n = thread; n < SEATS * ROUND; n += THREADS) {
+    TILE_LOOP for (uint n = thread; n < SEATS * ROUND; n += THREADS) {
       vec4 total = vec4(0);
       [[unroll]] for (uint slice = 0; slice < SLICES; slice++) total += tiles[n / SEATS * THREADS + slice * SEATS + n % SEATS];
       finish_sums(corner, n % SEATS, done + n / SEATS, total);
     }
-  }
 #endif
+    [[unroll]] for (uint s = ROUND; s < SUMS; s++) sums[s - ROUND] = sums[s];
+  }
 }

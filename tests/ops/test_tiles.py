@@ -13,7 +13,12 @@ INFO = gl.device_info()
 HALF = gl.float16 if INFO.matrix_shape("float16") else None
 CHOICES = [(tile, gl.float32) for tile in tiles.usable(tiles.REGISTER_TILES | tiles.SOFTWARE_TILES, None, INFO)]
 if HALF:
-    CHOICES += [(tile, HALF) for tile in tiles.usable(tiles.MATRIX_TILES | tiles.SOFTWARE_MATRIX_TILES, HALF, INFO)]
+    CHOICES += [
+        (tile, HALF)
+        for tile in tiles.usable(
+            tiles.MATRIX_TILES | (tiles.SOFTWARE_MATRIX_TILES if INFO.is_software else {}), HALF, INFO
+        )
+    ]
 
 
 @pytest.mark.parametrize("number", range(len(CHOICES)), ids=[f"{dtype.name}-{tuple(tile)}" for tile, dtype in CHOICES])

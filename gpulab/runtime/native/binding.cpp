@@ -254,7 +254,9 @@ struct Program {
   vk::UniqueQueryPool queries;  // ours, because Kompute never resets its own
   uint32_t stamps = 0, sets_left = 0, descriptors_left = 0;
   VkFence fence;
+  VkCommandBuffer recorded;
   bool running = false;
+  vector<shared_ptr<Program>> passengers;
   shared_ptr<kp::Sequence> sequence;
 
   Program(shared_ptr<Device> device, shared_ptr<Recipe> recipe, vector<Block> blocks, Timing timing)
@@ -292,6 +294,7 @@ struct Program {
   }
 
   void record(const vk::CommandBuffer& commands, Timing timing) {
+    recorded = commands;
     auto barrier = [&](Stage stage, vk::AccessFlags access) {
       commands.pipelineBarrier(Stage::eComputeShader, stage, {}, vk::MemoryBarrier(Access::eShaderWrite, access), {}, {});
     };
@@ -299,7 +302,6 @@ struct Program {
     if (timing != Timing::NONE) {
       uint32_t count = timing == Timing::EACH ? recipe->steps.size() + 1 : 2;
       queries = device->handle->createQueryPoolUnique({{}, vk::QueryType::eTimestamp, count});
-      commands.resetQueryPool(*queries, 0, count);
       stamp();
     }
     for (auto& [pipeline, ranges, grid, push, barrier_first] : recipe->steps) {
@@ -317,9 +319,18 @@ struct Program {
     if (recipe->feeds_host) barrier(Stage::eHost, Access::eHostRead);
   }
 
-  void submit() {
+  void board() {
+    if (queries) device->handle->resetQueryPool(*queries, 0, stamps);
+    mend::call.batch.push_back(recorded);
+  }
+
+  // Starts `earlier` and then this program as one submission. They have ended when this one has.
+  void submit(vector<shared_ptr<Program>> earlier) {
     mend::call = {};
     mend::call.fence = fence;
+    passengers = std::move(earlier);
+    for (auto& program : passengers) program->board();
+    board();
     sequence->evalAsync();
     check(mend::call.result, "vkQueueSubmit");
     running = true;
@@ -340,6 +351,7 @@ struct Program {
     if (status != VK_SUCCESS) return false;
     sequence->evalAwait();  // only now: on a time-out Kompute would drop a fence that is in flight
     running = false;
+    passengers.clear();
     return true;
   }
 

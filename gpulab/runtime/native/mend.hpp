@@ -15,6 +15,7 @@ struct Robustness {
 struct Call {
   VkResult result = VK_SUCCESS;  // of an allocation or a submit: Kompute ignores both
   VkFence fence = {};            // lent to Kompute, which would otherwise create one for every submit
+  std::vector<VkCommandBuffer> batch;  // submitted in place of Kompute's one command buffer
   VkBuffer buffer = {};          // Kompute leaks these two when its constructor throws
   VkDeviceMemory memory = {};
   uint32_t preferred_memory_types = 0;
@@ -34,8 +35,10 @@ inline void install() {
     return VK_SUCCESS;
   };
   table.vkDestroyFence = [](VkDevice device, VkFence fence, Allocator) { driver.vkResetFences(device, 1, &fence); };
-  table.vkQueueSubmit = [](VkQueue queue, uint32_t count, const VkSubmitInfo* submits, VkFence fence) {
-    return call.result = driver.vkQueueSubmit(queue, count, submits, fence);
+  table.vkQueueSubmit = [](VkQueue queue, uint32_t, const VkSubmitInfo* original, VkFence fence) {
+    VkSubmitInfo info = *original;
+    info.commandBufferCount = call.batch.size(), info.pCommandBuffers = call.batch.data();
+    return call.result = driver.vkQueueSubmit(queue, 1, &info, fence);
   };
   table.vkGetBufferMemoryRequirements = [](VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
     driver.vkGetBufferMemoryRequirements(device, call.buffer = buffer, needs);
