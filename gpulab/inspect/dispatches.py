@@ -183,6 +183,11 @@ def work_key(step: Step, origin: Origin) -> tuple[object, ...]:
     return step.name, step.shader, step.fused, step.assembly.grid, step.flops, step.bytes, origin
 
 
+def typical_times(runs: Sequence[Sequence[float]]) -> list[float]:
+    """Each dispatch's median over some stamped runs of the same work: the lower of two, as a first run is slow."""
+    return [sorted(each)[(len(runs) - 1) // 2] for each in zip(*runs, strict=True)]
+
+
 def slowest_first(rows: Iterable[DispatchRow]) -> list[DispatchRow]:
     return sorted(rows, key=lambda row: -row.total_us)
 

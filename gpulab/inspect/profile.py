@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from gpulab.inspect import trace
 from gpulab.inspect.comparison import Comparison
-from gpulab.inspect.dispatches import DispatchRecord, DispatchRow, StepTime, rows_table, work_key
+from gpulab.inspect.dispatches import DispatchRecord, DispatchRow, StepTime, rows_table, typical_times, work_key
 from gpulab.inspect.observing import attach, detach
 from gpulab.inspect.text import device_label, format_time
 from gpulab.inspect.wall_time import WallTime
@@ -133,7 +133,7 @@ class Profile:
         found = []
         for parts in plans.values():
             steps = [step for part in parts for step in self._layouts[part].steps]
-            serial = [_median([run.gpu_us for run in runs if run.step_us]) for runs in parts.values()]
+            serial = [sum(typical_times([r.step_us for r in runs if r.step_us])) or None for runs in parts.values()]
             true = [
                 _median([run.gpu_us for run in runs if not run.step_us]) or self._layouts[part].earlier_us
                 for part, runs in parts.items()

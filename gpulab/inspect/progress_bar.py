@@ -6,6 +6,7 @@ import time
 
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 
 from gpulab.training.callbacks import Callback, Progress
 
@@ -25,6 +26,16 @@ def figures_of(progress: Progress) -> dict[str, str]:
     return figures
 
 
+def terminal_bar(console: Console) -> bars.Progress:
+    """A bar of one line that is drawn only when told to, and leaves nothing behind."""
+    text = bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(compact=True), text
+    return bars.Progress(
+        *columns, console=console, expand=True, transient=True,
+        auto_refresh=False, redirect_stdout=False, redirect_stderr=False,
+    )  # fmt: skip
+
+
 class ProgressBar(Callback):
     """A bar on standard error: `gl.fit(model, x, y, callbacks=[ProgressBar()])`. A log gets a line now and then."""
 
@@ -32,14 +43,11 @@ class ProgressBar(Callback):
         self.console = console or Console(stderr=True, force_jupyter=False)
 
     def on_start(self, progress: Progress) -> None:
-        columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(compact=True)
-        self._bar = bars.Progress(
-            *columns, bars.TextColumn("{task.description}"), console=self.console,
-            auto_refresh=False, transient=True, disable=not self.console.is_terminal, redirect_stdout=False,
-        )  # fmt: skip
+        self._bar = terminal_bar(self.console)
         self._task = self._bar.add_task("compiling", total=progress.total_steps, completed=progress.step)
         self._logged_at = time.perf_counter()
-        self._bar.start()
+        if self.console.is_terminal:
+            self._bar.start()
 
     def on_progress(self, progress: Progress) -> None:
         if self.console.is_terminal:

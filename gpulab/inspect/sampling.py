@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gpulab.inspect.dispatches import DispatchRow, StepTime, rows_table, work_key
+from gpulab.inspect.dispatches import DispatchRow, StepTime, rows_table, typical_times, work_key
 from gpulab.inspect.observing import attach, detach
 from gpulab.inspect.text import device_label, format_time
 from gpulab.inspect.wall_time import WallTime
@@ -89,8 +89,7 @@ class _Submission:
     def rows(self, calls: int) -> list[DispatchRow]:
         if self.latest is None:
             return []
-        middle = (len(self.stamped) - 1) // 2
-        times = [sorted(each)[middle] for each in zip(*self.stamped, strict=True)] or [None] * len(self.steps)
+        times = typical_times(self.stamped) or [None] * len(self.steps)
         return [DispatchRow(step, self.latest, us, calls) for step, us in zip(self.steps, times, strict=True)]
 
 
@@ -113,7 +112,7 @@ class _Work:
     @property
     def serial_us(self) -> float | None:
         known = all(part.stamped for part in self.parts)
-        return sum(statistics.median_low(map(sum, part.stamped)) for part in self.parts) if known else None
+        return sum(sum(typical_times(part.stamped)) for part in self.parts) if known else None
 
     @property
     def dispatches(self) -> int:

@@ -31,10 +31,12 @@ class Curves:
         legend = {"x": 1, "xanchor": "right"}
         plot: Plot = {"data": [], "layout": {"height": height, "annotations": [], "legend": legend}}
         places = {"loss": [0, 0.47], "accuracy": [0.53, 1]} if self.series["accuracy"].length else {"loss": [0, 1]}
+        steps: dict[str, Any] = {"rangemode": "nonnegative"}
+        if total_steps:  # the whole run, unless that would squeeze what there is of it
+            steps["range"] = [0, min(total_steps, 2 << self.series["loss"].length.bit_length())]
         for (name, across), suffix in zip(places.items(), ("", "2"), strict=False):
             axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
             plot["data"] += [trace | axes for trace in self._traces(name)]
-            steps = {"range": [0, total_steps]} if total_steps else {"rangemode": "nonnegative"}
             plot["layout"][f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}"} | steps
             plot["layout"][f"yaxis{suffix}"] = {"domain": [bottom, 1], "anchor": f"x{suffix}"} | self._scale(name)
             plot["layout"]["annotations"].append(title(f"<b>{name.title()}</b> by step", across[0]))

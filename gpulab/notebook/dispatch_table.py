@@ -100,7 +100,7 @@ def _detail(number: int, row: DispatchRow, files: dict[str, int], writers: _Writ
     where = ", ".join(filter(None, [row.layer and f"layer {row.layer}", row.phase, row.line]))
     facts = [f"{format_time(row.gpu_us)} for"] if row.gpu_us else []
     facts += [f"{format_count(row.flops, 'FLOP')} and"] if row.flops else []
-    facts += [f"{format_bytes(row.bytes)}, in {row.grid_text} workgroups on level {row.level}."]
+    facts += [f"{format_bytes(row.bytes)}, in a grid of {row.grid_text} on level {row.level}."]
     if ceilings is not None and (bound := ceilings.bound(row)).reached:
         facts += [f"{bound.by.title()} alone would take {format_time(bound.least_us)}: it reaches {bound.reached:.0%}."]
     facts += [f"Fused into it: {row.fused_text}."] if row.fused else []

@@ -47,6 +47,13 @@ class Lab:
             self.path = None
             self.page.evaluate(f"async () => {{ const p = {_PANEL}; await p.sessionContext.shutdown(); p.dispose() }}")
 
+    def reopen_without_kernel(self):
+        """Opens the notebook again as it was last saved."""
+        path = self.path
+        self.close_notebook()
+        self.path = path
+        self.command("docmanager:open", path=path.name, kernelPreference={"shouldStart": False, "canStart": False})
+
     def command(self, name, **arguments):
         """Runs one of JupyterLab's own commands to its end."""
         self.page.evaluate(

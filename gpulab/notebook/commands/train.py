@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -68,7 +69,8 @@ def train_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
         held_out = tuple(session.evaluate(text, shell) for text in arguments.validation)
         options["validation"] = held_out if len(held_out) > 1 else held_out[0]
     if text := arguments.schedule:
-        options["schedule"] = text if text in (*SCHEDULES, "constant") else session.evaluate(text, shell)
+        names = (*SCHEDULES, "constant")
+        options["schedule"] = text if text in names else _users_own("schedule", text, names, shell)
     if text := arguments.loss:
         is_ours = text not in shell.user_ns and hasattr(functional, text)
         options["loss"] = getattr(functional, text) if is_ours else session.evaluate(text, shell)
@@ -86,11 +88,17 @@ def train_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
         print(history)
 
 
+def _users_own(option: str, text: str, names: Iterable[str], shell: Any) -> Any:
+    if text.isidentifier() and text not in shell.user_ns:
+        raise UsageError(f"train: --{option} is one of {', '.join(names)}, or a variable; there is no {text}")
+    return session.evaluate(text, shell)
+
+
 def _optimizer(net: Module, arguments: argparse.Namespace, shell: Any) -> Any:
     """The last run's optimiser, with its state, if it is still what is asked for; otherwise a new one."""
     name = arguments.optimizer
     settings = {key: value for key in ("weight_decay", "momentum") if (value := getattr(arguments, key)) is not None}
-    make = OPTIMIZERS.get(name.lower()) or session.evaluate(name, shell)
+    make = OPTIMIZERS.get(name.lower()) or _users_own("optimizer", name, OPTIMIZERS, shell)
     if not callable(make):
         if settings:
             raise UsageError(f"train: set {' and '.join(settings)} where {name} is made")
