@@ -14,10 +14,11 @@ from gpulab.graph import record
 from gpulab.ops.creation import as_tensor, tensor
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.fault import resident
-from gpulab.tensors.launch import fits_binding, launch
+from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed, permuted
 
 _THREADS = 128
+_LONGEST_KEPT = 2048  # tokens of a table that stays on the device, for all layers and steps
 
 
 @functools.lru_cache(maxsize=64)
@@ -34,6 +35,14 @@ def angle_table(
     frequencies: Sequence[float], tokens: int, dtype: DType, offset: int = 0, starts: Tensor | None = None
 ) -> Tensor:
     """Cosines and then sines, as [batch or 1, 1, tokens, dim]. It waits for nothing, so it costs no barrier."""
+    if starts is not None or offset or tokens > _LONGEST_KEPT:
+        return _new_table(frequencies, tokens, dtype, offset, starts)
+    length = power_of_two_above(tokens)
+    name = f"rope {hash(tuple(frequencies))} {length} {dtype.name}"
+    return narrowed(resident(name, lambda: _new_table(frequencies, length, dtype, 0, None)), 2, 0, tokens)
+
+
+def _new_table(frequencies: Sequence[float], tokens: int, dtype: DType, offset: int, starts: Tensor | None) -> Tensor:
     steps = resident(f"rope {hash(tuple(frequencies))}", lambda: tensor(frequencies, dtypes.float32))
     batches, pairs = 1 if starts is None else starts.numel(), len(frequencies)
     angles = allocate((batches, 1, tokens, 2 * pairs), dtype)

@@ -57,8 +57,8 @@ vec4 unrotated(uint row, uint token, uint channel) {
 void write(uint sum, bool owns_keys, uint head, uint corner) {
   lay_out(sum);
   UNROLLED for (uint done = 0; done < ROWS * WIDTH; done += 4 * THREADS) {
-    uint row = (done + 4 * thread) / WIDTH, channel = (done + 4 * thread) % WIDTH, token = corner + row;
-    if (row >= ROWS || token >= (owns_keys ? keys : queries) || channel >= (sum == FIRST ? DIM : V_DIM)) continue;
+    uint row = (done / 4 + thread) / (WIDTH / 4), channel = (done / 4 + thread) % (WIDTH / 4) * 4, token = corner + row;
+    if (!is_written(row, token, owns_keys ? keys : queries) || channel >= (sum == FIRST ? DIM : V_DIM)) continue;
     if (sum == SECOND) store4_v_grad(batch, head, token, channel, laid_out(row, channel));
     else if (owns_keys) store4_k_grad(batch, head, token, channel, scale * unrotated(row, token, channel));
     else store4_q_grad(batch, head, token, channel, scale * unrotated(row, token, channel));

@@ -82,8 +82,8 @@ void main() {
   scale_sums(shares);
   lay_out(0);
   UNROLLED for (uint done = 0; done < ROWS * WIDTH; done += 4 * THREADS) {
-    uint row = (done + 4 * thread) / WIDTH, channel = (done + 4 * thread) % WIDTH;
-    if (row < ROWS && corner + row < queries && channel < V_DIM)
+    uint row = (done / 4 + thread) / (WIDTH / 4), channel = (done / 4 + thread) % (WIDTH / 4) * 4;
+    if (is_written(row, corner + row, queries) && channel < V_DIM)
       store4_result(batch, head, corner + row, channel, laid_out(row, channel));
   }
 }

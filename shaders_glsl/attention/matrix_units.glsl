@@ -11,6 +11,7 @@
 
 #define DIGIT(list, i) (uint(list) >> 4 * (i) & 15u)
 
+const uint LANE_BITS = uint(round(log2(float(SUBGROUP_SIZE))));
 const uint SIDE = MMA_M;  // the matrices are square
 const uint ROWS_TOGETHER = ROWS / (SLICE_THREADS / SUBGROUP_SIZE);
 const uint DOWN = ROWS_TOGETHER / SIDE, ACROSS = COLUMNS / SIDE, DEEP = WIDTH / SIDE;
@@ -24,8 +25,14 @@ MatrixSum sums[1 + BACKWARD][DOWN][DEEP];
 uvec4 as_pack(uvec4 halves) { return halves; }
 #if IS_BFLOAT16
 vec4 quad_of(uvec4 pack, uint i) { return unpack4_bfloat16(i == 0 ? pack.xy : pack.zw); }
+// The conversion may truncate. So x is rounded first, by adding a multiple of it that pushes its low 16 bits out.
+half nearest_half(float x) {
+  precise float rounded = fma(x, -65536.0, x * 65537.0);
+  return half(rounded);
+}
 #else
 vec4 quad_of(uvec4 pack, uint i) { return unpack4_float16(i == 0 ? pack.xy : pack.zw); }
+half nearest_half(float x) { return half(x); }
 #endif
 void set_quad(inout uvec4 pack, uint i, vec4 values) {
   if (i == 0) pack.xy = pack4_half(values);
@@ -34,7 +41,7 @@ void set_quad(inout uvec4 pack, uint i, vec4 values) {
 
 uint lane_offset(uint steps) {
   uint offset = 0;
-  [[unroll]] for (uint bit = 0; 1 << bit < SUBGROUP_SIZE; bit++) offset += (gl_SubgroupInvocationID >> bit & 1) * DIGIT(steps, bit);
+  [[unroll]] for (uint bit = 0; bit < LANE_BITS; bit++) offset += (gl_SubgroupInvocationID >> bit & 1) * DIGIT(steps, bit);
   return offset;
 }
 
@@ -42,7 +49,7 @@ uint first_row() { return gl_SubgroupID % (SLICE_THREADS / SUBGROUP_SIZE) * ROWS
 uint own_row(uint r) { return first_row() + lane_offset(LANE_ROWS) + r / ROWS_HELD * SIDE + DIGIT(HELD_ROWS, r % ROWS_HELD); }
 uint seen_column(uint c) { return lane_offset(LANE_COLUMNS) + c / COLUMNS_HELD * SIDE + DIGIT(HELD_COLUMNS, c % COLUMNS_HELD); }
 
-#define EACH_LANE_OF_ROW [[unroll]] for (uint bit = 0; 1 << bit < SUBGROUP_SIZE; bit++) if (DIGIT(LANE_COLUMNS, bit) != 0)
+#define EACH_LANE_OF_ROW [[unroll]] for (uint bit = 0; bit < LANE_BITS; bit++) if (DIGIT(LANE_COLUMNS, bit) != 0)
 float row_max(float value) {
   EACH_LANE_OF_ROW value = max(value, subgroupShuffleXor(value, 1 << bit));
   return value;
@@ -93,7 +100,7 @@ void accumulate(uint sum, uint side, uint at) {
   [[unroll]] for (uint j = 0; j < ACROSS; j++) {
     MatrixA left[DOWN];
     EACH_DOWN left[i] = MatrixA(0.0);
-    EACH_DOWN EACH_HELD left[i][DIGIT(ELEMENTS, n)] = half(SCORE(side, i, j, n));
+    EACH_DOWN EACH_HELD left[i][DIGIT(ELEMENTS, n)] = nearest_half(SCORE(side, i, j, n));
     EACH_DEEP {
       MatrixB right;
       coopMatLoad(right, tiles, at + j * SIDE * PITCH + d * SIDE / 8, PITCH, ROW_MAJOR);

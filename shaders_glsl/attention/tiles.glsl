@@ -6,7 +6,7 @@
 // OWN x SEEN of the scores. Heads are padded with zeros to WIDTH channels.
 //
 // A small problem has too few rows to fill a GPU. Then SLICES sets of threads own the same rows and share out the
-// visits, and their sums are added at the end.
+// visits, and their sums are added at the end. With WHOLE_TILES no tile passes the end of a sequence.
 layout(local_size_x = THREADS) in;
 
 #include "attention/scores.glsl"
@@ -62,10 +62,16 @@ float kept(uint head, uint query, uint key) {
 void mask_scores(bool owns_keys, uint query_head, uint corner, uint seen) {
   uint first_query = owns_keys ? seen : corner + first_row();
   uint last_key = owns_keys ? corner + first_row() + ROWS_TOGETHER - 1 : seen + COLUMNS - 1;
-  if (!has_mask && last_key < real_keys && (CAUSAL == 0 || last_key <= start + first_query)) return;
+  if (!has_mask && (WHOLE_TILES != 0 || last_key < real_keys) && (CAUSAL == 0 || last_key <= start + first_query)) return;
+  // Places are (query, key). Counted from this thread's first score they are constants, which makes each test cheap.
+  ivec2 first = ivec2(corner + own_row(0), seen + seen_column(0));
+  if (owns_keys) first = first.yx;
+  int keys_left = int(real_keys) - first.y, lead = int(start) + first.x - first.y;
   EACH_ROW EACH_COLUMN {
-    uint row = corner + own_row(r), column = seen + seen_column(c);
-    scores[FIRST][r][c] = masked(scores[FIRST][r][c], query_head, owns_keys ? column : row, owns_keys ? row : column);
+    ivec2 at = ivec2(own_row(r) - own_row(0), seen_column(c) - seen_column(0));
+    if (owns_keys) at = at.yx;
+    if (has_mask) scores[FIRST][r][c] = masked(scores[FIRST][r][c], query_head, first.x + at.x, first.y + at.y);
+    else if ((WHOLE_TILES == 0 && at.y >= keys_left) || (CAUSAL != 0 && at.y - at.x > lead)) scores[FIRST][r][c] = -INFINITY;
   }
 }
 
@@ -76,7 +82,7 @@ void visit(bool owns_keys, uint query_head, uint corner, uint seen, uint line, u
 
 // Owns the tokens from `corner` on. Keys meet the queries of every head in their group.
 void walk(bool owns_keys, uint head, uint corner) {
-  uint from = owns_keys && CAUSAL != 0 ? corner : 0, end = real_keys;
+  uint from = owns_keys && CAUSAL != 0 ? corner - corner % LINES : 0, end = real_keys;
   if (owns_keys) end = corner < real_keys ? queries : 0;
   else if (CAUSAL != 0) end = min(end, start + corner + ROWS);
   uint other = owns_keys ? head * group : head / group, last = owns_keys ? other + group - 1 : other;
@@ -89,7 +95,7 @@ void walk(bool owns_keys, uint head, uint corner) {
   begin(owns_keys);
 
   // With two STAGES the tiles alternate between two places, and one barrier a tile is enough.
-  bool more = from < end;
+  bool more = WHOLE_TILES != 0 || from < end;
   [[dont_unroll]] for (uint first = from, stage = 0; more; stage = (stage + 1) % STAGES) {
     uint tile = first, query_head = owns_keys ? other : head, place = STREAM + stage * STAGE;
     if (STAGES == 1) barrier();
@@ -102,9 +108,13 @@ void walk(bool owns_keys, uint head, uint corner) {
     [[dont_unroll]] for (uint turn = 0; turn < VISITS; turn++) {
       uint line = (turn * SLICES + slice) * COLUMNS, seen = tile + line, row = corner + first_row();
       bool future = CAUSAL != 0 && (owns_keys ? row >= seen + COLUMNS : seen >= start + row + ROWS_TOGETHER);
-      if (seen < end && !future) visit(owns_keys, query_head, corner, seen, stage * LINES + line, place + line * PITCH);
+      if ((WHOLE_TILES != 0 || seen < end) && !future) visit(owns_keys, query_head, corner, seen, stage * LINES + line, place + line * PITCH);
     }
   }
+}
+
+bool is_written(uint row, uint token, uint tokens) {
+  return (ROWS * WIDTH % (4 * THREADS) == 0 || row < ROWS) && (WHOLE_TILES != 0 || token < tokens);
 }
 
 // Lays a finished sum out in shared memory, from where neighbouring threads can store neighbouring channels.

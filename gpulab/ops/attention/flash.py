@@ -82,7 +82,9 @@ def _launch_tiled(
     blocks: int, **defines: bool,
 ) -> None:  # fmt: skip
     info = runtime.current().info
-    batches = part["q"].shape[0]
+    (batches, _, queries, _), keys = part["q"].shape, part["k"].shape[2]
+    ragged = "starts" in part or "lengths" in part
+    whole = queries == keys and not (ragged or keys % tile.rows or keys % (tile.visits * tile.slices * tile.columns))
     each_head = (part["k"].nbytes + part["v"].nbytes) // (batches * heads)
     bands = -(-batches * heads // max(_CACHED_BYTES // max(each_head, 1), 1))
     band = -(-batches * heads // bands)
@@ -92,7 +94,7 @@ def _launch_tiled(
         **(variant.matrix or {}), band=band, dropout=options.dropout, DROPOUT=options.dropout > 0,
         MATRIX_UNITS=variant.matrix is not None, WIDTH=variant.plan.width, THREADS=tiles.threads(tile, info),
         ROWS=tile.rows, COLUMNS=tile.columns, VISITS=tile.visits, TEAM=tile.team, STAGES=tile.stages,
-        SLICES=tile.slices, PREFETCH=not info.is_software,
+        SLICES=tile.slices, WHOLE_TILES=whole, PREFETCH=not info.is_software,
     )  # fmt: skip
 
 

@@ -45,8 +45,8 @@ class Plan(NamedTuple):
 
 
 # The first tile that fits the device, keeps its sums in registers and makes enough workgroups is taken.
-MATRIX_FORWARD = (Tile(128, 64, 32), Tile(64, 64, 16), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
-MATRIX_BACKWARD = (Tile(64, 64, 16), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
+MATRIX_FORWARD = (Tile(128, 64, 16), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
+MATRIX_BACKWARD = (Tile(128, 32, 16, visits=2), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
 _NARROW = (Tile(16, 16, 1, 8), Tile(8, 8, 1, 8), Tile(8, 4, 1, 4), Tile(2, 4, 1, 4))
 REGISTER_FORWARD = (Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW)
 REGISTER_BACKWARD = (Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW)
@@ -134,7 +134,9 @@ def _best(options: list[Tile], problem: Problem, width: int, info: DeviceInfo) -
     options = [tile for tile in options if tile.rows * width <= _MOST_SUMS * threads(tile, info)] or options
     for tile in options:
         if tile.rows <= 32 or (
-            tile.rows < 2 * problem.queries and problem.heads * -(-problem.queries // tile.rows) >= 1.5 * info.cores
+            (tile.rows <= 64 or problem.queries >= 8 * tile.rows)
+            and tile.rows < 2 * problem.queries
+            and problem.heads * -(-problem.queries // tile.rows) >= 1.5 * info.cores
         ):
             return tile
     return options[-1]
