@@ -5,13 +5,15 @@ from __future__ import annotations
 import difflib
 from pathlib import PurePosixPath
 
-from gpulab.errors import ShaderError
+from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
+from gpulab.runtime.bounds import check_shared
 from gpulab.runtime.dispatch import Call, make_node
 from gpulab.runtime.glue import assemble
 from gpulab.runtime.pipelines import compile_glsl
+from gpulab.runtime.spirv import Module
 from gpulab.runtime.views import View
 
 _MOST_TRIALS = 24
@@ -133,10 +135,12 @@ def _compile_uses(file: str, listing: Listing) -> int:
         try:
             source = assemble(make_node(0, call, buffers), info, specialise=False).source
             if f'"{file}"' in source:
-                compile_glsl(source)
+                check_shared(Module(compile_glsl(source)), info)
                 count += 1
         except ShaderError as error:
             raise listing.explain(file, str(error)) from None
+        except LimitError as error:
+            raise LimitError(f"{file}: {error}") from None
         if count == _MOST_TRIALS:
             break
     return count

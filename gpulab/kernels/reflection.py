@@ -12,6 +12,7 @@ from typing import Any
 from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
+from gpulab.runtime.bounds import check_shared
 from gpulab.runtime.expressions import scalar
 from gpulab.runtime.memory import format_bytes
 from gpulab.runtime.spirv import Mark, Module, Op, Storage
@@ -132,11 +133,10 @@ def reflect(module: Module) -> Interface:
     names = [each.name for each in bindings] + [each.name for each in constants]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise ShaderError(f"two of its buffers and constants are called {twice}")
-    shared = sum(module.size(module.pointee(variable)) for variable in module.variables(Storage.SHARED))
     x, y, z = [module.value(each) for each in _workgroup_constants(module)] or next(
         mode[3:] for mode in module.find(Op.EXECUTION_MODE) if mode[2] == _LOCAL_SIZE
     )
-    return Interface(bindings, constants, (x, y, z), shared)
+    return Interface(bindings, constants, (x, y, z), module.shared_bytes())
 
 
 def check_limits(module: Module, interface: Interface, info: DeviceInfo) -> None:
@@ -157,8 +157,8 @@ def check_limits(module: Module, interface: Interface, info: DeviceInfo) -> None
     if not 0 < threads <= info.threads or interface.workgroup[2] > 64:
         shape = " x ".join(map(str, interface.workgroup))
         raise LimitError(f"a workgroup has {shape} threads, and {info.name} allows 1 to {info.threads} (64 along z)")
+    check_shared(module, info)
     for what, needed, limit in [
-        ("shared memory", interface.shared_bytes, info.shared_bytes),
         ("push constants", 4 * interface.push_words, info.push_bytes),
         ("buffers", len(interface.bindings), info.bindings),
     ]:

@@ -6,14 +6,25 @@ everywhere, and on a software device it is a stray pointer in this process. So e
 
 from __future__ import annotations
 
+from gpulab.errors import LimitError
+from gpulab.runtime.memory import format_bytes
 from gpulab.runtime.spirv import Instruction, Module, Op, Storage
+from gpulab.runtime.vulkan import DeviceInfo
 
 _MINIMUM, _MAXIMUM = 38, 41  # of unsigned integers, in GLSL.std.450
 
 
-def confine(spirv: bytes, buffers: bool) -> bytes:
-    """The shader with its indices clamped; those into arrays without a size only if `buffers` is set."""
-    module = Module(spirv)
+def check_shared(module: Module, info: DeviceInfo) -> None:
+    """A driver may accept a shader with too much shared memory, and then lose the device when it runs."""
+    if (needed := module.shared_bytes()) > info.shared_bytes:
+        limit = format_bytes(info.shared_bytes)
+        raise LimitError(f"needs {format_bytes(needed)} of shared memory, and {info.name} allows {limit}")
+
+
+def confine(spirv: bytes, info: DeviceInfo) -> bytes:
+    """The shader with its indices clamped; those into buffers only if the device does not see to them."""
+    module, buffers = Module(spirv), "robust_access2" not in info.features
+    check_shared(module, info)
     code: list[Instruction] = []
     for instruction in module.code:
         if instruction[0] == Op.CHAIN:

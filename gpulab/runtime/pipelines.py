@@ -67,7 +67,7 @@ class Pipelines:
         sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size
         code = shader.spirv or compile_glsl(assembly.source)
         if checked:
-            code = confine(code, buffers="robust_access2" not in self.info.features)
+            code = confine(code, self.info)
         try:
             pipeline = _native.Pipeline(self.device, self._placeholder, code, *sizes, unchecked)
         except _native.VulkanError as error:

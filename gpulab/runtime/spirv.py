@@ -163,6 +163,28 @@ class Module:
         counts = self.scalars(type_id).items()
         return sum(count * [*self.defined[scalar], 32][2] // 8 for scalar, count in counts)  # a bool has no width
 
+    def shared_bytes(self) -> int:
+        """The shared memory of a workgroup, with the most padding that Vulkan lets a device add."""
+        return self._packed([self.pointee(variable) for variable in self.variables(Storage.SHARED)])[0]
+
+    def _padded(self, type_id: int) -> tuple[int, int]:
+        """The size and the alignment of a value, laid out as in a buffer."""
+        opcode, _, *operands = self.defined[type_id]
+        if opcode == Op.STRUCT:
+            return self._packed(operands)
+        if (length := self.length(type_id)) is None:
+            return self.size(type_id), self.size(type_id)
+        size, alignment = self._padded(operands[0])
+        if opcode == Op.VECTOR:
+            return length * size, size * (length + length % 2)
+        return length * (size + -size % alignment), alignment
+
+    def _packed(self, types: list[int]) -> tuple[int, int]:
+        end, widest = 0, 1
+        for size, alignment in map(self._padded, types):
+            end, widest = end + -end % alignment + size, max(widest, alignment)
+        return end, widest
+
     def new_id(self) -> int:
         self.preamble[3] += 1
         return self.preamble[3] - 1

@@ -66,6 +66,20 @@ def test_a_bad_edit_changes_nothing(name, old, new, message):
     assert_close(x.relu().softmax(-1), before)
 
 
+def test_too_much_shared_memory_never_reaches_the_device(monkeypatch):
+    hog = "shared float hog[1 << 20]; float op_relu(float x) { hog[int(x)] = x; return hog[0]; }"
+    source, x = edited("relu", RELU, hog), gl.ones(3)
+    x.relu().numpy()
+    with pytest.raises(gl.LimitError, match=r"activations\.glsl: needs 4\.0 MiB of shared memory"):
+        swap_shader("relu", source)
+    monkeypatch.setattr("gpulab.kernels.editing._recent_calls", list)  # as if nothing had used it yet
+    swap_shader("relu", source)
+    with pytest.raises(gl.LimitError, match="of shared memory"):
+        x.relu().numpy()
+    restore_shader()
+    assert x.relu().tolist() == [1, 1, 1]
+
+
 def test_an_edited_function_is_guarded():
     stray = "float op_relu(float x) { float own[2] = float[](1, 2); own[int(x)] = 5; return own[int(x) + 1]; }"
     swap_shader("relu", edited("relu", RELU, stray))

@@ -105,6 +105,15 @@ def test_what_the_device_cannot_run_is_refused():
         gl.Kernel("output float y[n]; shared float s[1 << 20]; s[i] = 1; y[i] = s[0];")
 
 
+def test_shared_memory_is_counted_with_its_padding():
+    kernel = gl.Kernel("""
+        struct Pair { float a; vec2 b; };
+        output float y[n]; shared vec3 points[10]; shared Pair pairs[2][3];
+        points[0] = vec3(1); pairs[0][0].a = 1; y[i] = points[0].x + pairs[0][0].a;
+    """)
+    assert kernel.interface.shared_bytes == 10 * 16 + 6 * 16
+
+
 def test_sizes_come_from_the_tensors_and_leading_axes_are_kept():
     matmul, a, b = gl.Kernel(NAIVE, "naive"), gl.randn(2, 3, 5), gl.randn(5, 7)
     assert_close(matmul(a, b), a.numpy() @ b.numpy())
