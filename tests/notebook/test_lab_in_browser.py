@@ -48,7 +48,7 @@ def test_the_dashboard_changes_while_its_cell_runs_and_stays_without_a_kernel(la
     assert path.stat().st_size < 2_000_000
     assert "widget" not in path.read_text(encoding="utf-8")
     lab.reopen_without_kernel()
-    lab.output(2).locator("img").hover()  # plotly shows its saved picture until the pointer comes
+    lab.output(2).locator(".jp-RenderedPlotly").hover()  # plotly shows its saved picture until the pointer comes
     expect(lab.output(2).locator(".js-plotly-plot .barlayer .point").first).to_be_attached()
     expect(lab.output(2).locator(".gl-rows")).to_contain_text("bias, tanh")
 
