@@ -36,6 +36,12 @@ class Binding:
         self.arrays[f"{form}_{self.name}"] = element or _WORD_ARRAYS.get(dtype.itemsize, plain)[form]
         return f"{form}_{self.name}"
 
+    def at(self, form: str, address: str) -> str:
+        """The entry of an alias that holds the element at an address."""
+        itemsize = self.view.dtype.itemsize
+        count = 4 // itemsize if form == "words" else int(form[4:] or 1)
+        return f"{self.array(form)}[BOUNDED({address}{f' / {count}' * (count > 1)}, {count * itemsize})]"
+
     def declarations(self, number: int, alone: bool) -> list[str]:
         atomic = self.writes and f"words_{self.name}" in self.arrays
         access = "readonly " if not self.writes else "" if self.reads or atomic else "writeonly "
@@ -55,8 +61,15 @@ class Accessor:
     """
 
     def __init__(
-        self, name: str, view: View, groups: tuple[Dims, ...], binding: Binding | None, number: Callable[[int], str]
+        self,
+        name: str,
+        view: View,
+        groups: tuple[Dims, ...],
+        binding: Binding | None,
+        number: Callable[[int], str],
+        features: frozenset[str],
     ) -> None:
+        self.is_addressable = view.dtype.itemsize == 4 or f"storage{8 * view.dtype.itemsize}" in features
         self.name, self.view, self.groups, self._binding, self.number = name, view, groups, binding, number
         self.offset = view.offset if view.buffer == POSITIONS else view.offset - view.span[0] // view.dtype.itemsize
         self.indices = [f"i{axis}" for axis in range(len(groups))]
@@ -118,8 +131,10 @@ class Accessor:
         if self.view.buffer == POSITIONS:
             return f"int({address})"
         if dtype.itemsize == 4:
-            return f"{self.binding.array('data')}[{address}]"
-        return f"element_{dtype.name}({self.binding.array('words')}[{address} / {4 // dtype.itemsize}], {address})"
+            return self.binding.at("data", address)
+        if self.is_addressable:
+            return f"element_{dtype.name}(uint({self.binding.at('data', address)}), 0)"
+        return f"element_{dtype.name}({self.binding.at('words', address)}, {address})"
 
     def read4(self, length: str) -> str:
         """Four neighbours. Those past the end hold anything, but are read from inside the binding."""
@@ -127,38 +142,38 @@ class Accessor:
         if self._stays_for_four():
             return f"{VECTOR[dtype.kind]}({self.read()})"
         if self.view.buffer != POSITIONS and self.runs_in(4):
-            packed = f"{self.binding.array('data4')}[{self.address()} / 4]"
+            packed = self.binding.at("data4", self.address())
             return packed if dtype.itemsize == 4 else f"unpack4_{dtype.name}({packed})"
         if self._lies_in_pairs():
-            pairs = ", ".join(f"{self.binding.array('data2')}[{address} / 2]" for address in self._lanes[::2])
+            pairs = ", ".join(self.binding.at("data2", address) for address in self._lanes[::2])
             return f"{VECTOR[dtype.kind]}({pairs})" if dtype.itemsize == 4 else f"unpack4_{dtype.name}(uvec2({pairs}))"
         lanes = [self.address(), *(self.address(f"min({index} + {lane}, {length} - 1)") for lane in range(1, 4))]
         return f"{VECTOR[dtype.kind]}({', '.join(map(self.read, lanes if self.length % 4 else self._lanes))})"
 
-    def write(self, value: str, features: frozenset[str], address: str | None = None) -> str:
+    def write(self, value: str, address: str | None = None) -> str:
         address, dtype = address or self.address(), self.view.dtype
         if dtype.itemsize == 4:
-            return f"{self.binding.array('data')}[{address}] = {value};"
+            return f"{self.binding.at('data', address)} = {value};"
         bits = 8 * dtype.itemsize
-        if f"storage{bits}" in features:
-            return f"{self.binding.array('data')}[{address}] = uint{bits}_t(bits_{dtype.name}({value}));"
+        if self.is_addressable:
+            return f"{self.binding.at('data', address)} = uint{bits}_t(bits_{dtype.name}({value}));"
         return f"STORE_BITS({self.binding.array('words')}, {address}, {bits}, bits_{dtype.name}({value}));"
 
-    def write4(self, value: str, features: frozenset[str], length: str) -> list[str]:
+    def write4(self, value: str, length: str) -> list[str]:
         dtype, index = self.view.dtype, self.indices[-1]
         if self._stays_for_four():
-            return [self.write(f"{value}.x", features)]
+            return [self.write(f"{value}.x")]
         whole, packed = None, value if dtype.itemsize == 4 else f"pack4_{dtype.name}({value})"
         if self.runs_in(4):
-            whole = f"{self.binding.array('data4')}[{self.address()} / 4] = {packed};"
+            whole = f"{self.binding.at('data4', self.address())} = {packed};"
             if self.length % 4 == 0:
                 return [whole]
         elif self._lies_in_pairs():
             halves = zip(self._lanes[::2], ("xy", "zw") if dtype.itemsize == 4 else "xy", strict=True)
-            return [f"{self.binding.array('data2')}[{address} / 2] = {packed}.{half};" for address, half in halves]
+            return [f"{self.binding.at('data2', address)} = {packed}.{half};" for address, half in halves]
         lanes = [
             f"if ({index} + {lane} < {length}) " * bool(lane and self.length % 4)
-            + self.write(f"{value}.{component}", features, self._lanes[lane])
+            + self.write(f"{value}.{component}", self._lanes[lane])
             for lane, component in enumerate("xyzw")
         ]
         return [f"if ({index} + 4 <= {length}) {whole}", f"else {{ {' '.join(lanes[:3])} }}"] if whole else lanes

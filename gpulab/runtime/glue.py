@@ -174,7 +174,7 @@ class _Glue:
                 binding.coherent |= "coherent" in port.slot.qualifiers
             groups = regroup(view.dims, port.sizes)
             assert groups is not None
-            accessors[view] = Accessor(name, view, groups, binding, self.number)
+            accessors[view] = Accessor(name, view, groups, binding, self.number, self.info.features)
             self.code.append(accessors[view].definition())
         return accessors
 
@@ -231,7 +231,7 @@ class _PortWriter:
         load = self.port.load
         accessor = self.accessors[load] if isinstance(load, View) and load.dtype.name == half else None
         if accessor and accessor.runs_in(8) and self.count % 8 == 0:
-            value = f"{accessor.binding.array('data8')}[{accessor.address()} / 8]"
+            value = accessor.binding.at("data8", accessor.address())
         else:
             *outer, last = self.indices
             low, high = (f"load4_{self.name}({', '.join([*outer, index])})" for index in (last, f"{last} + 4"))
@@ -241,11 +241,11 @@ class _PortWriter:
 
     def store(self, width: int) -> list[str]:
         lines: list[str] = []
-        stores, features = self.port.stores, self.glue.info.features
+        stores = self.port.stores
         values = self._evaluate([as_kind(store.value, store.view.dtype.kind) for store in stores], width, lines)
         for store, value in zip(stores, values, strict=True):
             accessor = self.accessors[store.view]
-            lines += [accessor.write(value, features)] if width == 1 else accessor.write4(value, features, self.length)
+            lines += [accessor.write(value)] if width == 1 else accessor.write4(value, self.length)
         parameters = ", ".join([*self.parameters, f"{_type(self.port.kind, width)} result"])
         return _function(f"void store{'4' * (width == 4)}_{self.name}({parameters})", lines)
 

@@ -27,9 +27,16 @@ spirv_execution_mode(capabilities = [4466], 4461, 32);
 #define INFINITY uintBitsToFloat(0x7F800000u)
 #define NAN uintBitsToFloat(0x7FC00000u)
 
-// Tests on the bits, which no optimiser removes.
+// Tests on the bits, which no optimiser removes. Where NaN is safe anyway, its test can join a comparison for free.
+#if HAS_PRESERVE_NAN && !IS_SOFTWARE
+bool is_nan(float x) { return isnan(x); }
+#else
 bool is_nan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
+#endif
 bool is_finite(float x) { return (floatBitsToUint(x) & 0x7F800000u) != 0x7F800000u; }
+
+// An index into entries of so many bytes. No binding reaches 4 GiB, and told so, a compiler uses 32-bit offsets.
+#define BOUNDED(index, bytes) ((index) & 0xFFFFFFFFu / bytes)
 
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 
