@@ -15,6 +15,7 @@ from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.mapping import apply, broadcast_shapes, fill
+from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.tensor import Tensor, allocate, expanded, method, narrowed, span_bytes, strided
 
 _FEW_ROWS = 4
@@ -43,6 +44,7 @@ def multiply(a: Tensor, b: Tensor, dtype: DType, name: str = "matmul", row_sums:
     return out
 
 
+@repeatable
 def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor | None = None) -> None:
     """`multiply` for operands with the same batch axes as `out`, which must not overlap them."""
     rows, depth, columns = *a.shape[-2:], b.shape[-1]

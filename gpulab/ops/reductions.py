@@ -16,6 +16,7 @@ from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, power_of_two_above, team_launch
 from gpulab.tensors.mapping import apply, copy, fill, positions
+from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, expanded, method, narrowed, permuted
 
 Dim = int | Sequence[int] | None
@@ -43,17 +44,26 @@ def kept_shape(shape: Shape, axes: Sequence[int], keepdim: bool = True) -> Shape
 
 def reduce(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: str | None = None) -> Tensor:
     """Fills `out` with the sum, amax or amin of x over some axes, with no history."""
-    name, size = name or operation, math.prod([x.shape[axis] for axis in axes])
+    _reduce(operation, x, tuple(axes), out, name or operation)
+    return out
+
+
+@repeatable
+def _reduce(operation: str, x: Tensor, axes: tuple[int, ...], out: Tensor, name: str) -> None:
+    size = math.prod([x.shape[axis] for axis in axes])
     if size == 0 and operation != "sum" and out.numel():
         raise ValueError(f"{name}: axes {tuple(axes)} of shape {x.shape} are empty, so there is no answer")
     if 0 in x.shape:
-        return fill(out, 0)
-    if size == 1:
-        return copy(reshaped(x, out.shape), out=out, name=name)
-    exact = dtypes.float32 if x.dtype.is_floating_point else dtypes.int32
-    if not fits_binding(x, out):
-        return _reduce_halves(operation, x, axes, out, name, exact)
+        fill(out, 0)
+    elif size == 1:
+        copy(reshaped(x, out.shape), out=out, name=name)
+    else:
+        exact = dtypes.float32 if x.dtype.is_floating_point else dtypes.int32
+        (_reduce_whole if fits_binding(x, out) else _reduce_halves)(operation, x, axes, out, name, exact)
 
+
+def _reduce_whole(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: str, exact: DType) -> Tensor:
+    size = _count(x, axes)
     info = runtime.current().info
     reduced = sorted(axes, key=lambda axis: -x.strides[axis])
     others = [axis for axis in range(x.ndim) if axis not in axes]

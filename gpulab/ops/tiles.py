@@ -57,11 +57,12 @@ REGISTER_TILES = {
     Tile(16, 16, 32, 4, 4, 4): 0.15,
 }
 MATRIX_TILES = {
-    Tile(128, 128, 32, 64, 64): 0.5,
-    Tile(128, 64, 32, 64, 32): 0.35,
-    Tile(64, 128, 32, 32, 64): 0.35,
-    Tile(64, 64, 64, 32, 32): 0.25,
-    Tile(32, 32, 64, 16, 16): 0.1,
+    Tile(128, 128, 64, 32, 64): 0.5,
+    Tile(128, 192, 64, 64, 48): 0.5,
+    Tile(128, 64, 64, 32, 32, compact=True): 0.35,
+    Tile(64, 64, 128, 32, 16, compact=True): 0.25,
+    Tile(32, 64, 128, 16, 16, compact=True): 0.17,
+    Tile(32, 32, 32, 16, 16, compact=True): 0.1,
 }
 # A CPU wants few barriers, many sums for each value read, and little code to compile.
 SOFTWARE_TILES = {Tile(64, 64, 8, 8, 8, stages=1): 0.5, Tile(32, 32, 8, 4, 4, stages=1): 0.3}
@@ -75,10 +76,12 @@ _forced: list[tuple[Tile, int]] = []
 def forced(tile: Tile, splits: int = 1) -> Iterator[None]:
     """Runs every product inside with this tile, to test or to time it."""
     _forced.append((tile, splits))
+    runtime.renew_captures()
     try:
         yield
     finally:
         _forced.pop()
+        runtime.renew_captures()
 
 
 def threads(tile: Tile, half: DType | None, info: DeviceInfo) -> int:
@@ -172,7 +175,7 @@ def launch_product(
         batches=batches, rows=rows, columns=columns, depth=depth, splits=splits, span=span,
         THREADS=threads(tile, half, info), TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m,
         EACH_N=tile.each_n, SLICES=tile.slices, STAGES=tile.stages, COMPACT=tile.compact, MATRIX_UNITS=half is not None,
-        ROW_SUMS=row_sums is not None,
+        ROW_SUMS=row_sums is not None, ONE_STEP=span == tile.k and not info.is_software,
         WHOLE_TILES=not (rows % tile.m or covered % tile.n or depth % tile.k or info.is_software),
         **results, **arguments,
     )  # fmt: skip

@@ -34,7 +34,7 @@ scope = Scope()
 
 
 def current_origin() -> Origin:
-    return Origin(*(scope.place or users_line()), scope.layer, scope.phase)
+    return tuple.__new__(Origin, (*(scope.place or users_line()), scope.layer, scope.phase))  # twice as quick
 
 
 def users_line() -> tuple[str, int]:

@@ -54,6 +54,13 @@ class Stream:
             for listener in self.listeners:
                 listener(dispatch)
 
+    def extend(self, dispatches: list[Dispatch]) -> None:
+        """Adds dispatches that share temporaries, which a flush between them would drop. Nobody may be listening."""
+        with self.lock:
+            self.pending += dispatches
+            if len(self.pending) >= _LONGEST:
+                self.flush()
+
     @contextmanager
     def tracing(self, trace: Trace | None) -> Iterator[None]:
         """Sends dispatches to a trace instead of the device, or with None, to the device even inside a capture."""

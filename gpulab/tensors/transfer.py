@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,7 +21,9 @@ from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
 
 # Large arrays travel in pieces, so that the host copies one while the GPU copies another.
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 8 << 20
+_COPIERS = min(4, os.cpu_count() or 1)
+_copiers = ThreadPoolExecutor(_COPIERS, "gpulab-copy")
 
 
 def as_array(data: Any, dtype: DType | None = None) -> tuple[np.ndarray, DType]:
@@ -51,7 +55,7 @@ def upload(array: np.ndarray, dtype: DType) -> Tensor:
     out = allocate(array.shape, dtype)
     if not array.size:
         return out
-    with device.lock, _timed("upload"), np.errstate(over="ignore"):
+    with device.lock, _timed("upload"):
         device.counters.uploaded_bytes += out.nbytes
         if out.nbytes <= _PIECE_BYTES:
             return _upload_piece(array, out)
@@ -103,7 +107,7 @@ class Download:
             if out.size:
                 with _timed("download"):
                     self.staged.storage.usable_buffer(self.device)
-                    out[...] = host_array(self.staged)
+                    _host_copy(host_array(self.staged), out)
                 self.device.counters.downloaded_bytes += out.nbytes
             return out
 
@@ -139,8 +143,21 @@ def _stage(x: Tensor) -> Tensor:
 
 def _upload_piece(array: np.ndarray, out: Tensor) -> Tensor:
     staged = allocate(out.shape, out.dtype, host=True)
-    np.copyto(host_array(staged), array, casting="unsafe")
+    _host_copy(array, host_array(staged))
     return copy(staged, out=out, name="upload")
+
+
+def _host_copy(source: np.ndarray, target: np.ndarray) -> None:
+    """One core copies more slowly than the bus does, all the more into pages that are new."""
+
+    def copy_part(source: np.ndarray, target: np.ndarray) -> None:
+        with np.errstate(over="ignore"):
+            np.copyto(target, source, casting="unsafe")
+
+    if target.nbytes < _PIECE_BYTES // 2:
+        copy_part(source, target)
+    else:
+        list(_copiers.map(copy_part, np.array_split(source, _COPIERS), np.array_split(target, _COPIERS)))
 
 
 def _pieces(x: Tensor) -> Iterator[tuple[int, Tensor]]:

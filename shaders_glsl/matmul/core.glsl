@@ -55,6 +55,13 @@ void finish(uint row, uint column, vec4 sums) {
 #endif
 }
 
+// The threads copy a table of lines that are `width` long. This is the line and the place of a thread's n-th element.
+uvec2 copied(uint n, uint width) {
+  if (THREADS % width == 0) return uvec2(thread / width + n * (THREADS / width), thread % width);
+  return uvec2((thread + n * THREADS) / width, (thread + n * THREADS) % width);
+}
+bool has_turn(uint n, uint count) { return (n + 1) * THREADS <= count || thread + n * THREADS < count; }
+
 // Either kind of arithmetic supplies the steps that main calls.
 #if MATRIX_UNITS
 #include "matmul/matrix_units.glsl"
@@ -64,16 +71,19 @@ void finish(uint row, uint column, vec4 sums) {
 
 void main() {
   uvec2 corner = tile_corner();
-  uint first = workgroup.y * span, end = min(depth, first + span);
+  uint k = workgroup.y * span, last = k + (min(span, depth - k) - 1) / TILE_K * TILE_K, stage = 0;
   clear_sums();
+  prefetch(corner, k);
   // With two STAGES the tiles alternate between two places, and one barrier a step is enough.
-  [[dont_unroll]] for (uint k = first, stage = 0; ; k += TILE_K, stage = (stage + 1) % STAGES) {
-    if (k < end) prefetch(corner, k);
-    if (k > first) multiply((stage + 1) % STAGES);
-    if (k >= end) break;
+  [[dont_unroll]] do {
     if (STAGES == 1) barrier();
     share(stage);
     barrier();
-  }
+    k += TILE_K;
+    // The last step fetches its own tiles again. Behind a branch, the loads would be copied, and so waited for, at once.
+    if (ONE_STEP == 0) prefetch(corner, min(k, last));
+    multiply(stage);
+    stage = (stage + 1) % STAGES;
+  } while (ONE_STEP == 0 && k <= last);
   write_sums(corner);
 }

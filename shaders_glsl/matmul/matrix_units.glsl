@@ -39,8 +39,6 @@ uvec4 pack_b(uint column, uint k) {
 #endif
 }
 
-bool in_tile(uint n, uint packs) { return packs % THREADS == 0 || n < packs; }
-
 uvec2 subgroup_corner() { return uvec2(gl_SubgroupID / (TILE_N / EACH_N) * EACH_M, gl_SubgroupID % (TILE_N / EACH_N) * EACH_N); }
 
 void clear_sums() {
@@ -49,28 +47,24 @@ void clear_sums() {
 }
 
 void prefetch(uvec2 corner, uint k) {
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = thread + l * THREADS, line = n / PACKS_A, along = n % PACKS_A * 8;
-    if (in_tile(n, LINES_A * PACKS_A))
-      next_a[l] = A_ALONG_K != 0 ? pack_a(corner.x + line, k + along) : pack_a(corner.x + along, k + line);
+  [[unroll]] for (uint n = 0; n < LOADS_A; n++) {
+    uvec2 at = copied(n, PACKS_A) * uvec2(1, 8);
+    at = A_ALONG_K != 0 ? at : at.yx;
+    next_a[n] = has_turn(n, LINES_A * PACKS_A) ? pack_a(corner.x + at.x, k + at.y) : uvec4(0);
   }
-  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = thread + l * THREADS, line = n / PACKS_B, along = n % PACKS_B * 8;
-    if (in_tile(n, LINES_B * PACKS_B))
-      next_b[l] = B_ALONG_K != 0 ? pack_b(corner.y + line, k + along) : pack_b(corner.y + along, k + line);
+  [[unroll]] for (uint n = 0; n < LOADS_B; n++) {
+    uvec2 at = copied(n, PACKS_B) * uvec2(1, 8);
+    at = B_ALONG_K != 0 ? at : at.yx;
+    next_b[n] = has_turn(n, LINES_B * PACKS_B) ? pack_b(corner.y + at.x, k + at.y) : uvec4(0);
   }
 }
 
 void share(uint stage) {
   uint a = stage * STAGE, b = a + LINES_A * PITCH_A;
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = thread + l * THREADS;
-    if (in_tile(n, LINES_A * PACKS_A)) tiles[a + n / PACKS_A * PITCH_A + n % PACKS_A] = next_a[l];
-  }
-  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = thread + l * THREADS;
-    if (in_tile(n, LINES_B * PACKS_B)) tiles[b + n / PACKS_B * PITCH_B + n % PACKS_B] = next_b[l];
-  }
+  [[unroll]] for (uint n = 0; n < LOADS_A; n++)
+    if (has_turn(n, LINES_A * PACKS_A)) tiles[a + copied(n, PACKS_A).x * PITCH_A + copied(n, PACKS_A).y] = next_a[n];
+  [[unroll]] for (uint n = 0; n < LOADS_B; n++)
+    if (has_turn(n, LINES_B * PACKS_B)) tiles[b + copied(n, PACKS_B).x * PITCH_B + copied(n, PACKS_B).y] = next_b[n];
 }
 
 void multiply(uint stage) {
@@ -94,16 +88,16 @@ void multiply(uint stage) {
 }
 
 // Which lane holds which element of a cooperative matrix is the driver's secret. Shared memory sorts them out.
-// Fusion can make `finish` long, so this stays a loop. Registers cannot be indexed: the sums move up instead.
+// Fusion can make `finish` long, so this stays a loop. Registers cannot be indexed, so a branch picks the strip.
 void write_sums(uvec2 corner) {
   uint strip = gl_SubgroupID * STRIP;
   corner += subgroup_corner();
   barrier();
   [[dont_unroll]] for (uint i = 0; i < DOWN; i++) {
-    [[unroll]] for (uint j = 0; j < ACROSS; j++) {
-      coopMatStore(sums[0][j], tiles, strip + j * MMA_N / 4, PITCH_SUMS, ROW_MAJOR);
-      [[unroll]] for (uint later = 1; later < DOWN; later++) sums[later - 1][j] = sums[later][j];
-    }
+    [[unroll]] for (uint each = 0; each < DOWN; each++)
+      [[dont_flatten]] if (each == i)
+        [[unroll]] for (uint j = 0; j < ACROSS; j++)
+          coopMatStore(sums[each][j], tiles, strip + j * MMA_N / 4, PITCH_SUMS, ROW_MAJOR);
     subgroupBarrier();
     TILE_LOOP for (uint first = 0; first < MMA_M * EACH_N / 4; first += SUBGROUP_SIZE) {
       uint n = first + gl_SubgroupInvocationID, row = n / (EACH_N / 4), quad = n % (EACH_N / 4);

@@ -18,12 +18,11 @@ shared vec4 tiles[max(STAGES * STAGE, SLICES > 1 ? THREADS * ROUND : 0)];
 
 vec4 sums[SUMS], next_a[LOADS_A], next_b[LOADS_B];
 
-// The row and the k of a tile's n-th vec4. Every fourth row comes first, because each thread will want four in a run.
+// The row and the k of a thread's n-th vec4. Every fourth row comes first, because each thread will want four in a run.
 uvec2 place(uint n, uint size, bool along_k) {
-  uint line = n / LINE(size, along_k), along = n % LINE(size, along_k) * 4;
-  return along_k ? uvec2(line % (size / 4) * 4 + line / (size / 4), along) : uvec2(along, line);
+  uvec2 at = copied(n, LINE(size, along_k));
+  return along_k ? uvec2(at.x % (size / 4) * 4 + at.x / (size / 4), 4 * at.y) : uvec2(4 * at.y, at.x);
 }
-bool in_tile(uint n, uint size) { return size * TILE_K / 4 % THREADS == 0 || n < size * TILE_K / 4; }
 
 // A thread's place in its slice. Four neighbours form a square and a subgroup a compact patch, because threads that
 // read the same value share one access.
@@ -38,23 +37,24 @@ void clear_sums() {
 }
 
 void prefetch(uvec2 corner, uint k) {
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uvec2 at = place(thread + l * THREADS, TILE_M, A_ROWS);
-    if (in_tile(thread + l * THREADS, TILE_M)) next_a[l] = tile_element_a(corner.x + at.x, k + at.y);
+  [[unroll]] for (uint n = 0; n < LOADS_A; n++) {
+    uvec2 at = place(n, TILE_M, A_ROWS);
+    next_a[n] = has_turn(n, TILE_M * TILE_K / 4) ? tile_element_a(corner.x + at.x, k + at.y) : vec4(0);
   }
-  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uvec2 at = place(thread + l * THREADS, TILE_N, B_ROWS);
-    if (in_tile(thread + l * THREADS, TILE_N)) next_b[l] = tile_element_b(corner.y + at.x, k + at.y);
+  [[unroll]] for (uint n = 0; n < LOADS_B; n++) {
+    uvec2 at = place(n, TILE_N, B_ROWS);
+    next_b[n] = has_turn(n, TILE_N * TILE_K / 4) ? tile_element_b(corner.y + at.x, k + at.y) : vec4(0);
   }
 }
 
 void put(uint start, uint size, bool along_k, uint n, vec4 values) {
-  if (in_tile(n, size)) tiles[start + n / LINE(size, along_k) * PITCH(size, along_k) + n % LINE(size, along_k)] = values;
+  uvec2 at = copied(n, LINE(size, along_k));
+  if (has_turn(n, size * TILE_K / 4)) tiles[start + at.x * PITCH(size, along_k) + at.y] = values;
 }
 
 void share(uint stage) {
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) put(stage * STAGE, TILE_M, A_ROWS, thread + l * THREADS, next_a[l]);
-  [[unroll]] for (uint l = 0; l < LOADS_B; l++) put(stage * STAGE + SIZE_A, TILE_N, B_ROWS, thread + l * THREADS, next_b[l]);
+  [[unroll]] for (uint n = 0; n < LOADS_A; n++) put(stage * STAGE, TILE_M, A_ROWS, n, next_a[n]);
+  [[unroll]] for (uint n = 0; n < LOADS_B; n++) put(stage * STAGE + SIZE_A, TILE_N, B_ROWS, n, next_b[n]);
 }
 
 // Four rows at four steps of k, as [k][row]. Transposing only renames registers.
