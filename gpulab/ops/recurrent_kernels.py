@@ -17,7 +17,6 @@ from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 
-HOLD = [False, False]
 _MOST_STEPS = 256  # of one dispatch, which keeps it far below a driver's watchdog
 _HELD_FLOATS = 32 * 1024  # half of a core's registers
 _STALL = fault.add_site(
@@ -61,7 +60,9 @@ def choose(samples: int, depth: int, columns: int, units: int, info: DeviceInfo)
     def microseconds(choice: Residence) -> float:
         across, down = choice.grid(samples, columns)
         arithmetic = max(choice.threads // 128, 2) * choice.rows * (16 * choice.deep + 8)
-        clocks = 1500 + 500 * (across > 1) + arithmetic + choice.rows * depth / 8 + 6 * choice.threads / choice.quads
+        receiving = 100 * -(-choice.rows * depth // (4 * choice.threads))
+        adding = 4 * choice.threads // choice.quads * columns // units
+        clocks = 1200 + 700 * (across > 1) + arithmetic + receiving + adding
         return -(-down // max(info.cores // across, 1)) * clocks / 1700
 
     widest = info.cores // 2 if runs_side_by_side(info) else 1
@@ -117,7 +118,7 @@ def _run_resident(name: str, residence: Residence, carried: Tensor, operands: di
             "recurrent/resident", name, grid, 2 * steps * samples * depth * columns, carried=carried,
             varying_step=first, steps=steps, depth=depth, columns=columns, fault=fault.word(), stall_site=_STALL,
             THREADS=residence.threads, ROWS=residence.rows, QUADS=residence.quads, DEEP=residence.deep,
-            exchange=exchange, exchanged=exchanged, WAITS=grid[0] > 1, HOLD=HOLD[0], FLAT=HOLD[1], **operands,
+            exchange=exchange, exchanged=exchanged, WAITS=grid[0] > 1, **operands,
         )  # fmt: skip
 
 

@@ -7,19 +7,24 @@
 #include "conv/dense.glsl"
 #include "conv/windows.glsl"
 
-input reused float x[images][height * width][batches][channels];
+input reused float x[images][height][width][batches][channels];
+
+// Whether a line of a pixel's patch is on the image, and its image, y and x there.
+bool locate(uint pixel, uint line, out uvec3 at) {
+  Window window = window_of(pixel);
+  at = uvec3(window.image, ivec2(window.y, window.x) + offset_of(line / channels));
+  return all(lessThan(at, uvec3(images, height, width)));
+}
 
 vec4 fetch_b(uint group, uint pixel, uint line) {
-  Window window = window_of(pixel);
-  uint position;
-  return locate(window, line / channels, position) ? load4_x(window.image, position, group, line % channels) : vec4(0);
+  uvec3 at;
+  return locate(pixel, line, at) ? load4_x(at.x, at.y, at.z, group, line % channels) : vec4(0);
 }
 
 #if MATRIX_UNITS
 uvec4 fetch8_a(uint group, uint row, uint k) { return load8_a(group, row, k); }
 uvec4 fetch8_b(uint group, uint pixel, uint line) {
-  Window window = window_of(pixel);
-  uint position;
-  return locate(window, line / channels, position) ? load8_x(window.image, position, group, line % channels) : uvec4(0);
+  uvec3 at;
+  return locate(pixel, line, at) ? load8_x(at.x, at.y, at.z, group, line % channels) : uvec4(0);
 }
 #endif

@@ -48,9 +48,10 @@ void main() {
 
   [[unroll]] for (uint n = 0; n < TOTALS; n++) partial[n * PITCH + thread / 4][thread % 4] = sums[n / (LINES + 1)][n % (LINES + 1)];
   barrier();
-  for (uint n = thread; n < TOTALS; n += THREADS) {
+  [[dont_unroll]] for (uint n = thread; n < TOTALS; n += THREADS) {
     vec4 four = vec4(0);
-    UNROLLED for (uint i = 0; i < THREADS / 4; i++) four += partial[n * PITCH + i];
+    [[dont_unroll]] for (uint i = n * PITCH; i < n * PITCH + THREADS / 4; i += 4)
+      four += (partial[i] + partial[i + 1]) + (partial[i + 2] + partial[i + 3]);
     uint row = first + n / (LINES + 1), l = n % (LINES + 1);
     float total = (four.x + four.y) + (four.z + four.w);
     if (row < rows && l < LINES && first_line + l < columns) store_c(split, group, row, first_line + l, total);

@@ -16,9 +16,7 @@ const uint SUBGROUPS = THREADS / SUBGROUP_SIZE;
 
 // A negative dilation walks the window backwards.
 uint along(uint spot, uint kernel, int dilation) { return (dilation < 0 ? kernel - 1 - spot : spot) * abs(dilation); }
-uint offset_of(uint spot) {
-  return along(spot / KERNEL_W, KERNEL_H, DILATION_H) * pitch + along(spot % KERNEL_W, KERNEL_W, DILATION_W);
-}
+uint offset_of(uint down, uint across) { return along(down, KERNEL_H, DILATION_H) * pitch + along(across, KERNEL_W, DILATION_W); }
 
 struct Pixel { uint image, y, x; bool exists; };
 
@@ -43,25 +41,22 @@ uint pair(float low, float high) {
   return IS_BFLOAT16 != 0 ? floatBitsToUint(low) >> 16 | floatBitsToUint(high) : packHalf2x16(vec2(low, high));
 }
 
-// Defines a function that gives eight neighbouring channels of a pixel, or zeros. It loads from a safe address and
-// chooses afterwards, because loads that no branch separates are all in flight together.
-#define GATHER(name, load, count, line_width)                                                  \
-  uvec4 name(Pixel pixel, uint channel) {                                                      \
-    bool exists = all(bvec2(pixel.exists, channel < count));                                   \
-    uint image = exists ? pixel.image : 0, position = exists ? pixel.y * line_width + pixel.x : 0; \
-    uint first = exists ? channel : 0;                                                         \
-    float v[8];                                                                                \
-    [[unroll]] for (uint e = 0; e < 8; e++) {                                                  \
-      bool within = count % 8 == 0 || first + e < count;                                       \
-      float value = load(image, workgroup.z * count + first + (within ? e : 0), position);     \
-      v[e] = within ? value : 0;                                                               \
-    }                                                                                          \
-    uvec4 pack = uvec4(pair(v[0], v[1]), pair(v[2], v[3]), pair(v[4], v[5]), pair(v[6], v[7])); \
-    return mix(uvec4(0), pack, bvec4(exists));                                                 \
+// Defines a function that brings COUNT places of a tile into `tiles`, each as PACKS packs of eight channels. A thread
+// takes as many packs of one place at once as there are too few threads. An odd PITCH spreads them over the banks.
+#define STAGING(name, load, count, line_width, pixel_at, COUNT, PACKS, START, PITCH)              \
+  void name(uint tile, uint first_channel) {                                                      \
+    const uint EACH = min(PACKS, COUNT * PACKS <= THREADS ? 1 : COUNT * PACKS <= 2 * THREADS ? 2 : 4); \
+    [[dont_unroll]] for (uint n = thread; n < COUNT * (PACKS / EACH); n += THREADS) {             \
+      uint place = n % COUNT, pack = n / COUNT * EACH, first = first_channel + 8 * pack;          \
+      Pixel pixel = pixel_at(tile, place);                                                        \
+      float v[8 * EACH];                                                                          \
+      [[unroll]] for (uint e = 0; e < 8 * EACH; e++) v[e] = 0;                                    \
+      if (pixel.exists && first < count)                                                          \
+        [[unroll]] for (uint e = 0; e < 8 * EACH; e++)                                            \
+          if (count % (8 * EACH) == 0 || first + e < count)                                       \
+            v[e] = load(pixel.image, workgroup.z * count + first + e, pixel.y * line_width + pixel.x); \
+      [[unroll]] for (uint e = 0; e < 8 * EACH; e += 8)                                           \
+        tiles[START + place * PITCH + pack + e / 8] =                                             \
+            uvec4(pair(v[e], v[e + 1]), pair(v[e + 2], v[e + 3]), pair(v[e + 4], v[e + 5]), pair(v[e + 6], v[e + 7])); \
+    }                                                                                             \
   }
-
-GATHER(inputs, load_x, channels, width)
-
-// A thread's l-th of `count` loads. Threads that have no such load repeat the last one.
-uint turn(uint l, uint count) { return count % THREADS == 0 ? thread + l * THREADS : min(thread + l * THREADS, count - 1); }
-bool has_turn(uint l, uint count) { return count % THREADS == 0 || thread + l * THREADS < count; }

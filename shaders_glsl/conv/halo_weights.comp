@@ -10,49 +10,26 @@ input reused float g[images][batches * rows][out_height * out_width];
 output float c[splits][batches][rows][KERNEL_H * KERNEL_W][channels];
 output float row_sums[splits][batches][rows];
 
-GATHER(gradients, load_g, rows, out_width)
-
 const uint DOWN = EACH_M / MMA_M, ACROSS = EACH_N / MMA_N;  // the matrices of one subgroup, for each spot
 
-// Memory holds packs of eight halves. An odd number of packs a line spreads the lines over the banks.
+// Memory holds packs of eight halves.
 const uint PITCH_A = TILE_M / 8 | 1, PITCH_B = TILE_N / 8 | 1, START_B = PLACES * PITCH_A;
-const uint COUNT_A = PLACES * TILE_M / 8, LOADS_A = (COUNT_A + THREADS - 1) / THREADS;
-const uint COUNT_B = STAGED * TILE_N / 8, LOADS_B = (COUNT_B + THREADS - 1) / THREADS;
 // At the end each subgroup passes its sums through the same memory, a matrix at a time.
 const uint QUADS = MMA_M * MMA_N / 4;
 shared uvec4 tiles[max(START_B + STAGED * PITCH_B, SUBGROUPS * QUADS)];
 
 MatrixSum sums[EACH_SPOTS][DOWN][ACROSS], totals[DOWN];
-uvec4 next_a[LOADS_A], next_b[LOADS_B];
 uvec3 corner, own;  // the first filter, channel and spot: the workgroup's, and the subgroup's from there
 
 uvec3 digits(uint n, uint first, uint second) { return uvec3(n % first, n / first % second, n / (first * second)); }
 
-void prefetch(uint tile) {
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = turn(l, COUNT_A), place = n % PLACES;
-    next_a[l] = gradients(output_at(tile, place / pitch, place % pitch), corner.x + n / PLACES * 8);
-  }
-  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = turn(l, COUNT_B);
-    next_b[l] = inputs(input_at(tile, n % STAGED), corner.y + n / STAGED * 8);
-  }
-}
+Pixel gradient_at(uint tile, uint place) { return output_at(tile, place / pitch, place % pitch); }
 
-void share() {
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = turn(l, COUNT_A);
-    if (has_turn(l, COUNT_A)) tiles[n % PLACES * PITCH_A + n / PLACES] = next_a[l];
-  }
-  [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = turn(l, COUNT_B);
-    if (has_turn(l, COUNT_B)) tiles[START_B + n % STAGED * PITCH_B + n / STAGED] = next_b[l];
-  }
-  barrier();
-}
+STAGING(stage_gradients, load_g, rows, out_width, gradient_at, PLACES, (TILE_M / 8), 0, PITCH_A)
+STAGING(stage_inputs, load_x, channels, width, input_at, STAGED, (TILE_N / 8), START_B, PITCH_B)
 
 void multiply() {
-  UNROLLED for (uint place = 0; place < PLACES; place += MMA_K) {
+  [[dont_unroll]] for (uint place = 0; place < PLACES; place += MMA_K) {
     MatrixA by_filter[DOWN];
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
       coopMatLoad(by_filter[i], tiles, place * PITCH_A + (own.x + i * MMA_M) / 8, PITCH_A, COLUMN_MAJOR);
@@ -60,27 +37,37 @@ void multiply() {
     }
     [[unroll]] for (uint s = 0; s < EACH_SPOTS * ACROSS; s++) {
       MatrixB values;
-      uint j = s % ACROSS, offset = offset_of(min(corner.z + own.z + s / ACROSS, SPOTS - 1));
+      uint j = s % ACROSS, spot = min(corner.z + own.z + s / ACROSS, SPOTS - 1), offset = offset_of(spot / KERNEL_W, spot % KERNEL_W);
       coopMatLoad(values, tiles, START_B + (place + offset) * PITCH_B + (own.y + j * MMA_N) / 8, PITCH_B, ROW_MAJOR);
       [[unroll]] for (uint i = 0; i < DOWN; i++)
         sums[s / ACROSS][i][j] = coopMatMulAdd(by_filter[i], values, sums[s / ACROSS][i][j]);
     }
   }
-  barrier();
 }
 
-// Which lane holds which element of a cooperative matrix is the driver's secret. Shared memory sorts them out.
-void write_matrix(MatrixSum matrix, uvec3 first, bool is_bias) {
-  subgroupBarrier();
-  coopMatStore(matrix, tiles, gl_SubgroupID * QUADS, MMA_N / 4, ROW_MAJOR);
-  subgroupBarrier();
-  UNROLLED for (uint done = 0; done < QUADS; done += SUBGROUP_SIZE) {
-    uint n = done + gl_SubgroupInvocationID;
-    uvec3 at = first + uvec3(n / (MMA_N / 4), n % (MMA_N / 4) * 4, 0);
-    if (n >= QUADS || any(greaterThanEqual(at, uvec3(rows, channels, SPOTS)))) continue;
-    vec4 values = uintBitsToFloat(tiles[gl_SubgroupID * QUADS + n]);
-    if (!is_bias) store4_c(workgroup.y, workgroup.z, at.x, at.z, at.y, values);
-    else if (at.yz == uvec2(0)) store_row_sums(workgroup.y, workgroup.z, at.x, values.x);
+// Which lane holds which element of a cooperative matrix is the driver's secret. Shared memory sorts them out, in
+// rounds that share one copy of this code. The sums are indexed only by constants, or they would leave the registers.
+void write_sums() {
+  const uint EACH = EACH_SPOTS * ACROSS + uint(has_row_sums);  // matrices for the same filters, the bias's last
+  [[dont_unroll]] for (uint round = 0; round < DOWN * EACH; round++) {
+    subgroupBarrier();
+    [[unroll]] for (uint r = 0; r < DOWN * EACH; r++) {
+      if (r != round) continue;
+      uint s = min(r % EACH, EACH_SPOTS * ACROSS - 1);
+      if (s == r % EACH) coopMatStore(sums[s / ACROSS][r / EACH][s % ACROSS], tiles, gl_SubgroupID * QUADS, MMA_N / 4, ROW_MAJOR);
+      else coopMatStore(totals[r / EACH], tiles, gl_SubgroupID * QUADS, MMA_N / 4, ROW_MAJOR);
+    }
+    subgroupBarrier();
+    bool is_bias = round % EACH == EACH_SPOTS * ACROSS;
+    uint s = is_bias ? 0 : round % EACH;
+    UNROLLED for (uint done = 0; done < QUADS; done += SUBGROUP_SIZE) {
+      uint n = done + gl_SubgroupInvocationID;
+      uvec3 at = corner + own + uvec3(round / EACH * MMA_M + n / (MMA_N / 4), s % ACROSS * MMA_N + n % (MMA_N / 4) * 4, s / ACROSS);
+      if (n >= QUADS || any(greaterThanEqual(at, uvec3(rows, channels, SPOTS)))) continue;
+      vec4 values = uintBitsToFloat(tiles[gl_SubgroupID * QUADS + n]);
+      if (!is_bias) store4_c(workgroup.y, workgroup.z, at.x, at.z, at.y, values);
+      else if (at.yz == uvec2(0)) store_row_sums(workgroup.y, workgroup.z, at.x, values.x);
+    }
   }
 }
 
@@ -94,19 +81,12 @@ void main() {
     [[unroll]] for (uint s = 0; s < EACH_SPOTS * ACROSS; s++) sums[s / ACROSS][i][s % ACROSS] = MatrixSum(0.0);
   }
 
-  uint first = workgroup.y * span, end = min(tile_count, first + span);
-  prefetch(first);
-  share();
-  [[dont_unroll]] for (uint tile = first + 1; tile < end; tile++) {
-    prefetch(tile);
+  [[dont_unroll]] for (uint tile = workgroup.y * span; tile < min(tile_count, (workgroup.y + 1) * span); tile++) {
+    stage_gradients(tile, corner.x);
+    stage_inputs(tile, corner.y);
+    barrier();
     multiply();
-    share();
+    barrier();
   }
-  multiply();
-
-  [[unroll]] for (uint i = 0; i < DOWN; i++) {
-    [[unroll]] for (uint s = 0; s < EACH_SPOTS * ACROSS; s++)
-      write_matrix(sums[s / ACROSS][i][s % ACROSS], corner + own + uvec3(i * MMA_M, s % ACROSS * MMA_N, s / ACROSS), false);
-    if (has_row_sums) write_matrix(totals[i], corner + own + uvec3(i * MMA_M, 0, 0), true);
-  }
+  write_sums();
 }

@@ -3,29 +3,28 @@
 //   patches[(channel, spot), pixel] = x[image, channel, that spot of the pixel's window], or 0 on the padding
 #include "conv/windows.glsl"
 
-input reused float x[images][batches * channels][height * width];
+input reused float x[images][batches * channels][height][width];
+input reused float planes[images][batches * channels][height * width];  // the same, for a POINTWISE convolution
 
-float patch_element(Window window, uint plane, uint spot) {
-  uint position;
-  bool on_image = locate(window, spot, position);
-#if CLAMPED
-  float value = load_x(min(window.image, images - 1), plane, mix(0u, position, on_image));
-  return mix(0.0, value, on_image);
-#else
-  return on_image ? load_x(window.image, plane, position) : 0;
-#endif
+// It loads the nearest element that exists, and chooses afterwards. Loads that no branch separates are in flight
+// together, and the compiler merges those that overlapping windows have in common.
+float patch_element(Window window, uint plane, int down, int across) {
+  uint y = window.y + down, x = window.x + across;
+  float value = load_x(min(window.image, images - 1), plane, min(y, height - 1), min(x, width - 1));
+  return mix(0.0, value, all(lessThan(uvec3(window.image, y, x), uvec3(images, height, width))));
 }
 
-// Four neighbouring pixels of one line of the matrix. RUN of them are known to lie in one row of the output.
+// Four neighbouring pixels of one line of the matrix. Without BLOCKS, RUN of them are known to lie in one row.
 vec4 patches(uint group, uint channel, uint spot, uint pixel) {
   uint plane = group * channels + channel;
 #if POINTWISE
-  return load4_x(pixel / (height * width), plane, pixel % (height * width));
+  return load4_planes(pixel / (height * width), plane, pixel % (height * width));
 #else
   vec4 values;
   [[unroll]] for (uint e = 0; e < 4; e++) {
-    Window window = BLOCKS != 0 ? moved(window_of(pixel), e / 2, e % 2) : moved(window_of(pixel + e / RUN * RUN), 0, e % RUN);
-    values[e] = patch_element(window, plane, spot);
+    ivec2 from_first = BLOCKS != 0 ? ivec2(e / 2, e % 2) : ivec2(0, e % RUN);
+    ivec2 offset = from_first * ivec2(STRIDE_H, STRIDE_W) + offset_of(spot);
+    values[e] = patch_element(window_of(BLOCKS != 0 ? pixel : pixel + e / RUN * RUN), plane, offset.x, offset.y);
   }
   return values;
 #endif

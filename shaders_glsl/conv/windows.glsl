@@ -4,24 +4,15 @@
 
 struct Window { uint image; int y, x; };
 
-Window moved(Window window, uint down, uint across) {
-  return Window(window.image, window.y + int(down) * STRIDE_H, window.x + int(across) * STRIDE_W);
-}
-
+// With BLOCKS, the pixel must be the first of its block.
 Window window_of(uint pixel) {
 #if BLOCKS
   Block block = block_of(pixel / 4);
-  return moved(Window(block.image, top, left), 2 * block.row + pixel / 2 % 2, 2 * block.column + pixel % 2);
+  uvec3 at = uvec3(block.image, 2 * block.row, 2 * block.column);
 #else
-  uint line = pixel / out_width;
-  return moved(Window(line / out_height, top, left), line % out_height, pixel % out_width);
+  uvec3 at = uvec3(pixel / out_width / out_height, pixel / out_width % out_height, pixel % out_width);
 #endif
+  return Window(at.x, top + int(at.y) * STRIDE_H, left + int(at.z) * STRIDE_W);
 }
 
-// Whether a spot of a window is on the image, not on the padding, and its position there.
-bool locate(Window window, uint spot, out uint position) {
-  int down = int(spot / KERNEL_W) * DILATION_H, across = int(spot % KERNEL_W) * DILATION_W;
-  position = (window.y * width + window.x) + (down * width + across);  // loops hold one of the two halves still
-  bvec3 within = lessThan(uvec3(window.image, window.y + down, window.x + across), uvec3(images, height, width));
-  return all(within);
-}
+ivec2 offset_of(uint spot) { return ivec2(spot / KERNEL_W, spot % KERNEL_W) * ivec2(DILATION_H, DILATION_W); }

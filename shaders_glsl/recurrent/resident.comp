@@ -14,7 +14,7 @@ layout(local_size_x = THREADS) in;
 
 constant uint depth, columns, steps, exchanged;
 constant int stall_site;
-input float weights[depth][columns];
+input reused float weights[depth][columns];
 inout float carried[slots][samples][depth];
 inout coherent int exchange[2][samples][exchanged];  // the bits of floats; it starts as zeros
 inout raw int fault[4];
@@ -70,7 +70,7 @@ void main() {
   [[unroll]] for (uint d = 0; d < DEEP; d++)
     [[unroll]] for (uint e = 0; e < 4; e++) {
       uint k = 4 * (d * SLICES + slice) + e;
-      held[d][e] = k < depth && column < columns ? load4_weights(k, column) : vec4(0);
+      held[d][e] = mix(vec4(0), load4_weights(min(k, depth - 1), column < columns ? column : 0), bvec4(depth == 4 * PITCH || k < depth));
     }
   [[unroll]] for (uint l = 0; l < LOADS; l++) {
     uvec2 at = place(l);
@@ -106,8 +106,6 @@ void main() {
 #endif
       advance(step, row, unit, own, totals[0] + totals[1], state);
     }
-#if HOLD
-    barrier();
-#endif
+    if (WAITS != 0) barrier();  // or the other threads would crowd the cells out with reads that are bound to fail
   }
 }

@@ -8,6 +8,7 @@ from sklearn.datasets import load_digits
 import gpulab as gl
 from gpulab.bench import workloads
 from gpulab.bench.case import GPULAB, Library
+from gpulab.ops.conv import winograd
 
 STEPS = 50
 
@@ -46,7 +47,8 @@ def losses(lib, model, batches, wrap):
     ],
     ids=["cnn", "lstm"],
 )
-def test_follows_pytorch(build, batches):
+def test_follows_pytorch(monkeypatch, build, batches):
+    monkeypatch.setattr(winograd, "_WORTH_COMPILING", 0)  # as on a GPU
     model, twin = build(GPULAB), build(Library(torch))
     model.load_state_dict(twin.state_dict())
     expected = losses(Library(torch), twin, batches(), lambda step: step)

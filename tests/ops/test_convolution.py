@@ -62,7 +62,7 @@ def test_methods_in_float32(force, method, case, shaders):
 
 def test_every_winograd_tile_with_a_split_depth(force, monkeypatch):
     force(winograd)
-    for tile in [tile for tile in winograd.TILES[1:] if tile.fits(gl.device_info())]:
+    for tile in [tile for tile in winograd.TILES if tile.fits(gl.device_info())]:
         monkeypatch.setattr(winograd, "choose", lambda *_, tile=tile: (tile, 3))
         check(conv((3, 21, 6, 10), (37, 21, 3, 3), padding=1))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from gpulab.ops.conv.geometry import TUNE, Geometry, split_evenly, summed
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import launch, power_of_two_above
-from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
 
 _FEW_FILTERS, _FEW_LINES = 4, 32
@@ -22,13 +21,18 @@ def suits(geometry: Geometry, for_weights: bool) -> bool:
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
-    threads, each = min(TUNE["dthreads"], runtime.current().info.threads), min(geometry.filters, TUNE["filters"])
-    weight = weight if weight.is_contiguous() else copy(weight, name=f"{name}_filters")
+    info = runtime.current().info
+    threads, each = (
+        min(TUNE["dthreads"], info.threads),
+        min(geometry.filters, TUNE["filters"] if geometry.lines <= _FEW_LINES else _FEW_FILTERS),
+    )
+    turns = min(-(-geometry.filters // each), TUNE["turns"], max(1, 2048 // (each * geometry.lines)))
     out, arguments = geometry.patches(out, blocks=True)
-    grid = -(-geometry.pixels // (4 * threads)), -(-geometry.filters // each), geometry.groups
+    grid = -(-geometry.pixels // (4 * threads)), -(-geometry.filters // (each * turns)), geometry.groups
     launch(
-        "conv/direct", name, grid, geometry.flops, x=x, a=weight, columns=geometry.pixels,
-        THREADS=threads, FILTERS=each, **{"blocks" if arguments["BLOCKS"] else "pixels": out}, **arguments,
+        "conv/direct", name, grid, geometry.flops, a=weight, columns=geometry.pixels, THREADS=threads, FILTERS=each,
+        TURNS=turns, LINES=geometry.lines, **{"blocks" if arguments["BLOCKS"] else "pixels": out},
+        **{"planes" if arguments["POINTWISE"] else "x": x}, **arguments,
     )  # fmt: skip
 
 
@@ -45,7 +49,8 @@ def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, 
     g, arguments = geometry.patches(g, blocks=True)
     with summed(name, splits, out, bias_out) as (weights, biases):
         launch(
-            "conv/direct_weights", name, (parts, splits, groups), geometry.flops, x=x, c=weights, row_sums=biases,
+            "conv/direct_weights", name, (parts, splits, groups), geometry.flops, c=weights, row_sums=biases,
             columns=columns, depth=depth, splits=splits, span=span, THREADS=threads, FILTERS=filters, LINES=lines,
-            **{"blocks" if arguments["BLOCKS"] else "pixels": g}, **arguments,
+            **{"blocks" if arguments["BLOCKS"] else "pixels": g}, **{"planes" if arguments["POINTWISE"] else "x": x},
+            **arguments,
         )  # fmt: skip

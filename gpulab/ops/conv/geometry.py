@@ -17,11 +17,12 @@ from gpulab.tensors.tensor import Tensor, allocate, permuted
 
 TUNE: dict[str, Any] = {
     "clamped": True,
-    "rolled": False,
+    "rolled": True,
     "prefetch": True,
     "flat": False,
     "last": None,
-    "filters": 4,
+    "filters": 2,
+    "turns": 4,
     "wfilters": 4,
     "wthreads": 512,
     "team": 128,
@@ -78,8 +79,7 @@ class Geometry(NamedTuple):
             "batches": self.groups, "rows": self.filters, "images": self.images, "channels": self.channels,
             "height": height, "width": width, "out_height": out_height, "out_width": out_width,
             "block_rows": -(-out_height // 2), "block_columns": -(-out_width // 2), **axis_defines(self.axes),
-            "CLAMPED": TUNE["clamped"], "ROLLED": TUNE["rolled"], "PREFETCH": TUNE["prefetch"],
-            "FLAT": TUNE["flat"],
+            "ROLLED": TUNE["rolled"],
         }  # fmt: skip
 
     def window_corner(self) -> dict[str, int]:

@@ -10,8 +10,7 @@ from gpulab.ops.conv.geometry import Geometry, by_filter, channels_inside, split
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
-from gpulab.tensors.mapping import copy
-from gpulab.tensors.tensor import Tensor, allocate, narrowed
+from gpulab.tensors.tensor import Tensor, allocate
 
 _LONGEST_SPAN = 256  # tiles: it bounds rounding error, and old lavapipe ends loops after 65,535 turns
 
@@ -43,12 +42,12 @@ class Layout(NamedTuple):
 
 # With each tile, its speed relative to the others.
 TILES = {
-    Tile(256, 64, 16, 64, 32): 1.0,
-    Tile(256, 32, 32, 32, 32): 0.8,
+    Tile(256, 64, 16, 32, 32): 1.0,
+    Tile(256, 32, 32, 16, 32): 0.8,
     Tile(128, 64, 16, 32, 32): 0.7,
     Tile(128, 32, 16, 32, 32): 0.5,
 }
-WEIGHT_TILES = {Tile(128, 64, 64, 32, 16): 1.0, Tile(128, 64, 32, 16, 16): 0.8, Tile(128, 32, 16, 16, 16, 3): 0.4}
+WEIGHT_TILES = {Tile(128, 64, 64, 32, 16): 1.0, Tile(128, 64, 32, 16, 16, 3): 0.8, Tile(128, 32, 16, 16, 16, 3): 0.4}
 SOFTWARE_TILES = {Tile(64, 16, 8, 8, 8): 1.0}
 SOFTWARE_WEIGHT_TILES = {Tile(64, 16, 8, 8, 8, 1): 1.0}
 
@@ -130,12 +129,16 @@ def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dic
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=False)
-    weight = channels_inside(weight)
-    aligned = allocate((*weight.shape[:-1], -(-geometry.channels // 8) * 8), weight.dtype)
-    weight = copy(weight, out=narrowed(aligned, weight.ndim - 1, 0, geometry.channels), name=f"{name}_filters")
+    steps, rows = -(-geometry.channels // tile.channels), workgroups * tile.filters
+    filters = allocate((geometry.groups, steps, rows * geometry.spots * tile.channels), weight.dtype)
+    arguments |= (sizes := {"steps": steps, "padded_rows": rows, "TILE_K": tile.channels})
     launch(
-        "conv/halo", name, (workgroups * layout.tiles, 1, geometry.groups), geometry.flops, x=x, a=weight,
-        TILE_K=tile.channels,
+        "conv/halo_filters", f"{name}_filters", (-(-steps * filters.shape[2] // 256), geometry.groups),
+        w=channels_inside(weight), a=filters, batches=geometry.groups, rows=geometry.filters,
+        channels=geometry.channels, SPOTS=geometry.spots, THREADS=64, **sizes,
+    )  # fmt: skip
+    launch(
+        "conv/halo", name, (workgroups * layout.tiles, 1, geometry.groups), geometry.flops, x=x, a=filters,
         **{"blocks" if geometry.is_even else "pixels": by_filter(out, geometry.is_even)}, **arguments,
     )  # fmt: skip
 

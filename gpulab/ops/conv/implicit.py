@@ -27,7 +27,8 @@ def _launch(name: str, product: tiles.Product, x: Tensor, packed: bool, *outs: T
         x = x if x.strides[-1] == 1 else copy(x, name="channels_last")
     del arguments["batches"], arguments["rows"]  # the product has them
     shader = "conv/channels_last" if packed else "conv/tiled"
-    tiles.launch_product(shader, name, product, *outs, x=x, A_ALONG_K=True, **arguments)
+    arguments["planes" if arguments["POINTWISE"] and not packed else "x"] = x
+    tiles.launch_product(shader, name, product, *outs, A_ALONG_K=True, **arguments)
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
