@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
 
-from gpulab.inspect.text import ABSENT, code_at, format_count, format_time, place_label, shorten, text_table
+from gpulab.inspect.text import ABSENT, code_at, counted, format_count, format_time, place_label, shorten, text_table
 from gpulab.runtime.origin import Origin
 from gpulab.runtime.plan import Step
 from gpulab.runtime.queue import Execution
@@ -172,10 +172,14 @@ class StepTime:
     serial_us: float | None
     true_us: float | None
 
+    @property
+    def size(self) -> str:
+        return f"{self.runs:,} × {counted(self.dispatches, 'dispatch')} on {counted(self.levels, 'level')}"
+
     def __str__(self) -> str:
         times = [f"true time {format_time(self.true_us)}"] if self.true_us else []
         times += [f"sum of dispatches {format_time(self.serial_us)}"] if self.serial_us else []
-        return ", ".join([f"{self.runs:,} × {self.dispatches} dispatches on {self.levels} levels", *times])
+        return ", ".join([self.size, *times])
 
 
 def work_key(step: Step, origin: Origin) -> tuple[object, ...]:

@@ -118,6 +118,11 @@ class _Work:
     def dispatches(self) -> int:
         return sum(len(part.steps) for part in self.parts)
 
+    @functools.cached_property
+    def goes_backward(self) -> bool:
+        latest = self.parts[-1].latest
+        return latest is not None and any(origin.phase == "backward" for origin in latest.origins)
+
     def stamping_cost(self) -> float:
         """Seconds: the host's work, and the overlap that is lost. A first stamp may have met a cold start."""
         true_us, serial_us = self.true_us, self.serial_us
@@ -129,9 +134,13 @@ class _Work:
 
 
 class Sampler:
-    """Watches the current device until `stop`. Each `snapshot`, from any thread, starts another burst of samples."""
+    """Watches the current device until `stop`. Each `snapshot`, from any thread, starts another burst of samples.
 
-    def __init__(self) -> None:
+    The step is the work that takes the most time. With `training`, work that has a backward pass comes first.
+    """
+
+    def __init__(self, training: bool = False) -> None:
+        self._training = training
         self._lock = threading.Lock()
         self._works: dict[int, _Work] = {}  # these two go by the identity of a list of steps
         self._parts: dict[int, _Submission] = {}
@@ -195,7 +204,7 @@ class Sampler:
             works = [work for work in self._works.values() if work.parts[-1].latest]
             works.sort(key=lambda work: -work.runs * (work.true_us or work.serial_us or work.dispatches))
             # One slow first run, which compiled, is not the step.
-            works.sort(key=lambda work: work.runs < 2)
+            works.sort(key=lambda work: (self._training and not work.goes_backward, work.runs < 2))
             step, rows = None, [work.rows() for work in works] or [[]]
             if works:
                 main, levels = works[0], len({row.level for row in rows[0]})

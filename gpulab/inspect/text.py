@@ -37,6 +37,10 @@ def format_count(count: float | None, unit: str = "") -> str:
     return f"{count:.3g} {unit}".strip()
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
 def _three_digits(value: float) -> str:
     return f"{value:.{0 if abs(value) >= 100 * _ROUNDS_UP else 1 if abs(value) >= 10 * _ROUNDS_UP else 2}f}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 
 from gpulab.inspect.progress_bar import figures_of
@@ -33,13 +34,13 @@ class Dashboard(Callback):
         self._started = time.perf_counter()
         self._first = self._started, progress.step
         self._recent: list[tuple[float, int]] = []  # times and steps, from after the first step, which compiles
-        self._sampler = Sampler()
+        self._sampler = Sampler(training=True)
         self._draw(progress, self._sampler.snapshot())
 
     def on_progress(self, progress: Progress) -> None:
         if self._pace.seconds_left < 0.05:  # these calls have a rhythm of their own, which may be a little early
             with self._pace.update():
-                self._recent = [*self._recent[-12:], (time.perf_counter(), progress.step)]
+                self._note(progress)
                 self._draw(progress, self._sampler.snapshot())
 
     def on_end(self, progress: Progress) -> None:
@@ -49,13 +50,21 @@ class Dashboard(Callback):
             self._view.close()
             raise
         self._recent = [self._first, (time.perf_counter(), progress.step)]
+        timings = _step_only(timings)
         self._curves.follow(progress.history)
         figures = ", ".join(f"{name} {value}" for name, value in self._figures(progress).items())
         text = f"{self.title}: {_ending(progress)}. {figures}\n{timings.table(10)}"
         leave(self._view, self._headline(progress, timings, ended=True), self._plot(progress, timings), timings, text)
 
+    def _note(self, progress: Progress) -> None:
+        mark = time.perf_counter(), progress.step
+        if len(self._recent) == 1 and progress.step > self._recent[0][1]:  # there is a rate without the compiling now
+            self._first = self._recent[0]
+        self._recent = [*self._recent[-12:], mark]
+
     def _draw(self, progress: Progress, timings: Snapshot) -> None:
         if self._view.is_live:
+            timings = _step_only(timings)
             self._curves.follow(progress.history)
             above, below = self._headline(progress, timings, ended=False), plain_table(timings.rows, LIVE_ROWS)
             self._view.update(above, self._plot(progress, timings), below)
@@ -98,6 +107,11 @@ class Dashboard(Callback):
             advice = f"To find the dispatch that did it, build the network again and train under {debug}."
             parts.append(theme.note(f"The loss was not finite at step {broken + 1:,}. {advice}", kind="bad"))
         return theme.panel(STYLE, *parts)
+
+
+def _step_only(timings: Snapshot) -> Snapshot:
+    """Without validation, and without what ran once at the start, whose time may be a driver's compiling."""
+    return dataclasses.replace(timings, other_rows=[])
 
 
 def _ending(progress: Progress) -> str:

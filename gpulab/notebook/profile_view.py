@@ -53,6 +53,10 @@ def hover_text(dispatch: TimedDispatch) -> str:
     return f"<b>{theme.label(dispatch.name)}</b> {format_time(dispatch.gpu_us)}<br>{details}"
 
 
+def _bar_text(dispatch: TimedDispatch) -> str:
+    return theme.label(dispatch.name) + (f" + {len(dispatch.fused)}" if dispatch.fused else "")
+
+
 def _typical_runs(profile: Profile) -> list[DispatchRecord]:
     """The median run of each distinct submission, in order of first use. If they are too many, the costliest."""
     kinds: dict[object, list[list[DispatchRecord]]] = {}
@@ -84,12 +88,13 @@ def _draw_timeline(fig: go.Figure, profile: Profile, right: float) -> None:
             x=(lengths[own] / size).astype(np.float32),
             base=[float(f"{start:.6g}") for start in starts[own]],
             orientation="h",
-            text=[theme.label(records[i].name) if lengths[i] > 0.03 * lengths.sum() else "" for i in own],
+            text=[_bar_text(records[i]) if lengths[i] > 0.03 * lengths.sum() else "" for i in own],
             hovertext=[hover_text(records[i]) for i in own],
             customdata=[numbers[work_key(records[i].step, records[i].origin)] for i in own],
             marker={"color": phase_color(phase), "line": {"color": "white", "width": 0.6 * (len(records) < 200)}},
         )
-    fig.update_traces(hoverinfo="text", textposition="inside", insidetextanchor="middle", textangle=0, width=0.72)
+    fig.update_traces(hoverinfo="text", textposition="inside", insidetextanchor="middle", textangle=0)
+    fig.update_traces(width=0.18 * min(len(phases), 4))
     fig.update_traces(textfont={"color": "white", "size": 11})
     repeats = len(records) < len(profile.dispatches)
     fig.add_annotation(title("<b>Timeline</b> " + ("of a typical run" if repeats else "without the idle gaps"), 0))

@@ -24,7 +24,7 @@ def step_tiles(step: StepTime | None) -> dict[str, str]:
 def summary(title: str, run: Profile | Snapshot, step: StepTime | None, *notes: Markup) -> Markup:
     tiles = {"wall time": format_time(1e6 * run.wall.total), "dispatches": f"{run.counters.dispatches:,}"}
     if step is not None:
-        tiles["steps"] = f"{step.runs:,} × {step.dispatches} dispatches, {step.levels} levels"
+        tiles["steps"] = step.size
     tiles |= step_tiles(step)
     if run.wall.compute:
         tiles["device busy"] = f"{run.wall.gpu_busy:.0%}"

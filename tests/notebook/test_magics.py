@@ -93,6 +93,7 @@ def test_plain_words_are_split_as_they_are(words):
         ("%gpulab train x labels", "'labels' is not defined"),
         ("%gpulab train x y y y", "the inputs and the targets"),
         ("%gpulab train x y --epochs many", "invalid int"),
+        ("%gpulab train x y[:5]", "one row for each example"),
         ("%gpulab train x y --momentum 0.5", "for --optimizer sgd"),
         ("%gpulab train x y --optimizer lion", "adamw, adam, sgd"),
         ("%gpulab train x y --schedule cosin", "cosine, linear"),
@@ -140,6 +141,13 @@ def test_training_leaves_plain_figures_and_goes_on_with_its_optimiser(shell, sho
     show("%%gpulab block body\nLinear(8, activation='tanh')\nLinear(2, bias=False)")
     show(cell)
     assert net.optimizer is not optimizer
+
+
+def test_the_dashboard_shows_the_training_step_when_validation_takes_longer(show):
+    html = show(
+        "%gpulab train x[:8] y[:8] --validation np.tile(x, (9, 1)) np.tile(y, 9) --batch-size 8 --epochs 4"
+    ).html
+    assert sorted(re.findall(r"<td>(linear\w*)</td><td>body.0</td>", html)) == ["linear", "linear_grad_weight"]
 
 
 def test_the_dashboard_marks_a_loss_that_is_not_finite(show):

@@ -11,7 +11,8 @@
     for (const other of detail.querySelectorAll("[data-file]")) other.setAttribute("aria-selected", other === tab);
     const code = detail.querySelector(".gl-glsl");
     code.innerHTML = files[tab.dataset.file];
-    code.scrollTop = 0;
+    const preamble = code.textContent.match(/^#version.*\n(#.*\n)*/)?.[0].split("\n").length ?? 1;
+    code.scrollTop = (preamble - 1) * parseFloat(getComputedStyle(code).lineHeight);
   }
 
   function select(number) {

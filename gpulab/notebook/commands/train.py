@@ -79,7 +79,9 @@ def train_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
     except KeyboardInterrupt as interrupt:
         steps = len(interrupt.history.loss) if hasattr(interrupt, "history") else 0
         raise Interrupted(f"Interrupted after {steps:,} steps. Run the cell again to train on.") from None
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
+        if str(error).startswith("fit:") and not hasattr(error, "history"):  # an argument was refused
+            raise UsageError(f"train{str(error).removeprefix('fit')}") from None
         shape, wanted = getattr(data[0], "shape", ())[1:], getattr(net, "input_shape", None)
         if shape and wanted and tuple(shape) != wanted:
             error.add_note(f"The network was built for examples of shape {wanted}, and these have {tuple(shape)}.")
