@@ -90,7 +90,15 @@ void put_on_tray(MatrixSum sums) {
 }
 
 #if CONVERTS
-MatrixA as_operand(MatrixSum sums) { return MatrixA(sums); }
+// NVIDIA's conversion to bfloat16 truncates, which would make every product too small. So it is handed exact values:
+// half a last place is added, in floating point so that NaN stays NaN, and the lower half is cut off.
+MatrixA as_operand(MatrixSum sums) {
+  if (IS_BFLOAT16 != 0) [[unroll]] for (int i = 0; i < sums.length(); i++) {
+    float power_below = uintBitsToFloat(floatBitsToUint(sums[i]) & 0xFF800000u);
+    sums[i] = uintBitsToFloat(floatBitsToUint(sums[i] + power_below / 256) & 0xFFFF0000u);
+  }
+  return MatrixA(sums);
+}
 #else
 shared uvec2 rounded[SUBGROUPS * BLOCK * BLOCK / 4];
 

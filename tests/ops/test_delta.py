@@ -88,6 +88,14 @@ def test_strong_decays_on_matrix_units():
     check(arrays, gl.float16, mode="chunk")
 
 
+def test_bfloat16_is_rounded_without_bias():
+    """Truncating one operand would shrink the output by about 0.3%, which is well within the type's tolerance."""
+    inputs = [gl.tensor(a, gl.bfloat16) for a in problem(101)]
+    expected = token_by_token(torch, *(torch.tensor(x.float().numpy()).double() for x in inputs))[0].numpy()
+    actual = F.gated_delta_rule(*inputs, mode="chunk")[0].float().numpy()
+    assert np.vdot(actual, expected) / np.vdot(expected, expected) == pytest.approx(1, abs=1e-3)
+
+
 @both_modes
 def test_a_step_that_cannot_be_undone(mode):
     """With a unit key and b = 1 a step wipes out a direction of the state, so nothing could run it in reverse."""
