@@ -156,18 +156,20 @@ class _Writer:
         if isinstance(value, DType):
             self.imports.add("import gpulab as gl")
             return f"gl.{value.name}"
-        if hasattr(value, "as_code"):
-            self._define(value.__name__, value)
-            return value.__name__
-        if not (inspect.isclass(value) or inspect.isroutine(value)) or "<" in value.__name__:
+        is_code = inspect.isclass(value) or inspect.isroutine(value) or hasattr(value, "as_code")
+        return self._name_of(value) if is_code else None
+
+    def _name_of(self, code: Any) -> str | None:
+        name = code.__name__
+        if "<" in name:
             return None
-        if getattr(nn, value.__name__, None) is value:
-            return f"nn.{value.__name__}"
-        if getattr(nn.functional, value.__name__, None) is value:
+        if getattr(nn, name, None) is code:
+            return f"nn.{name}"
+        if getattr(nn.functional, name, None) is code:
             self._define("F", nn.functional)
-            return f"F.{value.__name__}"
-        self._define(value.__name__, value)
-        return value.__name__
+            return f"F.{name}"
+        self._define(name, code)
+        return name
 
     def _need(self, text: str, value: Any) -> str:
         name = re.sub(r"\W+", "_", text).strip("_")

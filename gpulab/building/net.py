@@ -95,7 +95,7 @@ class Net(nn.Sequential):
         found = {}
         for name, module in self.named_children():
             block = self._blocks.get(name)
-            built = block and block.built
+            built = block.built if block else None
             if not (block and built and built.module is module and all(each.is_intact() for each in built.walk())):
                 block = Block(Source(name, type(module).__name__, ""), Spec(None, 1, [Written(module, name)]), built)
             found[name] = block

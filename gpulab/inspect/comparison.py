@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpulab.inspect.text import ABSENT, device_label, format_time, text_table
 from gpulab.runtime.memory import format_bytes
@@ -70,7 +71,7 @@ class Comparison:
     def totals(self) -> list[tuple[str, str, str, str]]:
         """What was measured, its text before and after, and the change."""
         sides = self.before, self.after
-        measures = [
+        measures: list[tuple[str, list[Any], Callable[[Any], str]]] = [
             ("sum of dispatches", [sum(row.total_us for row in side.rows) for side in sides], format_time),
             ("true step time", [side.steps[0].true_us if side.steps else None for side in sides], format_time),
             ("wall time", [1e6 * side.wall.total for side in sides], format_time),

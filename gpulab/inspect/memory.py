@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpulab.inspect.text import ABSENT, code_at, place_label, shorten, text_table
 from gpulab.nn.module import Module
@@ -172,7 +172,7 @@ def _named_tensors(variables: Mapping[str, object]) -> Iterator[tuple[str, Tenso
         elif isinstance(value, Optimizer):
             yield from ((name, x) for state in value.state.values() for x in state.values())
         elif type(value) in (list, tuple, dict):
-            items = value.values() if isinstance(value, dict) else value  # type: ignore[attr-defined]
+            items: Any = value.values() if isinstance(value, dict) else value
             yield from ((f"{name}[…]", x) for x in itertools.islice(items, 10_000) if isinstance(x, Tensor))
 
 

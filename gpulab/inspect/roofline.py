@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.errors import OutOfMemoryError
@@ -96,7 +96,7 @@ def _seconds(work: Callable[[], object], tries: int) -> float:
     return best
 
 
-def _peak_rate(shader: str, flops_each_turn: int, info: DeviceInfo, **arguments: object) -> float:
+def _peak_rate(shader: str, flops_each_turn: int, info: DeviceInfo, **arguments: Any) -> float:
     """FLOP/s of a shader whose workgroups do that many FLOPs in each turn of their loop."""
 
     def run() -> None:

@@ -7,6 +7,7 @@ import statistics
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ class _Submission:
     def rows(self, calls: int) -> list[DispatchRow]:
         if self.latest is None:
             return []
-        times = typical_times(self.stamped) or [None] * len(self.steps)
+        times: Sequence[float | None] = typical_times(self.stamped) or [None] * len(self.steps)
         return [DispatchRow(step, self.latest, us, calls) for step, us in zip(self.steps, times, strict=True)]
 
 

@@ -27,7 +27,7 @@ def chrome_trace(profile: Profile) -> dict[str, Any]:
     ]
     sent = [round(1e6 * (execution.submitted_at - profile.started_at), 3) for execution in profile.executions]
     for run, execution in enumerate(profile.executions):
-        details = {"run": run, "dispatches": len(execution.steps), "gpu_us": execution.gpu_us}
+        details: dict[str, Any] = {"run": run, "dispatches": len(execution.steps), "gpu_us": execution.gpu_us}
         events.append(_event("i", "submit", _HOST, ts=sent[run], s="t", args=details))
     free_from = 0.0
     for record in profile.dispatches:

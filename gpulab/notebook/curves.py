@@ -30,7 +30,7 @@ class Curves:
         """The curves side by side, from `bottom` to the top of the figure."""
         legend = {"x": 1, "xanchor": "right"}
         plot: Plot = {"data": [], "layout": {"height": height, "annotations": [], "legend": legend}}
-        places = {"loss": [0, 0.47], "accuracy": [0.53, 1]} if self.series["accuracy"].length else {"loss": [0, 1]}
+        places = {"loss": [0, 0.47], "accuracy": [0.53, 1]} if self.series["accuracy"].length else {"loss": [0.0, 1]}
         steps: dict[str, Any] = {"rangemode": "nonnegative"}
         if total_steps:  # the whole run, unless that would squeeze what there is of it
             steps["range"] = [0, min(total_steps, 2 << self.series["loss"].length.bit_length())]
@@ -56,7 +56,10 @@ class Curves:
         traces.append(line | named | {"y": train.mean, "name": "training", "line": {"color": theme.BLUE, "width": 1.5}})
         if held_out.length:
             points = {"x": self.series["validation_steps"].mean, "y": held_out.mean}
-            look = {"mode": "lines+markers" if held_out.length <= 40 else "lines", "marker": {"size": 5}}
+            look: dict[str, Any] = {
+                "mode": "lines+markers" if held_out.length <= 40 else "lines",
+                "marker": {"size": 5},
+            }
             look |= {"name": "validation", "legendgroup": "validation", "line": {"color": theme.ORANGE, "width": 2}}
             traces.append(line | named | points | look)
         return traces

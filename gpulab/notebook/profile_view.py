@@ -54,7 +54,8 @@ def hover_text(dispatch: TimedDispatch) -> str:
 
 
 def _bar_text(dispatch: TimedDispatch) -> str:
-    return theme.label(dispatch.name) + (f" + {len(dispatch.fused)}" if dispatch.fused else "")
+    op, _, rest = theme.label(dispatch.name).partition("_grad_")
+    return f"{op}<br>grad_{rest}" if rest else op + (f" + {len(dispatch.fused)}" if dispatch.fused else "")
 
 
 def _typical_runs(profile: Profile) -> list[DispatchRecord]:
@@ -95,7 +96,7 @@ def _draw_timeline(fig: go.Figure, profile: Profile, right: float) -> None:
         )
     fig.update_traces(hoverinfo="text", textposition="inside", insidetextanchor="middle", textangle=0)
     fig.update_traces(width=0.18 * min(len(phases), 4))
-    fig.update_traces(textfont={"color": "white", "size": 11})
+    fig.update_traces(textfont={"color": "white", "size": 10})
     repeats = len(records) < len(profile.dispatches)
     fig.add_annotation(title("<b>Timeline</b> " + ("of a typical run" if repeats else "without the idle gaps"), 0))
     fig.update_layout(

@@ -36,7 +36,7 @@ def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None
     ticks = {"tickvals": [i + 1 for i in named], "ticktext": [theme.label(shorten(rows[i].name, 20)) for i in named]}
     look = {"tickfont": {"size": 10}, "tickangle": -30, "showgrid": False, "automargin": False}
     plot["layout"][f"xaxis{axis}"] = {"anchor": f"y{axis}"} | ticks | look
-    plot["layout"]["margin"] = {"b": 68}
+    plot["layout"]["margin"] = {"b": 74}
     heights = {"domain": [0, top], "ticksuffix": f" {unit}", "rangemode": "tozero", "nticks": 4}
     plot["layout"][f"yaxis{axis}"] = {"anchor": f"x{axis}"} | heights
     phases = dict.fromkeys(phase for phase in theme.PHASE_COLORS for row in rows if row.phase == phase)
@@ -64,12 +64,12 @@ def watch_plot(snapshot: Snapshot) -> Plot:
         rates = np.diff(totals) / np.diff(seconds)
         return np.concatenate([rates[:1], rates])
 
-    curves = [("Dispatches a second", rate(dispatches), {"tickformat": "~s"}, theme.BLUE)]
+    curves: list[tuple[str, np.ndarray, dict[str, Any], str]] = []
+    curves.append(("Dispatches a second", rate(dispatches), {"tickformat": "~s"}, theme.BLUE))
     timed = "timestamps" in snapshot.device.features
     if timed:
-        curves.append(
-            ("Device busy", np.minimum(1, rate(compute)), {"tickformat": ".0%", "range": [0, 1.05]}, theme.GREEN)
-        )
+        busy = np.minimum(1, rate(compute))
+        curves.append(("Device busy", busy, {"tickformat": ".0%", "range": [0, 1.05]}, theme.GREEN))
     curves.append(("Live memory", live / 2**20, {"ticksuffix": " MiB"}, theme.PURPLE))
     plot: Plot = {"data": [], "layout": {"height": 370 if timed else 190, "showlegend": False, "annotations": []}}
     for i, (name, values, axis, color) in enumerate(curves):

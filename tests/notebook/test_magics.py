@@ -1,5 +1,6 @@
 """The magics that build, train and time a network, in an IPython with no front end."""
 
+import gc
 import json
 import re
 import runpy
@@ -30,7 +31,7 @@ def show(shell):
         with capture_output() as captured:
             shell.run(cell)
         data = [output.data for output in captured.outputs]
-        text, html = ("".join(each.get(kind, "") for each in data) for kind in ("text/plain", "text/html"))
+        text, html = ("\n".join(each.get(kind, "") for each in data) for kind in ("text/plain", "text/html"))
         return SimpleNamespace(text=captured.stdout + text, html=html, plots=[d[PLOT] for d in data if PLOT in d])
 
     run("x = np.random.default_rng(0).normal(size=(64, 4))\ny = (x[:, 0] > 0).astype(int)")
@@ -150,6 +151,17 @@ def test_the_dashboard_shows_the_training_step_when_validation_takes_longer(show
     assert sorted(re.findall(r"<td>(linear\w*)</td><td>body.0</td>", html)) == ["linear", "linear_grad_weight"]
 
 
+def test_running_the_cells_again_takes_no_more_memory(show):
+    def live_bytes():
+        for width in (9, 8):
+            show(f"%%gpulab block body\nLinear({width}, activation='tanh')\nLinear(2)")
+            show("%gpulab train x[:48] y[:48]")
+        gc.collect()
+        return gl.memory_stats().live
+
+    assert live_bytes() == live_bytes()
+
+
 def test_the_dashboard_marks_a_loss_that_is_not_finite(show):
     shown = show("x[40, 0] = np.nan\n%gpulab train x y --batch-size 16 --no-shuffle")
     assert "not finite at step 3" in shown.html
@@ -201,6 +213,7 @@ def test_an_error_in_a_timed_cell_is_raised(shell, show, command):
 
 
 def test_watch_and_memory(show):
+    gc.collect()
     show("%gpulab memory --baseline")
     shown = show("%%gpulab watch\nkept = [gl.ones(1 << 18) for _ in range(4)]")
     assert re.search(r"fill +forward +In\[\d+\]:2", shown.text)
