@@ -45,23 +45,28 @@ void visit(bool owns_keys, uint head, uint corner, uint seen, uint line, uint at
   accumulate(FIRST, SECOND, at);
 }
 
-// The gradient of a rotated vector is rotated back.
-vec4 unrotated(uint row, uint token, uint channel) {
-  vec4 own = laid_out(row, channel);
-  if (!has_angles) return own;
-  uint low = channel % (DIM / 2);
-  vec4 partner = laid_out(row, (channel + DIM / 2) % DIM) * load4_angles(token, DIM / 2 + low);
-  return own * load4_angles(token, low) + (channel < DIM / 2 ? partner : -partner);
+void store(uint sum, bool owns_keys, uint head, uint token, uint channel, vec4 values) {
+  if (channel >= (sum == FIRST ? DIM : V_DIM)) return;
+  if (sum == SECOND) store4_v_grad(batch, head, token, channel, values);
+  else if (owns_keys) store4_k_grad(batch, head, token, channel, scale * values);
+  else store4_q_grad(batch, head, token, channel, scale * values);
 }
 
+// A thread takes channels in pairs, half a head apart, because the gradient of a rotated vector is rotated back.
 void write(uint sum, bool owns_keys, uint head, uint corner) {
+  const uint ACROSS = WIDTH / 8, GAP = has_angles ? DIM / 2 : WIDTH / 2;
   lay_out(sum);
-  UNROLLED for (uint done = 0; done < ROWS * WIDTH; done += 4 * THREADS) {
-    uint row = (done / 4 + thread) / (WIDTH / 4), channel = (done / 4 + thread) % (WIDTH / 4) * 4, token = corner + row;
-    if (!is_written(row, token, owns_keys ? keys : queries) || channel >= (sum == FIRST ? DIM : V_DIM)) continue;
-    if (sum == SECOND) store4_v_grad(batch, head, token, channel, laid_out(row, channel));
-    else if (owns_keys) store4_k_grad(batch, head, token, channel, scale * unrotated(row, token, channel));
-    else store4_q_grad(batch, head, token, channel, scale * unrotated(row, token, channel));
+  UNROLLED for (uint done = 0; done < ROWS * ACROSS; done += THREADS) {
+    uint row = (done + thread) / ACROSS, channel = (done + thread) % ACROSS * 4, token = corner + row;
+    if ((ROWS * ACROSS % THREADS != 0 && row >= ROWS) || channel >= GAP || !is_real(token, owns_keys ? keys : queries)) continue;
+    vec4 low = laid_out(row, channel), high = laid_out(row, GAP + channel);
+    if (has_angles && sum == FIRST) {
+      vec4 cosines = load4_angles(token, channel), sines = load4_angles(token, GAP + channel), first = low;
+      low = low * cosines + high * sines;
+      high = high * cosines - first * sines;
+    }
+    store(sum, owns_keys, head, token, channel, low);
+    store(sum, owns_keys, head, token, GAP + channel, high);
   }
 }
 

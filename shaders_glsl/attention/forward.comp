@@ -21,26 +21,16 @@ void begin(bool owns_keys) {
 void visit(bool owns_keys, uint head, uint corner, uint seen, uint line, uint at) {
   multiply(FIRST, at);
   mask_scores(false, head, corner, seen);
-  float highest[OWN], rise = 0;
+  float shrink[OWN];
   EACH_ROW {
-    highest[r] = top[r];
-    EACH_COLUMN highest[r] = max(highest[r], scores[FIRST][r][c]);
-    rise = max(rise, highest[r] - top[r]);
+    float highest = top[r];
+    EACH_COLUMN highest = max(highest, scores[FIRST][r][c]);
+    highest = row_max(highest);
+    shrink[r] = exp2((top[r] - highest) * to_exponent);
+    top[r] = highest;
+    total[r] *= shrink[r];
   }
-#if MATRIX_UNITS
-  // Any top gives the same softmax if the weights stay in range, so it is left alone until one would pass 2^8.
-  if (subgroupAny(rise * to_exponent > 8))
-#endif
-  {
-    float shrink[OWN];
-    EACH_ROW {
-      highest[r] = row_max(highest[r]);
-      shrink[r] = exp2((top[r] - highest[r]) * to_exponent);
-      top[r] = highest[r];
-      total[r] *= shrink[r];
-    }
-    scale_sums(shrink);
-  }
+  scale_sums(shrink);
   EACH_ROW EACH_COLUMN {
     float score = scores[FIRST][r][c], shift = max(top[r] * to_exponent, LOWEST);
     // One instruction in place of two, where half precision hides its rounding and no mask makes the scores huge.
@@ -83,7 +73,7 @@ void main() {
   lay_out(0);
   UNROLLED for (uint done = 0; done < ROWS * WIDTH; done += 4 * THREADS) {
     uint row = (done / 4 + thread) / (WIDTH / 4), channel = (done / 4 + thread) % (WIDTH / 4) * 4;
-    if (is_written(row, corner + row, queries) && channel < V_DIM)
+    if ((ROWS * WIDTH % (4 * THREADS) == 0 || row < ROWS) && is_real(corner + row, queries) && channel < V_DIM)
       store4_result(batch, head, corner + row, channel, laid_out(row, channel));
   }
 }

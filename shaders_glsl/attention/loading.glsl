@@ -22,7 +22,7 @@ shared float tops[NOTES], log_sums[NOTES], row_deltas[NOTES];
 vec3 next_notes[NOTE_LOADS(LINES)];
 
 vec3 load_notes(uint head, uint query) {
-  if (WHOLE_TILES == 0 && query >= queries) return vec3(0);
+  if (!is_real(query, queries)) return vec3(0);
   return vec3(load_softmax(batch, head, 0, query), load_softmax(batch, head, 1, query), load_deltas(batch, head, query));
 }
 #endif
@@ -36,8 +36,7 @@ bool is_needed(uint operand, bool of_keys) {
 uvec4 load_pack(uint operand, bool of_keys, uint head, uint first, uint lines, uint l) {
   uvec2 at = place_of(l);
   uint token = first + at.x, channel = at.y * PACK, size = operand % 2 == 0 ? DIM : V_DIM;
-  bool inside = in_tile(at.x, lines) && (size == WIDTH || channel < size);
-  inside = inside && (WHOLE_TILES != 0 || token < (of_keys ? real_keys : queries));
+  bool inside = in_tile(at.x, lines) && is_real(token, of_keys ? real_keys : queries) && (size == WIDTH || channel < size);
   if (!inside || !is_needed(operand, of_keys)) return uvec4(0);
   if (operand == ANGLES) return as_pack(PACK_OF(load4_angles, load8_angles)(token, channel));
   if (of_keys && operand == FIRST) return as_pack(PACK_OF(load4_k, load8_k)(batch, head, token, channel));

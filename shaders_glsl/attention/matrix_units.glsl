@@ -6,7 +6,6 @@
 //   LANE_ROWS, LANE_COLUMNS   what each bit of a lane's number adds to the row and to the column
 //   HELD_ROWS, HELD_COLUMNS   what is added to those for each of the ROWS_HELD x COLUMNS_HELD elements of a lane
 //   ELEMENTS                  the index of each of these elements, row by row
-#extension GL_KHR_shader_subgroup_vote : require
 #include "matrix_types.glsl"
 
 #define DIGIT(list, i) (uint(list) >> 4 * (i) & 15u)
@@ -25,18 +24,24 @@ MatrixSum sums[1 + BACKWARD][DOWN][DEEP];
 uvec4 as_pack(uvec4 halves) { return halves; }
 #if IS_BFLOAT16
 vec4 quad_of(uvec4 pack, uint i) { return unpack4_bfloat16(i == 0 ? pack.xy : pack.zw); }
-// The conversion may truncate. So x is rounded first, by adding a multiple of it that pushes its low 16 bits out.
-half nearest_half(float x) {
-  precise float rounded = fma(x, -65536.0, x * 65537.0);
-  return half(rounded);
+// A conversion may truncate. So x is rounded first, by adding a multiple of it that pushes its low 16 bits out.
+float rounded(float x) {
+  precise float high = fma(x, -65536.0, x * 65537.0);
+  return high;
+}
+half nearest_half(float x) { return half(rounded(x)); }
+uvec2 nearest_halves(vec4 values) {
+  uvec4 bits = floatBitsToUint(EACH1(vec4, rounded, values));
+  return bits.xz >> 16 | bits.yw & 0xFFFF0000u;
 }
 #else
 vec4 quad_of(uvec4 pack, uint i) { return unpack4_float16(i == 0 ? pack.xy : pack.zw); }
 half nearest_half(float x) { return half(x); }
+uvec2 nearest_halves(vec4 values) { return pack4_float16(values); }
 #endif
 void set_quad(inout uvec4 pack, uint i, vec4 values) {
-  if (i == 0) pack.xy = pack4_half(values);
-  else pack.zw = pack4_half(values);
+  if (i == 0) pack.xy = nearest_halves(values);
+  else pack.zw = nearest_halves(values);
 }
 
 uint lane_offset(uint steps) {

@@ -29,6 +29,8 @@ const uint OWN_PACKS = (1 + BACKWARD) * ROWS * PITCH, STAGE = 2 * LINES * PITCH;
 const uint STREAM = MATRIX_UNITS != 0 ? 0 : OWN_PACKS, RESULT_PITCH = WIDTH / 4 + 1;
 shared uvec4 tiles[max(max(STREAM + STAGES * STAGE, OWN_PACKS), SLICES * ROWS * RESULT_PITCH)];
 
+bool is_real(uint token, uint tokens) { return WHOLE_TILES != 0 || token < tokens; }
+
 // Either kind of arithmetic supplies:
 //   own_row(r), seen_column(c)       where this thread's scores lie in the ROWS x COLUMNS tile
 //   row_max, row_sum                 over the threads that share a row
@@ -107,14 +109,11 @@ void walk(bool owns_keys, uint head, uint corner) {
     if (more) prefetch(!owns_keys, other, first);
     [[dont_unroll]] for (uint turn = 0; turn < VISITS; turn++) {
       uint line = (turn * SLICES + slice) * COLUMNS, seen = tile + line, row = corner + first_row();
-      bool future = CAUSAL != 0 && (owns_keys ? row >= seen + COLUMNS : seen >= start + row + ROWS_TOGETHER);
+      // A GPU would rather visit what is all masked than branch, which costs it registers.
+      bool future = IS_SOFTWARE != 0 && CAUSAL != 0 && (owns_keys ? row >= seen + COLUMNS : seen >= start + row + ROWS_TOGETHER);
       if ((WHOLE_TILES != 0 || seen < end) && !future) visit(owns_keys, query_head, corner, seen, stage * LINES + line, place + line * PITCH);
     }
   }
-}
-
-bool is_written(uint row, uint token, uint tokens) {
-  return (ROWS * WIDTH % (4 * THREADS) == 0 || row < ROWS) && (WHOLE_TILES != 0 || token < tokens);
 }
 
 // Lays a finished sum out in shared memory, from where neighbouring threads can store neighbouring channels.
