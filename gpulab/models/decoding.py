@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import weakref
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -26,9 +28,10 @@ class Decoder:
     """The state of `batch` growing sequences, on the device, where the step changes it in place."""
 
     def __init__(self, model: Any, batch: int, capacity: int) -> None:
-        self.model, self.batch, self.capacity = model, batch, capacity
+        # A model keeps its decoder. With a cycle of references, `del model` would not free the device's memory.
+        self.model, self.capacity = weakref.proxy(model), capacity
         self.settings = zeros(3)
-        self.step = capture(self._step)
+        self.step = capture(functools.partial(Decoder._step, weakref.proxy(self)))
 
     def start(self, prompts: Sequence[np.ndarray]) -> None:
         raise NotImplementedError
@@ -49,7 +52,7 @@ class Decoder:
         self, prompts: Sequence[np.ndarray], count: int, settings: list[float]
     ) -> Generator[np.ndarray, None, None]:
         """`count` times, a new token for each prompt. The device stays a step ahead, so it never waits for Python."""
-        modes = [(layer, layer.training) for layer in self.model.modules() if layer.training]
+        training = [layer for layer in self.model.modules() if layer.training]
         try:
             self.model.eval()
             self.settings.copy_(settings)
@@ -65,8 +68,8 @@ class Decoder:
                     )
                 yield tokens
         finally:
-            for layer, training in modes:
-                layer.training = training
+            for layer in training:
+                layer.training = True
 
 
 class CachedDecoder(Decoder):
@@ -76,7 +79,7 @@ class CachedDecoder(Decoder):
         super().__init__(model, batch, capacity)
         self.cache = model.new_cache(batch, capacity)
         self.newest = zeros(batch, 1, dtype=dtypes.int32)
-        self.read = capture(self._read)
+        self.read = capture(functools.partial(CachedDecoder._read, weakref.proxy(self)))
 
     def start(self, prompts: Sequence[np.ndarray]) -> None:
         self.cache.reset()
@@ -92,7 +95,7 @@ class CachedDecoder(Decoder):
             self.model.features(tokens, self.cache, lengths)
 
     def next_logits(self) -> Tensor:
-        return self.model(self.newest, self.cache)[:, 0]
+        return self.model.forward(self.newest, self.cache)[:, 0]  # a recording would hold a module that it calls
 
     def append(self, tokens: Tensor) -> None:
         self.newest.copy_(tokens)

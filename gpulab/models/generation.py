@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulab.graph import mode
-from gpulab.models.decoding import CachedDecoder, WindowDecoder
+from gpulab.models.decoding import CachedDecoder, Decoder, WindowDecoder
 from gpulab.models.sampling import sampling_settings
 from gpulab.nn.module import Module
 from gpulab.ops.creation import tensor
@@ -94,7 +95,7 @@ def _read_prompts(model: Module, prompt: Any) -> _Prompts:
     rows = [np.asarray(row) for row in rows]
     if not rows or not all(row.size for row in rows):
         raise ValueError("generate: a prompt needs at least one token")
-    vocabulary = model.embed.num_embeddings if hasattr(model, "features") else 2**31
+    vocabulary = model.embed.num_embeddings if hasattr(model, "new_cache") else 2**31
     for row in rows:
         if row.ndim != 1 or row.dtype.kind not in "iu":
             raise TypeError(f"generate: a prompt is text or a row of whole numbers, got {row.dtype} {row.shape}")
@@ -116,7 +117,7 @@ def _new_tokens(
     if context is not None:
         if operator.index(context) < 1:
             raise ValueError(f"generate: context must be positive, got {context}")
-    elif not hasattr(model, "features"):
+    elif not hasattr(model, "new_cache"):
         raise ValueError(f"generate: {type(model).__name__} has no cache; pass context=, the length it was trained on")
     elif longest + count > model.max_tokens:
         raise ValueError(
@@ -125,26 +126,27 @@ def _new_tokens(
         )
 
     def steps() -> Iterator[np.ndarray]:
-        # A model keeps its last decoder, for the captured steps in it. It is taken away while it is in use.
-        use = len(rows), context, mode.autocast, runtime.current().revision
-        last_use, decoder = vars(model).pop("_decoder", (None, None))
-        if context is not None:
-            decoder = decoder if use == last_use else WindowDecoder(model, len(rows), context)
-        elif use != last_use or decoder.capacity < longest + count:
-            capacity = min(max(power_of_two_above(longest + count), _SMALLEST_CACHE), model.max_tokens)
-            decoder = CachedDecoder(model, len(rows), capacity)
-        ended = np.full(len(rows), -1)
-        run = decoder.run(rows, count, settings)
-        try:
-            for tokens in run:
-                tokens = np.where(ended < 0, tokens, ended)
-                yield tokens
-                ended = np.where(np.isin(tokens, stops), tokens, -1)
-                if ended.min() >= 0:
-                    break
-        finally:
-            run.close()
-            if hasattr(model, "features"):
-                vars(model)["_decoder"] = use, decoder
+        window = context and WindowDecoder(model, len(rows), context)
+        with nullcontext(window) if window else _kept_decoder(model, len(rows), longest + count) as decoder:
+            ended = np.full(len(rows), -1)
+            with closing(decoder.run(rows, count, settings)) as run:
+                for tokens in run:
+                    yield (tokens := np.where(ended < 0, tokens, ended))
+                    ended = np.where(np.isin(tokens, stops), tokens, -1)
+                    if ended.min() >= 0:
+                        break
 
     return steps() if count else iter(())
+
+
+@contextmanager
+def _kept_decoder(model: Module, batch: int, tokens: int) -> Iterator[Decoder]:
+    """A model keeps its last decoder, for the captured steps in it. That is taken away while it is in use."""
+    use = batch, mode.autocast, runtime.current().revision
+    last_use, decoder = vars(model).pop("_decoder", (None, None))
+    if use != last_use or decoder.capacity < tokens:
+        decoder = CachedDecoder(model, batch, min(max(power_of_two_above(tokens), _SMALLEST_CACHE), model.max_tokens))
+    try:
+        yield decoder
+    finally:
+        vars(model)["_decoder"] = use, decoder

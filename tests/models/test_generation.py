@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -79,6 +81,18 @@ def test_a_ragged_batch_stops_each_row_by_itself(model):
 def test_a_copy_shares_nothing_and_keeps_its_tied_head(model):
     twin = copy.deepcopy(model)
     assert twin.head.weight is twin.embed.weight is not model.embed.weight and "_decoder" not in vars(twin)
+
+
+def test_a_model_that_has_generated_is_freed_as_soon_as_it_is_dropped(model):
+    twin = copy.deepcopy(model)
+    twin.generate(PROMPT, 2)
+    watched = [weakref.ref(x) for x in (twin.embed.weight, twin._decoder[1].cache.blocks[0].keys)]
+    gc.disable()
+    try:
+        del twin
+        assert [reference() for reference in watched] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_network_of_layers_learns_a_text_and_continues_it_in_a_sliding_window():
