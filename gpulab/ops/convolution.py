@@ -16,7 +16,7 @@ from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.ops.windows import Axis, Sizes, as_images, like_input, per_axis
 from gpulab.tensors.mapping import apply, copy, fill
-from gpulab.tensors.tensor import Shape, Tensor, allocate, permuted, strided
+from gpulab.tensors.tensor import Shape, Tensor, allocate, narrowed, permuted, strided
 
 
 def conv1d(
@@ -149,8 +149,8 @@ def _input_gradient(
     images, planes, height, width = shape
     (filters, channels), (down, across) = weight.shape[:2], (axis.stride for axis in axes)
     turned = [_turned(axis) for axis in axes]
-    if down > 1 or across > 1:
-        sizes = [back.kernel * axis.stride for axis, back in zip(axes, turned, strict=True)]
+    sizes = [back.kernel * axis.stride for axis, back in zip(axes, turned, strict=True)]
+    if tuple(sizes) != weight.shape[2:]:
         spread = fill(allocate((filters, channels, *sizes), weight.dtype), 0)
         gaps = [1 if axis.stride == 1 else axis.dilation for axis in axes]
         first = axes[0].start % down * sizes[1] + axes[1].start % across
@@ -160,7 +160,13 @@ def _input_gradient(
     weight = permuted(reshaped(weight, by_phase), (0, 2, 4, 6, 1, 3, 5))
     rows, columns = -(-height // down), -(-width // across)
     whole = allocate((images, planes, rows, down, columns, across), dtype)
-    convolve(f"{op}_grad_input", g, weight, permuted(whole, (0, 1, 3, 5, 2, 4)), groups, turned)
+    phases = permuted(whole, (0, 1, 3, 5, 2, 4))
+    for position, (axis, back) in enumerate(zip(axes, turned, strict=True), 2):
+        if back.kernel == 1 and axis.reach < axis.stride:  # the windows skip some of the input
+            weight, phases = (narrowed(x, position, axis.start % axis.stride, axis.reach) for x in (weight, phases))
+    if phases.numel() < whole.numel():
+        fill(whole, 0)
+    convolve(f"{op}_grad_input", g, weight, phases, groups, turned)
     return strided(whole, shape, (*whole.strides[:2], columns * across, 1))
 
 

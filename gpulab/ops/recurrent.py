@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
-from gpulab.dtypes import DType
 from gpulab.graph import needs_gradient, product_operands, record
 from gpulab.ops import random, recurrent_kernels
 from gpulab.ops.joining import cat, stack
@@ -97,8 +96,8 @@ def _one_direction(
         carried = recurrent_kernels.run(
             f"{op}_grad", hidden_weights, None, not reverse, timed, final_dh=final_dh, dc=dc, BACKWARD=True, **cell
         )
-        dz, first_dz = _slots(carried, int(reverse), times, dtype), _slots(carried, times * reverse, 1)
-        previous = _slots(hidden, int(reverse), times, dtype) if wanted[1] else None
+        dz, first_dz = _slots(carried, int(reverse), times), _slots(carried, times * reverse, 1)
+        previous = _slots(hidden, int(reverse), times) if wanted[1] else None
         gradients = _weight_gradients(op, dz, inputs, previous, wanted, gates)
         return (
             lambda: reshaped(multiply(dz, input_weights, x_dtype, f"{op}_grad_input"), (times, samples, features)),
@@ -130,7 +129,6 @@ def _regrouped(x: Tensor, outer: int) -> Tensor:
     return reshaped(permuted(split, (1, 0, *range(2, split.ndim))), x.shape)
 
 
-def _slots(states: Tensor, first: int, count: int, dtype: DType = dtypes.float32) -> Tensor:
+def _slots(states: Tensor, first: int, count: int) -> Tensor:
     """Some slots of [slots, samples, width] as one matrix."""
-    matrix = reshaped(narrowed(states, 0, first, count), (count * states.shape[1], states.shape[2]))
-    return matrix if dtype is dtypes.float32 else copy(matrix, dtype, name="cast")
+    return reshaped(narrowed(states, 0, first, count), (count * states.shape[1], states.shape[2]))

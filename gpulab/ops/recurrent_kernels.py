@@ -82,7 +82,7 @@ def run(
     info = runtime.current().info
     times, samples = min(x.shape[:2] for x in timed.values() if x is not None)
     depth, columns = weights.shape
-    carried = allocate((times + 1, samples, depth), dtypes.float32)
+    carried = allocate((times + 1, samples, depth), weights.dtype)
     set_slot(carried, times * descending, first)
     if not samples:
         return carried

@@ -38,9 +38,8 @@ class Binding:
 
     def at(self, form: str, address: str) -> str:
         """The entry of an alias that holds the element at an address."""
-        itemsize = self.view.dtype.itemsize
-        count = 4 // itemsize if form == "words" else int(form[4:] or 1)
-        return f"{self.array(form)}[BOUNDED({address}{f' / {count}' * (count > 1)}, {count * itemsize})]"
+        count = 4 // self.view.dtype.itemsize if form == "words" else int(form[4:] or 1)
+        return f"{self.array(form)}[{address}{f' / {count}' * (count > 1)}]"
 
     def declarations(self, number: int, alone: bool) -> list[str]:
         atomic = self.writes and f"words_{self.name}" in self.arrays

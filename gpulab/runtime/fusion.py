@@ -22,6 +22,7 @@ _MAX_VIEWS = 20
 _CHEAP_TERMS = 8
 _SMALL_COUNT = 1 << 17  # below this many elements, computing something again costs less than a barrier
 _LARGE_BYTES, _MOST_OVERTAKEN = 1 << 18, 1 << 27
+_LONG_FLOPS = 1 << 29  # of a dispatch that would lose more by slower loads than a barrier costs
 
 
 def schedule(nodes: list[Node], kept: set[int], on_host: set[int], bindings: int, fuse: bool) -> list[Node]:
@@ -53,7 +54,7 @@ class _Scheduler:
     def add(self, node: Node, fuse: bool) -> bool:
         """Takes in the stream's next node, and says whether it stays a dispatch of its own."""
         if fuse and node.call.shader.glued:
-            if node.is_elementwise and (host := self._deepest_producer(node)):
+            if node.is_elementwise and (host := self._deepest_producer(node)) and not _widens(host.node):
                 self._inline_inputs(node, spare=host.node)
                 if self._join(node, host):
                     return False
@@ -139,13 +140,15 @@ class _Scheduler:
         return True
 
     def _better_inlined(self, node: Node, host: Access) -> bool:
-        """An epilogue would only add a store if the host's own has to stay, and the one reader can take the formula."""
+        """Whether the one reader can take the formula, and an epilogue would add a store or make one wider."""
         made, source = node.writes()[0].buffer, host.view.buffer
         if made in self.kept or len(self.readers[made]) != 1 or len(node.sources) > 1:
             return False
         (reader,) = self.readers[made]
-        takes_it = reader.fusible and reader.load is not None and "reused" not in reader.slot.qualifiers
-        return takes_it and (source in self.kept or len(self.readers[source]) > 1) and len(node.reads()) <= 3
+        if not reader.fusible or "reused" in reader.slot.qualifiers:
+            return False
+        source_stays = source in self.kept or len(self.readers[source]) > 1
+        return _widens(node) or (reader.load is not None and source_stays and len(node.reads()) <= 3)
 
     def _inline_inputs(self, node: Node, spare: Node | None) -> None:
         for port in node.ports:
@@ -193,6 +196,8 @@ class _Scheduler:
             if takers and (len(readers) == 1 or (cheap and len(inputs) <= 2)):
                 return True
         holds_up_node = access.node.level + 1 == self._first_free_level(node)
+        if "reused" in port.slot.qualifiers and node.call.flops > _LONG_FLOPS:
+            return False
         return holds_up_node and cheap and access.view.count <= _SMALL_COUNT
 
     def _fits(self, node: Node, port: Port, expressions: Sequence[Expression], extra_views: int) -> bool:
@@ -206,6 +211,13 @@ def _stores_quads(host: Access, order: View | None) -> bool:
     port, (size, stride) = host.port, (4, 1) if order is None else order.dims[-1]
     in_fours = f"store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
     return in_fours and size % 4 == 0 and stride == 1
+
+
+def _widens(node: Node) -> bool:
+    """Whether the node is only a cast to a wider type."""
+    if node.call.function != "copy" or len(node.sources) > 1:
+        return False
+    return any(view.dtype.itemsize < node.writes()[0].dtype.itemsize for view in node.reads())
 
 
 def _cost(term: Expression) -> int:

@@ -1,4 +1,4 @@
-// output[filter, place] = sum over spots of weight[filter, spot, :] . tile[place + offset_of(spot), :]
+// output[filter, place] = sum over spots of weight[filter, spot, :] . tile[place + the spot's offset, :]
 //
 // A workgroup makes TILE_M filters for one tile of halo.glsl, TILE_K channels at a time. Each subgroup owns EACH_M
 // filters at EACH_N places. Outputs of even sizes go to `blocks`, 2 x 2 at a time, and others to `pixels`.
@@ -64,12 +64,7 @@ void write_lines(uint i) {
     uint place = down * pitch + across;
     Pixel pixel = output_at(own_tile, down, across);
     if (!pixel.exists) continue;
-#if ROLLED
-    [[dont_unroll]]
-#else
-    UNROLLED
-#endif
-    for (uint first = 0; first < LINES; first += THREADS / SIDE_BY_SIDE) {
+    [[dont_unroll]] for (uint first = 0; first < LINES; first += THREADS / SIDE_BY_SIDE) {
       uint line = first + thread / SIDE_BY_SIDE, row = first_row + line / MMA_M * EACH_M + i * MMA_M + line % MMA_M;
       if (rows % TILE_M != 0 && row >= rows) continue;
       if (has_blocks) {

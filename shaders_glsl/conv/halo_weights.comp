@@ -1,4 +1,4 @@
-// weight_gradient[filter, spot, channel] = sum over places of g[place, filter] * tile[place + offset_of(spot), channel]
+// weight_gradient[filter, spot, channel] = sum over places of g[place, filter] * tile[place + the spot's offset, channel]
 // The bias's gradient comes along, as the product of g with a matrix of ones.
 //
 // A workgroup makes TILE_M filters, TILE_N channels and TILE_SPOTS spots from `span` tiles of halo.glsl, and a

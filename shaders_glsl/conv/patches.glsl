@@ -4,7 +4,6 @@
 #include "conv/windows.glsl"
 
 input reused float x[images][batches * channels][height][width];
-input reused float planes[images][batches * channels][height * width];  // the same, for a POINTWISE convolution
 
 // It loads the nearest element that exists, and chooses afterwards. Loads that no branch separates are in flight
 // together, and the compiler merges those that overlapping windows have in common.
@@ -16,18 +15,15 @@ float patch_element(Window window, uint plane, int down, int across) {
 
 // Four neighbouring pixels of one line of the matrix. Without BLOCKS, RUN of them are known to lie in one row.
 vec4 patches(uint group, uint channel, uint spot, uint pixel) {
-  uint plane = group * channels + channel;
-#if POINTWISE
-  return load4_planes(pixel / (height * width), plane, pixel % (height * width));
-#else
+  Window window = window_of(pixel);
   vec4 values;
   [[unroll]] for (uint e = 0; e < 4; e++) {
+    if (BLOCKS == 0 && e > 0 && e % RUN == 0) window = window_after(window, RUN);
     ivec2 from_first = BLOCKS != 0 ? ivec2(e / 2, e % 2) : ivec2(0, e % RUN);
     ivec2 offset = from_first * ivec2(STRIDE_H, STRIDE_W) + offset_of(spot);
-    values[e] = patch_element(window_of(BLOCKS != 0 ? pixel : pixel + e / RUN * RUN), plane, offset.x, offset.y);
+    values[e] = patch_element(window, group * channels + channel, offset.x, offset.y);
   }
   return values;
-#endif
 }
 
 vec4 patches(uint group, uint line, uint pixel) { return patches(group, line / SPOTS, line % SPOTS, pixel); }

@@ -15,4 +15,11 @@ Window window_of(uint pixel) {
   return Window(at.x, top + int(at.y) * STRIDE_H, left + int(at.z) * STRIDE_W);
 }
 
+// The window `count` pixels on, where a row holds a whole number of such runs. It costs no division.
+Window window_after(Window window, uint count) {
+  int x = window.x + int(count) * STRIDE_W, y = window.y + STRIDE_H;
+  bool row_ends = x == left + int(out_width) * STRIDE_W, image_ends = row_ends && y == top + int(out_height) * STRIDE_H;
+  return Window(window.image + uint(image_ends), image_ends ? top : row_ends ? y : window.y, row_ends ? left : x);
+}
+
 ivec2 offset_of(uint spot) { return ivec2(spot / KERNEL_W, spot % KERNEL_W) * ivec2(DILATION_H, DILATION_W); }

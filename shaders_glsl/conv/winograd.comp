@@ -9,30 +9,30 @@ input reused float u[batches][padded_channels][16][padded_rows];
 output float blocks[splits][batches][rows][images][block_rows][block_columns][4];
 output float pixels[splits][batches][rows][images][out_height][out_width];
 
-const uint COUNT_A = TILE_K * 16 * TILE_M / 4, LOADS_A = (COUNT_A + LOADERS - 1) / LOADERS;
-const uint COUNT_B = TILE_K * TILE_N, LOADS_B = (COUNT_B + LOADERS - 1) / LOADERS;
+const uint COUNT_A = TILE_K * 16 * TILE_M / 4, LOADS_A = (COUNT_A + THREADS - 1) / THREADS;
+const uint COUNT_B = TILE_K * TILE_N, LOADS_B = (COUNT_B + THREADS - 1) / THREADS;
 vec4 next_a[LOADS_A];
-Inputs next_b[LOADS_B];
+mat4 next_b[LOADS_B];
 
 void prefetch(uvec2 corner, uint k) {
   [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = loader + l * LOADERS;
+    uint n = thread + l * THREADS;
     if (is_loaded(n, COUNT_B)) next_b[l] = inputs_under(block_of(corner.y + n % TILE_N), k + n / TILE_N);
   }
   [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = loader + l * LOADERS, line = n / (TILE_M / 4);
+    uint n = thread + l * THREADS, line = n / (TILE_M / 4);
     if (is_loaded(n, COUNT_A)) next_a[l] = load4_u(workgroup.z, k + line / 16, line % 16, corner.x + n % (TILE_M / 4) * 4);
   }
 }
 
-void share(uint stage) {
+void share() {
   [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = loader + l * LOADERS;
-    if (is_loaded(n, COUNT_B)) share_b(stage * TILE_K + n / TILE_N, n % TILE_N, transformed(next_b[l]));
+    uint n = thread + l * THREADS;
+    if (is_loaded(n, COUNT_B)) share_b(n / TILE_N, n % TILE_N, transformed_inputs(next_b[l]));
   }
   [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = loader + l * LOADERS, line = n / (TILE_M / 4);
-    if (is_loaded(n, COUNT_A)) tiles[place_a(stage * TILE_K + line / 16, line % 16, n % (TILE_M / 4))] = next_a[l];
+    uint n = thread + l * THREADS, line = n / (TILE_M / 4);
+    if (is_loaded(n, COUNT_A)) tiles[place_a(line / 16, line % 16, n % (TILE_M / 4))] = next_a[l];
   }
 }
 

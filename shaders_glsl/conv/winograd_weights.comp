@@ -11,10 +11,10 @@ input reused float pixels[batches][rows][images][out_height][out_width];
 output float c[splits][batches][rows][9][columns];
 output float row_sums[splits][batches][rows];
 
-const uint COUNT_A = TILE_K * TILE_M, LOADS_A = (COUNT_A + LOADERS - 1) / LOADERS;
-const uint COUNT_B = TILE_K * TILE_N, LOADS_B = (COUNT_B + LOADERS - 1) / LOADERS;
+const uint COUNT_A = TILE_K * TILE_M, LOADS_A = (COUNT_A + THREADS - 1) / THREADS;
+const uint COUNT_B = TILE_K * TILE_N, LOADS_B = (COUNT_B + THREADS - 1) / THREADS;
 vec4 next_a[LOADS_A];
-Inputs next_b[LOADS_B];
+mat4 next_b[LOADS_B];
 float totals[LOADS_A];  // of the gradients that this thread has loaded
 
 vec4 gradients_of(uint row, uint n) {
@@ -32,30 +32,29 @@ vec4 gradients_of(uint row, uint n) {
 // Neighbouring threads take neighbouring blocks, and a thread has the same block in all its loads.
 void prefetch(uvec2 corner, uint k) {
   [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = loader + l * LOADERS;
-    if (is_loaded(n, COUNT_B)) next_b[l] = inputs_under(block_of(k + loader % TILE_K), corner.y + n / TILE_K);
+    uint n = thread + l * THREADS;
+    if (is_loaded(n, COUNT_B)) next_b[l] = inputs_under(block_of(k + thread % TILE_K), corner.y + n / TILE_K);
   }
   [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = loader + l * LOADERS;
-    if (is_loaded(n, COUNT_A)) next_a[l] = gradients_of(corner.x + n / TILE_K, k + loader % TILE_K);
+    uint n = thread + l * THREADS;
+    if (is_loaded(n, COUNT_A)) next_a[l] = gradients_of(corner.x + n / TILE_K, k + thread % TILE_K);
   }
 }
 
 vec4 times_a(vec2 g) { return vec4(g.x, g.x + g.y, g.x - g.y, -g.y); }
 
-void share(uint stage) {
-  uint line = stage * TILE_K + loader % TILE_K;
+void share() {
   [[unroll]] for (uint l = 0; l < LOADS_B; l++) {
-    uint n = loader + l * LOADERS;
-    if (is_loaded(n, COUNT_B)) share_b(line, n / TILE_K, transformed(next_b[l]));
+    uint n = thread + l * THREADS;
+    if (is_loaded(n, COUNT_B)) share_b(thread % TILE_K, n / TILE_K, transformed_inputs(next_b[l]));
   }
   [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = loader + l * LOADERS, row = n / TILE_K;
+    uint n = thread + l * THREADS, row = n / TILE_K;
     if (!is_loaded(n, COUNT_A)) continue;
     vec4 upper = times_a(next_a[l].xy), lower = times_a(next_a[l].zw);
     mat4 m = mat4(upper, upper + lower, upper - lower, -lower);
     totals[l] += m[1][1];
-    [[unroll]] for (uint p = 0; p < 16; p++) tiles[place_a(line, 0, row / 4) + p * DOWN][row % 4] = m[p / 4][p % 4];
+    [[unroll]] for (uint p = 0; p < 16; p++) tiles[place_a(thread % TILE_K, 0, row / 4) + p * DOWN][row % 4] = m[p / 4][p % 4];
   }
 }
 
@@ -80,8 +79,7 @@ void main() {
   uvec2 corner = tile_corner();
   if (!has_row_sums || corner.y > 0) return;
   barrier();
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++)
-    if (loader < LOADERS) tiles[loader + l * LOADERS].x = totals[l];
+  [[unroll]] for (uint l = 0; l < LOADS_A; l++) tiles[thread + l * THREADS].x = totals[l];
   barrier();
   if (thread >= TILE_M || corner.x + thread >= rows) return;
   float total = 0;

@@ -35,9 +35,6 @@ bool is_nan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; 
 #endif
 bool is_finite(float x) { return (floatBitsToUint(x) & 0x7F800000u) != 0x7F800000u; }
 
-// An index into entries of so many bytes. No binding reaches 4 GiB, and told so, a compiler uses 32-bit offsets.
-#define BOUNDED(index, bytes) ((index) & 0xFFFFFFFFu / bytes)
-
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 
 // Which of the four elements from `first` on lie before `end`.

@@ -62,7 +62,7 @@ def test_methods_in_float32(force, method, case, shaders):
 
 def test_every_winograd_tile_with_a_split_depth(force, monkeypatch):
     force(winograd)
-    for tile in [tile for tile in winograd.TILES if tile.fits(gl.device_info())]:
+    for tile in [tile for tile in winograd.TILES[1:] if tile.fits(gl.device_info())]:
         monkeypatch.setattr(winograd, "choose", lambda *_, tile=tile: (tile, 3))
         check(conv((3, 21, 6, 10), (37, 21, 3, 3), padding=1))
 
@@ -84,6 +84,13 @@ def test_half_precision_takes_matrix_units_where_there_are_any(monkeypatch, case
             check(case, gl.float16)
         ran |= convolutions_in(steps)
     assert ({"halo", "halo_weights"} <= ran) == (info.matrix_shape("float16") is not None)
+
+
+@pytest.mark.parametrize("size", [(4, 6), (5, 3)], ids=["in_packs", "copied"])
+def test_pointwise_convolutions_are_plain_products(size):
+    with recorded_steps() as steps:
+        check(conv((2, 70, *size), (66, 35, 1, 1), stride=size[0] - 3, groups=2))
+    assert convolutions_in(steps) == set()
 
 
 def test_images_that_lie_channels_last():

@@ -2,55 +2,65 @@
 
 from __future__ import annotations
 
-from gpulab.ops.conv.geometry import TUNE, Geometry, split_evenly, summed
+from typing import Any
+
+from gpulab.ops.conv.geometry import Geometry, by_filter, split_evenly, summed
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import launch, power_of_two_above
 from gpulab.tensors.tensor import Tensor
 
-_FEW_FILTERS, _FEW_LINES = 4, 32
+_FEW_LINES, _MOST_LINES = 32, 1024
+_FEW_FILTERS, _FEW_FLOAT32_FILTERS = 4, 12
+_SHARED_FLOATS = 4096  # the least that Vulkan promises
 _MOST_TURNS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
+TUNE = {"turns": 16, "wfilters": 4, "low": 256, "team": 128}
 
 
 def is_thin(filters: int, lines: int) -> bool:
-    """Whether one group's weights would leave a tile mostly empty."""
-    return lines <= _FEW_LINES or (filters <= _FEW_FILTERS and lines <= 1024)
+    """Whether one group's weights would leave any tile mostly empty."""
+    return lines <= _FEW_LINES or (filters <= _FEW_FILTERS and lines <= _MOST_LINES)
 
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
-    return is_thin(geometry.filters, geometry.lines)
+    narrow = geometry.half is None and geometry.filters <= _FEW_FLOAT32_FILTERS and geometry.lines <= _MOST_LINES
+    enough_threads = geometry.groups * geometry.pixels >= 1024 * runtime.current().info.cores
+    return is_thin(geometry.filters, geometry.lines) or (narrow and enough_threads and not for_weights)
+
+
+def _arguments(geometry: Geometry, x: Tensor, by_pixel: Tensor) -> dict[str, Any]:
+    blocks = geometry.is_even
+    return geometry.patches(blocks) | {"x": x, "blocks" if blocks else "pixels": by_filter(by_pixel, blocks)}
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
-    info = runtime.current().info
-    threads, each = (
-        min(TUNE["dthreads"], info.threads),
-        min(geometry.filters, TUNE["filters"] if geometry.lines <= _FEW_LINES else _FEW_FILTERS),
-    )
-    turns = min(-(-geometry.filters // each), TUNE["turns"], max(1, 2048 // (each * geometry.lines)))
-    out, arguments = geometry.patches(out, blocks=True)
-    grid = -(-geometry.pixels // (4 * threads)), -(-geometry.filters // (each * turns)), geometry.groups
+    info, filters, lines = runtime.current().info, geometry.filters, geometry.lines
+    # Few lines stay in registers while a thread goes through its filters. Many are loaded again in every turn.
+    each = 1 if lines <= _FEW_LINES and not info.is_software else min(filters, _FEW_FILTERS)
+    quads, rounds = -(-geometry.pixels // 4), -(-filters // each)
+    turns = min(TUNE["turns"], _SHARED_FLOATS // (each * lines), geometry.groups * quads * rounds // (256 * info.cores))
+    shares = -(-rounds // max(turns, 1))
     launch(
-        "conv/direct", name, grid, geometry.flops, a=weight, columns=geometry.pixels, THREADS=threads, FILTERS=each,
-        TURNS=turns, LINES=geometry.lines, **{"blocks" if arguments["BLOCKS"] else "pixels": out},
-        **{"planes" if arguments["POINTWISE"] else "x": x}, **arguments,
+        "conv/direct", name, (-(-quads // 128), shares, geometry.groups), geometry.flops, a=weight, THREADS=128,
+        columns=geometry.pixels, FILTERS=each, TURNS=-(-rounds // shares), LINES=lines, **_arguments(geometry, x, out),
     )  # fmt: skip
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     info, groups, columns, depth = runtime.current().info, geometry.groups, geometry.lines, geometry.pixels
     filters = min(geometry.filters, 2 if info.is_software else TUNE["wfilters"])
+    # A part is a whole window, a row of one, or else an equal share of up to nine lines.
     lines = next((n for n in (geometry.spots, geometry.axes[1].kernel) if 2 < n <= 9), -(-columns // -(-columns // 9)))
     parts, quads = -(-geometry.filters // filters) * -(-columns // lines), -(-depth // 4)
-    # The threads that share the pixels of one part: enough to fill the device, if each has a few turns to make.
-    sharers = max(min(info.cores * TUNE["wthreads"] // (parts * groups), quads // 2), -(-quads // _MOST_TURNS), 1)
+    # The threads that share a part's pixels. Each should have eight turns, unless the device is left idle or is full.
+    for_each_core = info.cores / (parts * groups)
+    sharers = min(max(quads // 8, int(TUNE["low"] * for_each_core)), int(1024 * for_each_core), quads // 2)
+    sharers = max(sharers, -(-quads // _MOST_TURNS))
     most = 16 if info.is_software else TUNE["team"] if info.shared_bytes >= 32768 else 64
     threads = min(max(power_of_two_above(sharers), 32), most)
     splits, span = split_evenly(depth, -(-sharers // threads), 4 * threads, out)
-    g, arguments = geometry.patches(g, blocks=True)
     with summed(name, splits, out, bias_out) as (weights, biases):
         launch(
             "conv/direct_weights", name, (parts, splits, groups), geometry.flops, c=weights, row_sums=biases,
             columns=columns, depth=depth, splits=splits, span=span, THREADS=threads, FILTERS=filters, LINES=lines,
-            **{"blocks" if arguments["BLOCKS"] else "pixels": g}, **{"planes" if arguments["POINTWISE"] else "x": x},
-            **arguments,
+            **_arguments(geometry, x, g),
         )  # fmt: skip

@@ -15,21 +15,6 @@ from gpulab.ops.windows import Axis, axis_defines, in_blocks
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor, allocate, permuted
 
-TUNE: dict[str, Any] = {
-    "clamped": True,
-    "rolled": True,
-    "prefetch": True,
-    "flat": False,
-    "last": None,
-    "filters": 2,
-    "turns": 4,
-    "wfilters": 4,
-    "wthreads": 512,
-    "team": 128,
-    "blocks": True,
-    "dthreads": 128,
-}
-
 
 class Geometry(NamedTuple):
     """`channels` and `filters` are those of one group. `half` is the operands' type if matrix units take it."""
@@ -79,7 +64,6 @@ class Geometry(NamedTuple):
             "batches": self.groups, "rows": self.filters, "images": self.images, "channels": self.channels,
             "height": height, "width": width, "out_height": out_height, "out_width": out_width,
             "block_rows": -(-out_height // 2), "block_columns": -(-out_width // 2), **axis_defines(self.axes),
-            "ROLLED": TUNE["rolled"],
         }  # fmt: skip
 
     def window_corner(self) -> dict[str, int]:
@@ -87,13 +71,9 @@ class Geometry(NamedTuple):
         top, left = (axis.start + min(0, (axis.kernel - 1) * axis.dilation) for axis in self.axes)
         return {"top": top, "left": left}
 
-    def patches(self, by_pixel: Tensor, blocks: bool) -> tuple[Tensor, dict[str, Any]]:
-        """An output or its gradient in the order of `conv/patches.glsl`, and the arguments for that."""
-        whole_quads = self.size == self.out_size and math.prod(self.size) % 4 == 0
-        pointwise = whole_quads and all(axis == Axis() for axis in self.axes)
-        blocks = blocks and self.is_even and not pointwise and TUNE["blocks"]
-        order = {"RUN": math.gcd(self.out_size[1], 4), "POINTWISE": pointwise, "BLOCKS": blocks}
-        return by_filter(by_pixel, blocks), self.sizes() | order
+    def patches(self, blocks: bool) -> dict[str, Any]:
+        """The arguments of a shader that includes `conv/windows.glsl`."""
+        return self.sizes() | {"RUN": math.gcd(self.out_size[1], 4), "BLOCKS": blocks}
 
 
 def by_filter(images: Tensor, blocks: bool) -> Tensor:

@@ -42,12 +42,17 @@ class Layout(NamedTuple):
 
 # With each tile, its speed relative to the others.
 TILES = {
+    Tile(256, 64, 32, 32, 32): 1.1,
     Tile(256, 64, 16, 32, 32): 1.0,
-    Tile(256, 32, 32, 16, 32): 0.8,
+    Tile(256, 32, 32, 32, 32): 0.8,
     Tile(128, 64, 16, 32, 32): 0.7,
-    Tile(128, 32, 16, 32, 32): 0.5,
+    Tile(128, 32, 16, 16, 32): 0.5,
 }
-WEIGHT_TILES = {Tile(128, 64, 64, 32, 16): 1.0, Tile(128, 64, 32, 16, 16, 3): 0.8, Tile(128, 32, 16, 16, 16, 3): 0.4}
+WEIGHT_TILES = {
+    Tile(128, 64, 64, 32, 32, 3): 1.0,
+    Tile(128, 64, 32, 16, 16, 3): 0.75,
+    Tile(128, 32, 16, 16, 16, 3): 0.4,
+}
 SOFTWARE_TILES = {Tile(64, 16, 8, 8, 8): 1.0}
 SOFTWARE_WEIGHT_TILES = {Tile(64, 16, 8, 8, 8, 1): 1.0}
 

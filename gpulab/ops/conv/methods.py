@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from types import ModuleType
 
-from gpulab.ops.conv import direct, halo, implicit, winograd
+from gpulab.ops.conv import direct, halo, implicit, pointwise, winograd
 from gpulab.ops.conv.geometry import Geometry, summed
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
@@ -14,7 +14,7 @@ from gpulab.ops.windows import Axis, bindable_parts
 from gpulab.tensors.mapping import fill
 from gpulab.tensors.tensor import Tensor, narrowed
 
-METHODS = [direct, halo, winograd, implicit]  # the first that suits is the fastest
+METHODS = [direct, pointwise, halo, winograd, implicit]  # the first that suits is the fastest
 
 
 def _method(geometry: Geometry, for_weights: bool) -> ModuleType:

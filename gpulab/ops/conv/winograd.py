@@ -25,31 +25,26 @@ class Tile(NamedTuple):
     k: int
     each_m: int
     each_n: int
-    loaders: int = 0  # threads that only load, into a second stage
 
     @property
     def threads(self) -> int:
-        return 16 * (self.m // self.each_m) * (self.n // self.each_n) + self.loaders
-
-    @property
-    def stages(self) -> int:
-        return 2 if self.loaders else 1
+        return 16 * (self.m // self.each_m) * (self.n // self.each_n)
 
     def fits(self, info: DeviceInfo) -> bool:
-        shared_bytes = 16 * max(self.stages * self.k * (17 * (self.m + self.n) // 4 + 9), 4 * self.threads)
+        shared_bytes = 16 * max(self.k * (17 * (self.m + self.n) // 4 + 9), 4 * self.threads)
         return self.threads <= info.threads and shared_bytes <= info.shared_bytes
 
 
-TILES = [Tile(32, 32, 4, 8, 8, 128), Tile(32, 16, 4, 8, 8)]
-SOFTWARE_TILE = Tile(32, 32, 4, 8, 8)
+TILES = [Tile(32, 32, 8, 8, 8), Tile(32, 32, 4, 8, 8), Tile(32, 16, 4, 8, 8)]  # the first that fits is the fastest
+WAVES = [1.0]
 
 
 def choose(rows: int, columns: int, depth: int, geometry: Geometry, for_weights: bool) -> tuple[Tile, int]:
     """The tile, and into how many splits to cut the depth."""
     info = runtime.current().info
-    tile = next(tile for tile in [SOFTWARE_TILE] * info.is_software + TILES if tile.fits(info))
+    tile = next(tile for tile in TILES if tile.fits(info))
     workgroups = geometry.groups * -(-rows // tile.m) * -(-columns // tile.n)
-    splits = min(info.cores // workgroups, depth // 32)
+    splits = min(int(info.cores * (WAVES[0] if for_weights else 1)) // workgroups, depth // 32)
     return tile, max(splits, -(-depth // _DEEPEST_SPAN))
 
 
@@ -70,7 +65,6 @@ def _launch(shader: str, name: str, geometry: Geometry, tile: Tile, by_pixel: Te
     launch(
         shader, name, (workgroups, arguments["splits"], geometry.groups), geometry.flops,
         THREADS=tile.threads, TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m, EACH_N=tile.each_n,
-        LOADERS=tile.loaders or tile.threads, STAGES=tile.stages,
         **{"blocks" if geometry.is_even else "pixels": by_pixel}, **geometry.sizes() | geometry.window_corner(),
         **arguments,
     )  # fmt: skip
