@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,4 +30,6 @@ def test_runs_headless(tutorial, tmp_path):
     assert gl.open_run(tmp_path / "out").status == "finished"
     executed = json.loads((tmp_path / "out/executed.ipynb").read_text(encoding="utf-8"))["cells"]
     assert sum(bool(cell.get("execution_count")) for cell in executed) == len(cells)
+    if tutorial.stem == "01_first_network":
+        assert float(re.search(r"([\d.]+)% of 360 held-out", json.dumps(executed))[1]) >= 95
     assert "data-figure=" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
