@@ -16,7 +16,6 @@ LONGEST_BLOCK = 16  # no scan takes more tokens in a step, and every chunk is a 
 _FEW_TOKENS = 144  # the recurrent scan takes these, on an idle GPU, in the time that a second dispatch costs
 _BUSY_STATE = 4096  # elements of state a core, beyond which a token's time grows with the state
 _BUSY_THREADS = 96  # a core
-_TURN = 4
 
 
 class Problem(NamedTuple):
@@ -119,7 +118,7 @@ def _in_registers(problem: Problem, chunked: bool, info: DeviceInfo) -> Scan:
     defines = {"THREADS": threads, "TEAM": team, "QUADS": quads, "BLOCK": block}
     if chunked:
         return Scan("delta/blocks_in_registers", 4 * teams, defines)
-    return Scan("delta/recurrent", 4 * teams, defines | {"TURN": 1 if info.is_software else min(block, _TURN)})
+    return Scan("delta/recurrent", 4 * teams, defines | {"TURN": 1 if info.is_software else min(block, 4)})
 
 
 def _on_matrix_units(problem: Problem, info: DeviceInfo) -> Scan | None:
