@@ -118,11 +118,11 @@ def _arithmetic(info: DeviceInfo) -> float:
 def _matrix_units(info: DeviceInfo) -> float | None:
     if (shape := info.matrix_shape("float16")) is None:
         return None
-    down, across = (1, 2) if info.is_software else (4, 4)
+    down, across = (1, 2) if info.is_software else (2, 4)
     flops = 2 * math.prod(shape) * down * across * _THREADS // info.subgroup_size
     sizes = dict(zip(("MMA_M", "MMA_N", "MMA_K"), shape, strict=True))
     sizes |= {"DOWN": down, "ACROSS": across}
-    return _peak_rate("roofline/matrix_units", flops, info, EMULATED=info.is_software, IS_BFLOAT16=False, **sizes)
+    return _peak_rate("roofline/matrix_units", flops, info, IS_BFLOAT16=False, **sizes)
 
 
 def _bandwidth(info: DeviceInfo) -> float:

@@ -22,7 +22,7 @@ from gpulab.runtime.queue import Execution
 from gpulab.runtime.vulkan import DeviceInfo
 
 BURST = 32  # plans watched after each snapshot; between bursts the queue has no observer, and so no cost
-_STAMP_SHARE = 0.01  # of the wall time, at most, goes to running steps one dispatch at a time
+_STAMP_SHARE = 0.005  # of the wall time, at most, goes to running steps one dispatch at a time
 _RUN_COST, _STAMP_COST = 100e-6, 10e-6  # seconds to record a stamped program, and for each dispatch in it
 _FIRST_CREDIT, _MOST_CREDIT = 0.003, 0.03
 _REMEMBERED_PLANS = 64

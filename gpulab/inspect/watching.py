@@ -12,7 +12,7 @@ from gpulab.inspect.sampling import Sampler, Snapshot
 from gpulab.runtime import device as runtime
 
 INTERVAL = 0.25  # seconds between updates, at least
-_UPDATE_SHARE = 0.02  # of the wall time, at most, goes to them
+_UPDATE_SHARE = 0.015  # of the wall time, at most, goes to them
 
 
 class Pace:

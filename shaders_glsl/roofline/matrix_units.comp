@@ -21,9 +21,7 @@ void main() {
 
   for (uint turn = 0; turn < turns; turn++)
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
-#if EMULATED
-      left[i] = -left[i];  // where a product is many instructions, the compiler would do them once, before the loop
-#endif
+      left[i] = -left[i];  // so that no product can be worked out once, before the loop
       [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = coopMatMulAdd(left[i], right[j], sums[i][j]);
     }
 
