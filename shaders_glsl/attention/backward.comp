@@ -55,7 +55,7 @@ void store(uint sum, bool owns_keys, uint head, uint token, uint channel, vec4 v
 // A thread takes channels in pairs, half a head apart, because the gradient of a rotated vector is rotated back.
 void write(uint sum, bool owns_keys, uint head, uint corner) {
   const uint ACROSS = WIDTH / 8, GAP = has_angles ? DIM / 2 : WIDTH / 2;
-  lay_out(sum);
+  lay_out(sum, 0);  // there is one part: the owned operands took as much room
   UNROLLED for (uint done = 0; done < ROWS * ACROSS; done += THREADS) {
     uint row = (done + thread) / ACROSS, channel = (done + thread) % ACROSS * 4, token = corner + row;
     if ((ROWS * ACROSS % THREADS != 0 && row >= ROWS) || channel >= GAP || !is_real(token, owns_keys ? keys : queries)) continue;

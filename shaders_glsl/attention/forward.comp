@@ -70,10 +70,13 @@ void main() {
     }
   }
   scale_sums(shares);
-  lay_out(0);
-  UNROLLED for (uint done = 0; done < ROWS * WIDTH; done += 4 * THREADS) {
-    uint row = (done / 4 + thread) / (WIDTH / 4), channel = (done / 4 + thread) % (WIDTH / 4) * 4;
-    if ((ROWS * WIDTH % (4 * THREADS) == 0 || row < ROWS) && is_real(corner + row, queries) && channel < V_DIM)
-      store4_result(batch, head, corner + row, channel, laid_out(row, channel));
+  [[dont_unroll]] for (uint part = 0; part < PARTS; part++) {
+    lay_out(0, part);
+    const uint ACROSS = WIDTH / 4;
+    UNROLLED for (uint done = 0; done < PART_ROWS * ACROSS; done += THREADS) {
+      uint row = (done + thread) / ACROSS, channel = (done + thread) % ACROSS * 4, query = corner + part * PART_ROWS + row;
+      if ((PART_ROWS * ACROSS % THREADS == 0 || row < PART_ROWS) && is_real(query, queries) && channel < V_DIM)
+        store4_result(batch, head, query, channel, laid_out(row, channel));
+    }
   }
 }

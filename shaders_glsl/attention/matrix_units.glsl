@@ -114,7 +114,7 @@ void accumulate(uint sum, uint side, uint at) {
   }
 }
 
-void spill(uint sum) {
-  EACH_DOWN EACH_DEEP
-    coopMatStore(sums[sum][i][d], tiles, (slice * ROWS + first_row() + i * SIDE) * RESULT_PITCH + d * SIDE / 4, RESULT_PITCH, ROW_MAJOR);
+void spill(uint sum, uint part) {
+  if (in_part(first_row(), part)) EACH_DOWN EACH_DEEP
+    coopMatStore(sums[sum][i][d], tiles, result_line(first_row() + i * SIDE) + d * SIDE / 4, RESULT_PITCH, ROW_MAJOR);
 }

@@ -1,4 +1,4 @@
-// The float32 arithmetic of tiles.glsl. A team of TEAM neighbouring threads shares OWN rows. Each member takes every
+// The float32 arithmetic of tiles.glsl. A team of TEAM threads shares OWN rows. Each member takes every
 // TEAM-th column of the scores, and every TEAM-th four channels of the sums.
 #include "team.glsl"
 
@@ -15,12 +15,27 @@ vec4 quad_of(uvec4 pack, uint i) { return uintBitsToFloat(pack); }
 void set_quad(inout uvec4 pack, uint i, vec4 values) { pack = floatBitsToUint(values); }
 
 uint first_row() { return 0; }
-// Very wide heads leave room for fewer rows than there are teams. The spare teams repeat the work of others.
-uint own_row(uint r) { return DOWN > ROWS ? seat / TEAM % ROWS : seat / TEAM + r * DOWN; }
-uint slice_row(uint r) { return slice * ROWS + own_row(r); }
-uint seen_column(uint c) { return member + c * TEAM; }
+
+#if TEAM >= 4 && SUBGROUP_SIZE > TEAM
+// NVIDIA reads shared memory twice as fast if a lane wants the same pack as the lane one or two along. So two bits of
+// a thread's number change places: then the first of those lanes has the same rows, and the second the same columns.
+uint swapped(uint n) { return n ^ ((n / 2 ^ n / TEAM) & 1) * (2 + TEAM); }
+#define ACROSS_TEAM(combine) \
+  [[unroll]] for (uint gap = 1; gap < TEAM; gap *= 2) value = combine(value, subgroupShuffleXor(value, swapped(gap)));
+float row_max(float value) { ACROSS_TEAM(max) return value; }
+float row_sum(float value) { ACROSS_TEAM(PLUS) return value; }
+#else
+uint swapped(uint n) { return n; }
 float row_max(float value) { return team_max(value); }
 float row_sum(float value) { return team_sum(value); }
+#endif
+#undef member
+#define member (swapped(seat) % TEAM)
+
+// Very wide heads leave room for fewer rows than there are teams. The spare teams repeat the work of others.
+uint own_row(uint r) { return DOWN > ROWS ? swapped(seat) / TEAM % ROWS : swapped(seat) / TEAM + r * DOWN; }
+uint slice_row(uint r) { return slice * ROWS + own_row(r); }
+uint seen_column(uint c) { return member + c * TEAM; }
 
 void team_barrier() {
 #if SUBGROUP_SIZE >= TEAM
@@ -82,8 +97,8 @@ void accumulate(uint sum, uint side, uint at) {
 #endif
 }
 
-void spill(uint sum) {
-  [[unroll]] for (uint r = 0; r < OWN; r++)
+void spill(uint sum, uint part) {
+  [[unroll]] for (uint r = 0; r < OWN; r++) if (in_part(own_row(r), part))
     [[unroll]] for (uint j = 0; j < QUADS; j++)
-      tiles[slice_row(r) * RESULT_PITCH + member + j * TEAM] = floatBitsToUint(sums[sum][r][j]);
+      tiles[result_line(own_row(r)) + member + j * TEAM] = floatBitsToUint(sums[sum][r][j]);
 }

@@ -25,10 +25,13 @@ const uint FIRST = 0, SECOND = 1, ANGLES = 2, RESULT = 3;  // what is loaded of 
 // Tiles lie in packs of 16 bytes. One spare pack a line spreads them over the banks.
 const uint PACK = MATRIX_UNITS != 0 ? 8 : 4, PACKS = WIDTH / PACK, PITCH = PACKS + 1;
 const uint OWN_PACKS = (1 + BACKWARD) * ROWS * PITCH, STAGE = 2 * LINES * PITCH;
-// Matrix units keep the owned operands in registers, which frees their place. The results leave through here too.
-const uint STREAM = MATRIX_UNITS != 0 ? 0 : OWN_PACKS, RESULT_PITCH = WIDTH / 4 + 1;
-shared uvec4 tiles[max(max(STREAM + STAGES * STAGE, OWN_PACKS), SLICES * ROWS * RESULT_PITCH)];
+// Matrix units keep the owned operands in registers, which frees their place. The results leave through here too,
+// in as many PARTS as it takes to fit.
+const uint STREAM = MATRIX_UNITS != 0 ? 0 : OWN_PACKS, RESULT_PITCH = WIDTH / 4 + 1, PART_ROWS = ROWS / PARTS;
+shared uvec4 tiles[max(max(STREAM + STAGES * STAGE, OWN_PACKS), SLICES * PART_ROWS * RESULT_PITCH)];
 
+bool in_part(uint row, uint part) { return PARTS == 1 || row / PART_ROWS == part; }
+uint result_line(uint row) { return (slice * PART_ROWS + (PARTS == 1 ? row : row % PART_ROWS)) * RESULT_PITCH; }
 bool is_real(uint token, uint tokens) { return WHOLE_TILES != 0 || token < tokens; }
 
 // Either kind of arithmetic supplies:
@@ -36,7 +39,7 @@ bool is_real(uint token, uint tokens) { return WHOLE_TILES != 0 || token < token
 //   row_max, row_sum                 over the threads that share a row
 //   multiply(side, at)               scores[side] = the owned operand times the streamed one at `at`, transposed
 //   accumulate(sum, side, at)        sums[sum] += scores[side] times the streamed operand at `at`
-//   clear_sums, scale_sums, take_own, and spill, which leaves a sum in `tiles` as ROWS lines of floats a slice
+//   clear_sums, scale_sums, take_own, and spill, which leaves a part of a sum in `tiles` as lines of floats
 #if MATRIX_UNITS
 #include "attention/matrix_units.glsl"
 #else
@@ -117,13 +120,13 @@ void walk(bool owns_keys, uint head, uint corner) {
 }
 
 // Lays a finished sum out in shared memory, from where neighbouring threads can store neighbouring channels.
-void lay_out(uint sum) {
+void lay_out(uint sum, uint part) {
   barrier();
-  spill(sum);
+  spill(sum, part);
   barrier();
 }
 vec4 laid_out(uint row, uint channel) {
   vec4 sum = uintBitsToFloat(tiles[row * RESULT_PITCH + channel / 4]);
-  [[unroll]] for (uint s = 1; s < SLICES; s++) sum += uintBitsToFloat(tiles[(s * ROWS + row) * RESULT_PITCH + channel / 4]);
+  [[unroll]] for (uint s = 1; s < SLICES; s++) sum += uintBitsToFloat(tiles[(s * PART_ROWS + row) * RESULT_PITCH + channel / 4]);
   return sum;
 }

@@ -61,7 +61,9 @@ def test_rope_on_heads_that_are_no_multiple_of_eight():
 def test_small_problems_on_a_gpu_fold_rope_into_one_dispatch_each_way(dtype):
     matrix_shape = gl.device_info().matrix_shape(dtype.name)
     tile = Tile(*matrix_shape, slices=2) if matrix_shape else Tile(16, 8, 2, 4, slices=2)
-    with tiles.forced(Plan(tile, tile, 16, fold_rope=True, fold_deltas=True)):
+    with tiles.forced(
+        Plan(tile if matrix_shape else tile._replace(parts=2), tile, 16, fold_rope=True, fold_deltas=True)
+    ):
         names = compare(nn.SelfAttention(32, 2, 1), 41 if dtype is gl.float32 else 64, dtype=dtype)
     assert [name for name in names if name != "rope_angles"] == ["attention", "attention_grad"]
 

@@ -94,7 +94,7 @@ def _launch_tiled(
         **(variant.matrix or {}), band=band, dropout=options.dropout, DROPOUT=options.dropout > 0,
         MATRIX_UNITS=variant.matrix is not None, WIDTH=variant.plan.width, THREADS=tiles.threads(tile, info),
         ROWS=tile.rows, COLUMNS=tile.columns, VISITS=tile.visits, TEAM=tile.team, STAGES=tile.stages,
-        SLICES=tile.slices, WHOLE_TILES=whole, PREFETCH=not info.is_software,
+        SLICES=tile.slices, PARTS=tile.parts, WHOLE_TILES=whole, PREFETCH=not info.is_software,
     )  # fmt: skip
 
 

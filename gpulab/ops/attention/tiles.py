@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     visits: int = 1
     stages: int = 2
     slices: int = 1  # sets of threads that own the same rows, and visit different columns
+    parts: int = 1  # in which the rows of the forward pass's result leave
 
 
 class Problem(NamedTuple):
@@ -44,17 +45,24 @@ class Plan(NamedTuple):
     fold_deltas: bool
 
 
-# The first tile that fits the device, keeps its sums in registers and makes enough workgroups is taken.
-MATRIX_FORWARD = (Tile(128, 64, 16), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
-MATRIX_BACKWARD = (Tile(128, 32, 16, visits=2), Tile(64, 32, 16), Tile(32, 32, 16), Tile(16, 16, 16))
-_NARROW = (Tile(16, 16, 1, 8), Tile(8, 8, 1, 8), Tile(8, 4, 1, 4), Tile(2, 4, 1, 4))
-REGISTER_FORWARD = (Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW)
-REGISTER_BACKWARD = (Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW)
+# Tiles for the forward and the backward pass. The first that the device can run is taken: one that suits the problem's
+# regime, or else a general one.
+_WIDE = (Tile(32, 32, 16), Tile(16, 16, 16))
+MATRIX = {
+    "long": ([Tile(128, 64, 16), Tile(128, 32, 16, parts=2)], [Tile(128, 32, 16, visits=2)]),
+    "few": ([Tile(64, 32, 16, slices=2)], [Tile(64, 32, 16, visits=2, stages=1, slices=2)]),
+    "general": ([Tile(64, 32, 16), *_WIDE], [Tile(64, 32, 16), *_WIDE]),
+}
+_NARROW = (Tile(32, 32, 1, 4), Tile(16, 16, 1, 8), Tile(8, 8, 1, 8), Tile(8, 4, 1, 4), Tile(2, 4, 1, 4))
+REGISTERS = {
+    "long": ([Tile(64, 32, 4, 8)], [Tile(64, 32, 4, 8)]),
+    "few": ([Tile(32, 32, 2, 8)], [Tile(32, 32, 2, 8)]),
+    "general": ([Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW], [Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW]),
+}
 # On a CPU a lane keeps a row to itself, so that all lanes read the same streamed value.
 SOFTWARE = (Tile(32, 8, 1, 1, 2, 1), Tile(16, 8, 1, 1, 1, 1), Tile(8, 4, 1, 4, 1, 1), Tile(2, 4, 1, 4, 1, 1))
 SOFTWARE_MATRIX = (Tile(16, 8, 8, 0, 2, 1), Tile(8, 8, 8, 0, 1, 1))
 
-_MOST_SUMS = 64  # of one operand, in one thread
 _FOLDED_SCORES = 1 << 15  # for each core
 
 _forced: list[Plan] = []
@@ -81,13 +89,13 @@ def shared_bytes(tile: Tile, width: int, backward: bool, info: DeviceInfo) -> in
     streamed = tile.stages * tile.visits * tile.slices * tile.columns
     own, stream = (1 + backward) * tile.rows * line, 2 * streamed * line
     rows = tile.slices * tile.rows
-    notes, results = 12 * max(tile.rows, streamed) if backward else 8 * rows, rows * (4 * width + 16)
+    notes, results = 12 * max(tile.rows, streamed) if backward else 8 * rows, rows // tile.parts * (4 * width + 16)
     if not tile.team:
         return max(own, stream, results) + notes
     return max(own + stream, results) + notes + rows * (4 * tile.columns + 16) + 8 * threads(tile, info)
 
 
-def usable(tiles: tuple[Tile, ...], width: int, backward: bool, info: DeviceInfo) -> list[Tile]:
+def usable(tiles: Sequence[Tile], width: int, backward: bool, info: DeviceInfo) -> list[Tile]:
     """Those of the tiles that the device can run, with one stage where two do not fit."""
     found = []
     for tile in tiles:
@@ -112,31 +120,26 @@ def choose(problem: Problem, info: DeviceInfo) -> Plan | None:
 @functools.lru_cache(maxsize=1024)
 def _choose(problem: Problem, info: DeviceInfo) -> Plan | None:
     width, side = padded_width(problem, info), problem.matrix_side
-    candidates: list[tuple[Tile, ...]]
-    if info.is_software:
-        candidates = [SOFTWARE_MATRIX if side else SOFTWARE] * 2
-    else:
-        candidates = [MATRIX_FORWARD, MATRIX_BACKWARD] if side else [REGISTER_FORWARD, REGISTER_BACKWARD]
     chosen = []
-    for backward, tiles in enumerate(candidates):
-        options = usable(tiles, width, bool(backward), info)
+    for backward in (False, True):
+        tiles: Sequence[Tile] = SOFTWARE_MATRIX if side else SOFTWARE
+        if not info.is_software:
+            table = MATRIX if side else REGISTERS
+            tiles = table[_regime(problem, info)][backward] + table["general"][backward]
+        options = usable(tiles, width, backward, info)
         options = [tile for tile in options if not side or tile.each % side == tile.columns % side == 0]
         if not options and side:
             return None
         if not options:
             raise LimitError(f"attention: heads of {problem.dim} do not fit the shared memory of {info.name}")
-        chosen.append(options[0] if info.is_software else _best(options, problem, width, info))
+        chosen.append(options[0])
     fold = problem.heads * problem.queries * problem.keys <= _FOLDED_SCORES * info.cores and not info.is_software
     return Plan(chosen[0], chosen[1], width, fold, fold)
 
 
-def _best(options: list[Tile], problem: Problem, width: int, info: DeviceInfo) -> Tile:
-    options = [tile for tile in options if tile.rows * width <= _MOST_SUMS * threads(tile, info)] or options
-    for tile in options:
-        if tile.rows <= 32 or (
-            (tile.rows <= 64 or problem.queries >= 8 * tile.rows)
-            and tile.rows < 2 * problem.queries
-            and problem.heads * -(-problem.queries // tile.rows) >= 1.5 * info.cores
-        ):
-            return tile
-    return options[-1]
+def _regime(problem: Problem, info: DeviceInfo) -> str:
+    """Few rows leave cores idle unless the tiles are small. Long walks pay for tiles that fill a core's registers."""
+    blocks = problem.heads * -(-problem.queries // 64)
+    if blocks < 1.5 * info.cores:
+        return "few"
+    return "long" if min(problem.queries, problem.keys) >= 768 and blocks >= 4 * info.cores else "general"
