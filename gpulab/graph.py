@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -12,8 +13,8 @@ from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.runtime import device as runtime
 from gpulab.runtime.origin import current_origin
-from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Shape, Tensor
+from gpulab.tensors.mapping import apply, layout_of
+from gpulab.tensors.tensor import Shape, Tensor, contiguous_strides
 
 Outputs = TypeVar("Outputs", bound=Tensor | Sequence[Tensor])
 
@@ -161,4 +162,18 @@ def product_operands(op: str, *tensors: Tensor) -> list[Tensor]:
             raise TypeError(f"{op}: needs floating-point tensors, got {x.dtype}; convert with float()")
         dtype = dtypes.promote(dtype, x.dtype)
     dtype = mode.autocast or dtype
-    return [x.detach() if x.dtype is dtype else apply("copy", x, dtype=dtype, name="cast") for x in tensors]
+    return [x.detach() if x.dtype is dtype else _shared_cast(x, dtype) for x in tensors]
+
+
+def _shared_cast(x: Tensor, dtype: DType) -> Tensor:
+    """Products of one input share its copy, for as long as the history keeps that alive anyway."""
+    device, source = runtime.current(), x.storage
+    trace = device.stream.trace
+    key = dtype, layout_of(x), source.version, trace and trace.identity
+    if source.cast and source.cast[0] == key and (made := source.cast[1]()) is not None and x.is_contiguous():
+        source.usable_buffer(device)
+        if not made.buffer.error:
+            return Tensor(made, dtype, x.shape, contiguous_strides(x.shape))
+    cast = apply("copy", x, dtype=dtype, name="cast")
+    source.cast = key, weakref.ref(cast.storage)
+    return cast

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from gpulab.bench import kernels, operations, training
+from gpulab.bench import kernels, language, operations, training
 from gpulab.bench.cases import all_cases
 from gpulab.bench.delta_rule import delta_rule
 from gpulab.bench.timing import Row
@@ -27,5 +27,5 @@ def benchmarks() -> dict[str, Benchmark]:
     found: dict[str, Benchmark] = {
         f"{suite}/{each.name}": partial(run, each) for suite, run, members in families for each in members
     }
-    singles = kernels.products, kernels.bandwidth, kernels.transfers, delta_rule
+    singles = kernels.products, kernels.bandwidth, kernels.transfers, language.attention, language.decoding, delta_rule
     return found | {f"kernels/{run.__name__}": run for run in singles}

@@ -13,7 +13,7 @@ from gpulab.runtime.memory import ALIGNMENT, Buffer
 from gpulab.runtime.plan import describe
 from gpulab.runtime.queue import IN_FLIGHT, Submission
 from gpulab.runtime.stream import Trace
-from gpulab.tensors.mapping import copy, layout_of
+from gpulab.tensors.mapping import copy
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Tensor, allocate, contiguous_strides
 from gpulab.tensors.transfer import host_array
@@ -73,14 +73,22 @@ class Recording:
         self.lanes = deque(_Lane(feeds) for _ in range(IN_FLIGHT if feeds else 1))
         self.first_feeds = feeds
         self.gradients = [(x, x._grad) for x in trace.gradients.values()]
-        self.output_layouts = [(x.nbytes, x.dtype, x.shape, contiguous_strides(x.shape)) for x in outputs]
 
         block_of = {buffers[number]: block for block, number in enumerate(plan.external)}
         written = {buffers[number] for number in plan.written}
-        self.writes_input = [x.storage.buffer in written for x in stand_ins]
-        self.input_blocks, self.output_blocks, self.feed_blocks = (
-            [block_of.pop(x.storage.buffer, None) for x in tensors] for tensors in (stand_ins, outputs, feeds)
-        )
+        self.written_inputs = [i for i, x in enumerate(stand_ins) if x.storage.buffer in written]
+
+        def take_blocks(tensors: list[Tensor]) -> list[tuple[int, int]]:
+            """The positions of those that the plan uses, and their blocks."""
+            return [(i, block_of.pop(x.storage.buffer)) for i, x in enumerate(tensors) if x.storage.buffer in block_of]
+
+        self.input_blocks = [(i, block, stand_ins[i].strides) for i, block in take_blocks(stand_ins)]
+        self.feed_blocks = take_blocks(feeds)
+        places = [i for i, result in enumerate(self.results) if result is Tensor]
+        self.output_blocks = [
+            (i, block_of.pop(x.storage.buffer, None), x.nbytes, (x.dtype, x.shape, x.strides))
+            for i, x in zip(places, outputs, strict=True)
+        ]
         # A stand-in that the function kept must hold the argument's values afterwards.
         stand_in_buffers = [x.storage.buffer for x in stand_ins]
         stand_ins.clear()
@@ -117,44 +125,49 @@ class Recording:
 
     def can_take(self, inputs: list[Tensor]) -> bool:
         """The barriers were placed for arguments that share no memory with anything written."""
-        for x, is_written in zip(inputs, self.writes_input, strict=True):
-            buffer = x.storage.buffer
-            if buffer in self.written:
+        for x in inputs:
+            if x.storage.buffer in self.written:
                 return False
-            if is_written and (buffer in self.fixed or sum(other.storage.buffer is buffer for other in inputs) > 1):
+        for i in self.written_inputs:
+            buffer = inputs[i].storage.buffer
+            if buffer in self.fixed or sum(other.storage.buffer is buffer for other in inputs) > 1:
                 return False
         return True
 
     def replay(self, inputs: list[Tensor]) -> Any:
-        device, addresses = self.device, self.addresses.copy()
-        bound = [x if _binds_directly(x) else copy(x) for x in inputs]
+        """A small step takes no longer than this function, so it keeps to plain loops over what `_plan` laid out."""
+        device, addresses, bound = self.device, self.addresses.copy(), inputs.copy()
         for i, buffer in self.kept_inputs:
             x = inputs[i]
             copy(x, out=Tensor(Storage(device, buffer, 0, x.nbytes), x.dtype, x.shape, contiguous_strides(x.shape)))
+        for i, _, strides in self.input_blocks:
+            x = inputs[i]
+            if _start(x) % ALIGNMENT or not (x.strides == strides or x.is_contiguous()):
+                bound[i] = copy(x)
         if device.stream.pending:
             device.stream.flush()
-        for x, block in zip(bound, self.input_blocks, strict=True):
-            if block is not None:
-                slab, start = x.storage.usable_buffer(device).allocate()
-                addresses[block] = slab, start + x.storage.start + x.offset * x.dtype.itemsize
+        for i, block, _ in self.input_blocks:
+            buffer = bound[i].storage.usable_buffer(device)
+            slab, start = buffer.address or buffer.allocate()
+            addresses[block] = slab, start + _start(bound[i])
 
         lane = self.lanes[0]
-        if lane.last is not None and lane.buffers:
+        if lane.last is not None and lane.buffers and not lane.last.done:
             device.queue.wait(lane.last)
         device.queue.make_room()
-        outputs = []
-        for (nbytes, *layout), block in zip(self.output_layouts, self.output_blocks, strict=True):
+        results = self.results.copy()
+        for i, block, nbytes, layout in self.output_blocks:
             buffer = Buffer(device.pool, nbytes)
-            outputs.append(Tensor(Storage(device, buffer, 0, nbytes), *layout))  # type: ignore[arg-type]
+            results[i] = Tensor(Storage(device, buffer, 0, nbytes), *layout)
             if block is not None:
                 addresses[block] = buffer.allocate()
-        borrowed = self._new_scratch() if self.borrows_scratch else []
-        addresses += [buffer.allocate() for buffer in borrowed]
+        if self.borrows_scratch:
+            borrowed = self._new_scratch()
+            addresses += [buffer.allocate() for buffer in borrowed]
 
         self._fill_lane(lane)
-        for buffer, block in zip(lane.buffers, self.feed_blocks, strict=True):
-            if block is not None:
-                addresses[block] = buffer.address
+        for i, block in self.feed_blocks:
+            addresses[block] = lane.buffers[i].address
         lane.last = device.queue.submit(self.plan, addresses, self.origins, lane.buffers)
         self.lanes.rotate(-1)
         self.replays += 1
@@ -163,10 +176,11 @@ class Recording:
             buffer.replays += 1
         for tensor, gradient in self.gradients:
             tensor._grad = gradient
-        if True in self.writes_input:
-            self._write_back(inputs, bound)
-        fresh = iter(outputs)
-        return trees.rebuild(self.structure, (next(fresh) if x is Tensor else x for x in self.results))
+        for i in self.written_inputs:
+            inputs[i].storage.changes += 1
+            if bound[i] is not inputs[i]:
+                copy(bound[i], out=inputs[i])
+        return results[0] if self.structure is None else trees.rebuild(self.structure, iter(results))
 
     def _fill_lane(self, lane: _Lane) -> None:
         """Repeats the function's Python actions, which the trace itself has done for the first replay."""
@@ -179,13 +193,6 @@ class Recording:
                 array[...] = host_array(staged)
             self.first_feeds = []
 
-    def _write_back(self, inputs: list[Tensor], bound: list[Tensor]) -> None:
-        for x, used, is_written in zip(inputs, bound, self.writes_input, strict=True):
-            if is_written:
-                x.storage.changes += 1
-                if used is not x:
-                    copy(used, out=x)
 
-
-def _binds_directly(x: Tensor) -> bool:
-    return layout_of(x)[1] * x.dtype.itemsize % ALIGNMENT == 0 and x.is_contiguous()
+def _start(x: Tensor) -> int:
+    return x.storage.start + x.offset * x.dtype.itemsize

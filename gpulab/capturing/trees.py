@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+_NESTING = tuple, list, dict
+
 
 def flatten(value: Any, leaves: list[Any]) -> Any:
     """A hashable description of the nesting. What is inside goes to `leaves`."""
     if isinstance(value, (tuple, list)):
-        return type(value), None, tuple([flatten(item, leaves) for item in value])
+        children = [flatten(item, leaves) if isinstance(item, _NESTING) else leaves.append(item) for item in value]
+        return type(value), None, tuple(children)
     if isinstance(value, dict):
         return dict, tuple(value), tuple([flatten(item, leaves) for item in value.values()])
     leaves.append(value)

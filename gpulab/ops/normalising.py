@@ -14,7 +14,9 @@ from gpulab.graph import mode, needs_gradient, record
 from gpulab.ops.creation import as_shape
 from gpulab.ops.elementwise import floating
 from gpulab.ops.reductions import reduce
-from gpulab.ops.rows import launch_rows
+from gpulab.ops.rows import launch_rows, row_defines
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import fits_binding
 from gpulab.tensors.mapping import apply
 from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, method
 
@@ -60,6 +62,13 @@ def normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Te
     return (x / x.float().norm(p, dim, keepdim=True).clamp(min=eps)).to(floating(x.dtype))
 
 
+def _rows_a_team(rows: int, size: int) -> int:
+    """How many rows a team can take in turn, with enough teams left to fill the device and its sums in registers."""
+    defines = row_defines(rows, size)
+    turns = rows * defines["TEAM"] // (runtime.current().info.cores * 768)
+    return min(turns, 64) if turns >= 4 and 0 < defines["KEPT"] <= 4 else 1
+
+
 def _norm(
     op: str,
     x: Tensor,
@@ -90,21 +99,30 @@ def _norm(
         dx = g_total[0] if g_total else None
         if g is None:
             return dx, dx, None, None
+        shares: dict[str, Tensor] = {}
         if wants_input:
             own = allocate(shape, dtype)
-            operands = {"g": g, "x": x, "means": means, "rstds": rstds, "dx": own}
-            launch_rows("norm/norm_grad", f"{op}_grad", rows, size, operands, weight=weight, CENTRED=centred)
+            turns = _rows_a_team(rows, size) if learned and fits_binding(g, x, own) else 1
+            teams = -(-rows // turns)
+            shares = {key: allocate((teams, *row_shape), dtypes.float32) for key in learned if turns > 1}
+            launch_rows(
+                "norm/norm_grad", f"{op}_grad", rows, size, {"g": g, "x": x, "means": means, "rstds": rstds, "dx": own},
+                weight=weight, weight_shares=shares.get("weight"), bias_shares=shares.get("bias"), teams=teams,
+                TURNS=turns, CENTRED=centred,
+            )  # fmt: skip
             dx = own if dx is None else own + dx
 
-        def over_rows(shares: Tensor, name: str) -> Tensor:
-            return reduce("sum", shares, range(lead), allocate(row_shape, dtypes.float32), f"{op}_grad_{name}")
+        def over_rows(key: str) -> Tensor:
+            parts = shares.get(key, g)
+            if key == "weight" and not shares:
+                parts = apply("norm_weight_grad", g, x, 0.0 if means is None else means, rstds, dtype=dtypes.float32)
+            axes = range(parts.ndim - len(row_shape))
+            return reduce("sum", parts, axes, allocate(row_shape, dtypes.float32), f"{op}_grad_{key}")
 
-        def weight_shares() -> Tensor:
-            return apply("norm_weight_grad", g, x, 0.0 if means is None else means, rstds, dtype=dtypes.float32)
-
-        return dx, dx, lambda: over_rows(weight_shares(), "weight"), lambda: over_rows(g, "bias")
+        return dx, dx, lambda: over_rows("weight"), lambda: over_rows("bias")
 
     wants_input = needs_gradient(x, residual)
+    learned = [key for key, parameter in (("weight", weight), ("bias", bias)) if needs_gradient(parameter)]
     outputs = [out] if total is None else [out, total]
     saved = x if total is None else total, scale, means, rstds
     return record(op, outputs, (x, residual, weight, bias), backward, saved)

@@ -13,13 +13,15 @@ from gpulab.ops.creation import as_tensor
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
+from gpulab.runtime.memory import align
 from gpulab.tensors.launch import fits_binding, launch, team_launch
-from gpulab.tensors.mapping import apply, broadcast_shapes, fill
+from gpulab.tensors.mapping import apply, broadcast_shapes, copy, fill
 from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.tensor import Tensor, allocate, expanded, method, narrowed, span_bytes, strided
 
 _FEW_ROWS = 4
 _FEW_ROWS_ON_A_CPU, _LARGE_MATRIX = 16, 1 << 18  # against so many elements, a mostly empty tile costs more
+_WORTH_ALIGNING = 1 << 28  # multiplications
 
 
 def swapped(x: Tensor) -> Tensor:
@@ -54,7 +56,8 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     large_on_a_cpu = depth * columns >= _LARGE_MATRIX and runtime.current().info.is_software
     few_rows = rows <= (_FEW_ROWS_ON_A_CPU if large_on_a_cpu else _FEW_ROWS) and b_along_k and depth <= 1 << 16
     few_columns = columns <= _FEW_ROWS and a_along_k and depth <= 1 << 16
-    tiled = whole and depth and out.numel() and not few_rows and not few_columns
+    one_line = 1 in (rows, columns) and rows * depth * columns >= _LARGE_MATRIX
+    tiled = whole and depth and out.numel() and not (few_rows or few_columns or one_line)
     if row_sums is not None and not (tiled and _worth_folding(batches * rows, columns, depth)):
         reduce("sum", a, [a.ndim - 1], row_sums, f"{name}_bias")
         row_sums = None
@@ -62,6 +65,8 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     if tiled:
         product = tiles.Product(batches, rows, columns, depth, tiles.matrix_type(a, b))
         a, b = a if a_along_k else swapped(a), swapped(b) if b_along_k else b
+        if math.prod(product[:4]) >= _WORTH_ALIGNING and min(rows, columns) >= 256:
+            a, b = _aligned(a, name), _aligned(b, name)
         tiles.launch_product(
             "matmul/tiled", name, product, out, row_sums, a=a, b=b, A_ALONG_K=a_along_k, B_ALONG_K=b_along_k,
             a_outer=a.shape[-2], a_inner=a.shape[-1], b_outer=b.shape[-2], b_inner=b.shape[-1],
@@ -81,13 +86,30 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
             "matmul/few_rows", name, (groups, batches), 2 * out.numel() * depth, a=a, b=swapped(b), c=out,
             batches=batches, columns=columns, depth=depth, ROWS=rows, UNROLL=unroll, **defines,
         )  # fmt: skip
-    else:
+    elif few_columns:
         multiply_into(swapped(b), swapped(a), swapped(out), name)
+    else:  # a weighted sum of a matrix's lines, which runs at the speed of reading it
+        matrix, weights = (b, swapped(a)) if rows == 1 else (a, swapped(b))
+        terms = apply("mul", matrix, weights, dtype=dtypes.float32, name=name)
+        reduce("sum", terms, [out.ndim - 1 - (rows == 1)], out, name)
+
+
+def _aligned(x: Tensor, name: str) -> Tensor:
+    """x, or a copy padded with zeros so that each line starts on 16 bytes and can be read in wide loads."""
+    width, size = 16 // x.dtype.itemsize, x.shape[-1]
+    if 0 in x.strides or (x.strides[-1] == 1 and not any(n % width for n in (x.offset, size, *x.strides[:-1]))):
+        return x
+    padded = allocate((*x.shape[:-1], align(size, width)), x.dtype)
+    if not fits_binding(padded):
+        return x
+    fill(narrowed(padded, x.ndim - 1, size, padded.shape[-1] - size), 0)
+    copy(x, out=narrowed(padded, x.ndim - 1, 0, size), name=f"{name}_align")
+    return padded
 
 
 def _worth_folding(rows: int, columns: int, depth: int) -> bool:
     """The column of ones costs up to a tile's width of arithmetic; a reduction costs a dispatch and a second read."""
-    return columns % 64 != 0 or columns >= 1024 or rows * depth <= 1 << 20
+    return columns % 64 != 0 or rows * depth <= 1 << 20
 
 
 def _multiply_halves(a: Tensor, b: Tensor, out: Tensor, name: str) -> None:
@@ -161,17 +183,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     out = multiply(inputs, swapped(weights), inputs.dtype if bias is None else dtypes.float32, "linear")
     if bias is not None:
         out = apply("add", out, bias, dtype=inputs.dtype, name="bias")
-    types, wants_weight, wants_bias = (x.dtype, weight.dtype), needs_gradient(weight), needs_gradient(bias)
+    weight_type, wants_weight, wants_bias = weight.dtype, needs_gradient(weight), needs_gradient(bias)
 
     def backward(g: Tensor, inputs: Tensor, weights: Tensor) -> tuple[Any, ...]:
         g = reshaped(g, (rows, features))
         bias_grad = allocate((features,), dtypes.float32) if wants_bias else None
         weight_grad = None
         if wants_weight:
-            weight_grad = multiply(swapped(g), inputs, types[1], "linear_grad_weight", bias_grad)
+            weight_grad = multiply(swapped(g), inputs, weight_type, "linear_grad_weight", bias_grad)
         elif bias_grad is not None:
             reduce("sum", g, [0], bias_grad, "linear_grad_bias")
-        return lambda: reshaped(multiply(g, weights, types[0], "linear_grad_input"), shape), weight_grad, bias_grad
+        return lambda: reshaped(multiply(g, weights, g.dtype, "linear_grad_input"), shape), weight_grad, bias_grad
 
     saved = inputs if wants_weight else None, weights if needs_gradient(x) else None
     return record("linear", reshaped(out, (*shape[:-1], features)), (x, weight, bias), backward, saved)

@@ -41,34 +41,52 @@ class Product(NamedTuple):
     columns: int
     depth: int
     half: DType | None
+    share: int = 1  # how many products like it run side by side
 
 
-# With each tile, the share of a core's peak rate that it reaches.
+class Costs(NamedTuple):
+    """Microseconds on one core, fitted to forced tiles over twenty shapes on an H200. Only their ranking counts."""
+
+    start: float  # mostly fetching the code
+    group: float  # for each workgroup, to begin and to write its sums
+    step: float  # of the core's time, for each step of a workgroup
+    latency: float  # of a step, which other workgroups on the core can hide
+
+
 REGISTER_TILES = {
-    Tile(128, 128, 16, 8, 8): 0.75,
-    Tile(128, 64, 16, 8, 8): 0.7,
-    Tile(64, 128, 16, 8, 8): 0.7,
-    Tile(64, 64, 16, 8, 4): 0.55,
-    Tile(32, 128, 16, 8, 4): 0.5,
-    Tile(128, 32, 16, 8, 4): 0.5,
-    Tile(32, 32, 64, 4, 4, 4): 0.35,
-    Tile(32, 32, 16, 4, 4, 1): 0.3,
-    Tile(16, 16, 128, 4, 4, 16): 0.2,
-    Tile(16, 16, 32, 4, 4, 4): 0.15,
+    Tile(128, 128, 32, 8, 8, 1, 1, False): Costs(16.77, 1.72, 3.07, 0.59),
+    Tile(128, 128, 16, 8, 8, 1, 2, False): Costs(10.94, 2.66, 1.53, 0.24),
+    Tile(128, 64, 32, 8, 8, 2, 1, False): Costs(9.67, 2.66, 1.63, 0.30),
+    Tile(64, 64, 32, 8, 4, 2, 2, True): Costs(4.34, 1.41, 1.16, 0.17),
+    Tile(64, 64, 32, 4, 4, 1, 2, True): Costs(4.14, 0.40, 1.27, 0.20),
+    Tile(64, 64, 16, 8, 4, 1, 2, False): Costs(7.87, 0.19, 0.46, 0.18),
+    Tile(64, 32, 64, 8, 4, 8, 1, True): Costs(3.13, 1.96, 0.97, 0.22),
+    Tile(64, 32, 32, 8, 4, 4, 2, True): Costs(3.18, 1.76, 0.49, 0.15),
+    Tile(32, 32, 32, 4, 4, 2, 2, True): Costs(3.09, 0.79, 0.27, 0.22),
+    Tile(32, 16, 128, 4, 4, 16, 1, True): Costs(2.40, 1.08, 0.75, 0.20),
+    Tile(16, 16, 128, 4, 4, 16, 2, True): Costs(2.87, 0.72, 0.47, 0.12),
+    Tile(16, 16, 16, 4, 4, 4, 2, True): Costs(2.90, 0.08, 0.05, 0.19),
 }
 MATRIX_TILES = {
-    Tile(128, 128, 64, 32, 64): 0.5,
-    Tile(128, 192, 64, 64, 48): 0.5,
-    Tile(128, 64, 64, 32, 32, compact=True): 0.35,
-    Tile(64, 64, 128, 32, 16, compact=True): 0.25,
-    Tile(32, 64, 128, 16, 16, compact=True): 0.17,
-    Tile(32, 32, 32, 16, 16, compact=True): 0.1,
+    Tile(128, 192, 64, 64, 48, 1, 1, False): Costs(1.07, 5.83, 1.47, 0.35),
+    Tile(128, 128, 64, 32, 64, 1, 1, False): Costs(3.34, 3.25, 0.92, 0.27),
+    Tile(64, 128, 64, 32, 32, 1, 1, True): Costs(3.36, 0.88, 0.77, 0.12),
+    Tile(64, 96, 128, 16, 48, 1, 1, True): Costs(3.10, 1.78, 1.18, 0.32),
+    Tile(64, 64, 128, 32, 16, 1, 1, True): Costs(2.07, 1.74, 0.83, 0.32),
+    Tile(32, 64, 128, 16, 16, 1, 1, True): Costs(2.26, 1.28, 0.66, 0.13),
+    Tile(32, 32, 128, 16, 16, 1, 2, True): Costs(2.58, 0.88, 0.48, 0.09),
+    Tile(32, 32, 64, 16, 16, 1, 2, True): Costs(2.67, 0.46, 0.20, 0.22),
+    Tile(32, 32, 32, 16, 16, 1, 2, True): Costs(2.97, 0.27, 0.12, 0.15),
 }
 # A CPU wants few barriers, many sums for each value read, and little code to compile.
-SOFTWARE_TILES = {Tile(64, 64, 8, 8, 8, stages=1): 0.5, Tile(32, 32, 8, 4, 4, stages=1): 0.3}
-SOFTWARE_MATRIX_TILES = {Tile(16, 16, 16, 8, 8, stages=1): 0.5}
+SOFTWARE_TILES = {
+    Tile(64, 64, 8, 8, 8, stages=1): Costs(0, 4, 3, 0),
+    Tile(32, 32, 8, 4, 4, stages=1): Costs(0, 1, 1.2, 0),
+}
+SOFTWARE_MATRIX_TILES = {Tile(16, 16, 16, 8, 8, stages=1): Costs(0, 1, 1, 0)}
 _WORTH_COMPILING = 1 << 22  # multiplications, below which a CPU takes the tile with the least code
 
+SHARE = {}
 _forced: list[tuple[Tile, int]] = []
 
 
@@ -97,46 +115,43 @@ def shared_bytes(tile: Tile, half: DType | None, info: DeviceInfo) -> int:
     return max(tile.stages * stage, count // info.subgroup_size * 16 * (tile.each_n + 8) * 4)
 
 
-def usable(tiles: dict[Tile, float], half: DType | None, info: DeviceInfo) -> dict[Tile, float]:
+def usable(tiles: dict[Tile, Costs], half: DType | None, info: DeviceInfo) -> dict[Tile, Costs]:
     """Those of the tiles that the device can run, with one stage where two do not fit."""
     found = {}
-    for tile, efficiency in tiles.items():
+    for tile, costs in tiles.items():
         if shared_bytes(tile, half, info) > info.shared_bytes:
             tile = tile._replace(stages=1)
         count = threads(tile, half, info)
         fits = shared_bytes(tile, half, info) <= info.shared_bytes and count <= info.threads
         if fits and count % info.subgroup_size == 0:
-            found[tile] = efficiency
+            found[tile] = costs
     return found
 
 
-def _microseconds(product: Product, tile: Tile, splits: int, efficiency: float, info: DeviceInfo) -> float:
-    """A rough model of a core: enough to rank the choices."""
+def _microseconds(product: Product, tile: Tile, splits: int, costs: Costs, info: DeviceInfo) -> float:
     groups = product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n) * splits
-    steps = math.ceil(product.depth / splits / tile.k)
-    step = 2 * tile.m * tile.n * tile.k / (efficiency * (4.8e6 if product.half else 0.46e6))
-    waves = math.ceil(groups / info.cores)
-    latency = 0 if info.is_software else 0.45  # of one step's loads, which other workgroups on the core can hide
-    time = steps * max(waves * step, latency + step / 2) + waves * tile.m * tile.n * 1e-4
-    partial_bytes = 8 * splits * product.batches * product.rows * product.columns
-    return time + (splits > 1) * (3 + partial_bytes / (info.cores * 20e3))
+    steps, each_core = math.ceil(product.depth / splits / tile.k), math.ceil(groups * product.share / info.cores)
+    time = costs.start + each_core * costs.group + steps * math.hypot(each_core * costs.step, costs.latency)
+    partial_sums = splits * product.batches * product.rows * product.columns
+    return time + (splits > 1) * (2.8 + product.share * partial_sums / (info.cores * 5e3))
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(product: Product, info: DeviceInfo, whole_depth: bool = False) -> tuple[Tile, int]:
     """The tile and the number of splits of the depth that should be fastest."""
     if info.is_software:
-        tiles = SOFTWARE_MATRIX_TILES if product.half else SOFTWARE_TILES
-        splits = [1 if whole_depth else math.ceil(product.depth / _DEEPEST_SPAN)]
+        options = usable(SOFTWARE_MATRIX_TILES if product.half else SOFTWARE_TILES, product.half, info)
+        splits = 1 if whole_depth else math.ceil(product.depth / _DEEPEST_SPAN)
         if math.prod(product[:4]) < _WORTH_COMPILING:
-            return min(tiles), splits[0]
+            return min(options), splits
+        choices = [(tile, splits) for tile in options]
     else:
-        tiles = MATRIX_TILES if product.half else REGISTER_TILES
-        splits = [
-            n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256) if n == 1 or product.depth >= 64 * n
-        ]
-    options = usable(tiles, product.half, info)
-    choices = [(tile, n) for tile in options for n in splits if n == 1 or not whole_depth]
+        options = usable(MATRIX_TILES if product.half else REGISTER_TILES, product.half, info)
+        choices = []
+        for tile in options:
+            groups = product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n)
+            filling = [] if whole_depth else [n * info.cores // (groups * product.share) for n in (1, 2, 3, 4)]
+            choices += [(tile, n) for n in (1, *filling) if n == 1 or 1 < n <= product.depth // max(64, tile.k)]
     return min(choices, key=lambda choice: _microseconds(product, *choice, options[choice[0]], info))
 
 
@@ -154,7 +169,8 @@ def launch_product(
     does something else with the sums has no `out`; then the depth is never split, so they are complete.
     """
     info = runtime.current().info
-    batches, rows, columns, depth, half = product
+    product = product._replace(share=SHARE.get(name, 1))
+    batches, rows, columns, depth, half, _ = product
     covered = columns if row_sums is None else -(-columns // 8) * 8 + 1  # the column of ones starts a pack
     tile, splits = _forced[-1] if _forced else choose(product._replace(columns=covered), info, out is None)
     if shared_bytes(tile, half, info) > info.shared_bytes:  # a driver may answer this by losing the device

@@ -119,7 +119,7 @@ class Optimizer:
 
     def _checked_settings(self, group: Group) -> list[float]:
         values = self.settings(group)
-        if not all(value >= 0 for value in values):
+        if not (min(values) >= 0 and sum(values) >= 0):  # the sum finds NaN
             shown = {name: value for name, value in group.items() if name != "params"}
             raise ValueError(f"{type(self).__name__}: a setting is out of range in {shown}")
         return values + [0.0] * (8 - len(values))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import dataclasses
 import logging
 import os
@@ -63,7 +64,6 @@ class Device:
 _current: Device | None = None
 _opening = threading.RLock()
 _opened_in: int | None = None  # the process that first called Vulkan
-_inherited: list[Device] = []
 on_open: list[Callable[[], None]] = []  # called whenever a device has been opened
 
 
@@ -212,7 +212,8 @@ def _restrict(info: DeviceInfo, without: set[str], limits: dict[str, Any]) -> De
 def _forget_after_fork() -> None:
     global _current, _opening
     if _current is not None:
-        _inherited.append(_current)  # destroying it here would wait on the parent's driver threads
+        # It must outlive even the interpreter: destroying it here would wait on the parent's driver threads.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
     _current, _opening = None, threading.RLock()
 
 

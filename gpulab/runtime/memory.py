@@ -110,8 +110,12 @@ class Pool:
 
     def allocate(self, buffer: Buffer) -> None:
         size = align(buffer.nbytes)
-        self.collect()
-        buffer.region, start = self._free.take(size) or self._grow(size)
+        if len(self.returned) == 1 and self.returned[0][2] == size:  # a loop's last result, as a rule
+            buffer.region, start, _ = self.returned.popleft()
+            self.live -= size
+        else:
+            self.collect()
+            buffer.region, start = self._free.take(size) or self._grow(size)
         buffer.address = self._slabs[buffer.region][0], start
         self.buffers.add(buffer)
         self.live += size

@@ -82,13 +82,14 @@ class Queue:
     def submit(
         self, plan: Plan, addresses: list[Address], origins: Sequence[Origin], staging: Sequence[Buffer]
     ) -> Submission | None:
-        """Starts a plan on these blocks of memory, and returns its last submission."""
+        """Starts a plan on these blocks of memory, and returns its last submission. The caller has made room."""
         timing, observers = self._timing, self.observers
         if observers and any([observer.wants_each_step(plan) for observer in observers]):  # noqa: C419  (ask them all)
             timing = Timing.NONE if timing is Timing.NONE else Timing.EACH
         submission = None
         for part in plan.parts:
-            self.make_room()
+            if submission is not None:
+                self.make_room()
             key = (part, timing is Timing.EACH, *addresses)
             idle = self._idle.get(key)
             try:

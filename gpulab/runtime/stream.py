@@ -24,6 +24,7 @@ _REMEMBERED_PLANS = 256
 class Trace:
     """What a function did while it was being captured."""
 
+    identity: object = field(default_factory=object)
     dispatches: list[Dispatch] = field(default_factory=list)
     # To repeat before each replay. One that comes with a host tensor is given an array to write its contents into.
     actions: list[tuple[Callable[..., Any], Any]] = field(default_factory=list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 
 from gpulab.errors import OutOfMemoryError, ReleasedError
 from gpulab.runtime.device import Device, renew_captures
@@ -14,11 +15,12 @@ serials = itertools.count()
 class Storage:
     """A hold on part of a buffer. The buffer's holders are how the runtime knows which values someone still wants."""
 
-    __slots__ = ("buffer", "changes", "device", "nbytes", "serial", "start")
+    __slots__ = ("__weakref__", "buffer", "cast", "changes", "device", "nbytes", "serial", "start")
 
     def __init__(self, device: Device, buffer: Buffer, start: int, nbytes: int) -> None:
         self.device, self.buffer, self.start, self.nbytes = device, buffer, start, nbytes
         self.changes = 0
+        self.cast: tuple[object, weakref.ref[Storage]] | None = None  # its last copy for a product, and what of
         self.serial = next(serials)
         buffer.holders += 1
 

@@ -80,8 +80,9 @@ void main() {
     share(stage);
     barrier();
     k += TILE_K;
-    // The last step fetches its own tiles again. Behind a branch, the loads would be copied, and so waited for, at once.
-    if (ONE_STEP == 0) prefetch(corner, min(k, last));
+    // The branch keeps the compiler from moving the loads behind a long product. A short product is better off without
+    // it, so there the last step fetches its own tiles again.
+    if (ONE_STEP == 0 && (COMPACT != 0 || k <= last)) prefetch(corner, COMPACT != 0 ? min(k, last) : k);
     multiply(stage);
     stage = (stage + 1) % STAGES;
   } while (ONE_STEP == 0 && k <= last);

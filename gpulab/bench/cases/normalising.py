@@ -32,6 +32,12 @@ CASES = [
     Case("normalize/p", lambda lib, x: (lib.F.normalize(x, 1, 0), lib.F.normalize(x, 2.5)), [normal(7, 5)]),
     Case("layer_norm", layer_norm, [normal(37, 53), normal(53), normal(53)], [LARGE, WEIGHT, WEIGHT], half=True),
     Case("layer_norm/two_axes", layer_norm, [normal(3, 7, 9), normal(7, 9)]),
+    Case(
+        "layer_norm/many_rows",
+        layer_norm,
+        [normal(13001, 39), normal(39), normal(39)],
+        [normal(65536, 768), normal(768), normal(768)],
+    ),
     Case("layer_norm/long_rows", layer_norm, [normal(2, 9001)], [normal(512, 65536)]),
     Case("rms_norm", rms_norm, [normal(3, 13, 53), normal(53)], [LARGE, WEIGHT], half=True),
     Case("rms_norm/narrow", rms_norm, [normal(301, 8), normal(8)], [normal(1 << 18, 128), normal(128)]),
