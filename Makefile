@@ -2,9 +2,10 @@
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
 ENV := $(CURDIR)/.env
 RUN := PATH="$(ENV)/bin:$$PATH"
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 NATIVE := CMakeLists.txt $(wildcard gpulab/runtime/native/*)
 
-.PHONY: lab demo test lint wheel install
+.PHONY: lab demo test test-pretrained lint wheel install chromium
 
 lab: install
 	$(RUN) jupyter lab $(firstword $(sort $(wildcard notebooks/01*.ipynb)))
@@ -12,8 +13,11 @@ lab: install
 demo: install
 	$(RUN) gpulab demo
 
-test: install
+test: install chromium
 	$(RUN) pytest -n 2 $(ARGS)
+
+test-pretrained: install
+	$(RUN) pytest -s tests/models/check_pretrained.py
 
 lint: install
 	$(RUN) ruff check .
@@ -27,6 +31,10 @@ wheel: install
 	$(RUN) LD_LIBRARY_PATH="$(ENV)/lib" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 install: .env/.installed
+
+# The browser tests drive the Chromium on PATH. conda-forge has none, so it comes from Debian.
+chromium:
+	command -v chromium || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq chromium; }
 
 .env/.created: environment.yml
 	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first."; exit 1; }

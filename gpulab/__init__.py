@@ -1,10 +1,27 @@
 """gpulab: build a neural network on any Vulkan GPU, and see inside it."""
 
-from gpulab import autograd, nn, optim
+from gpulab import autograd, kernels, models, nn, optim
+from gpulab.building.export import export
+from gpulab.building.net import Net
+from gpulab.building.source import BlockError
 from gpulab.capturing import capture
 from gpulab.dtypes import DType, bfloat16, bool, float16, float32, int32
 from gpulab.errors import CaptureError, DeviceError, LimitError, OutOfMemoryError, ReleasedError, ShaderError
+from gpulab.extension import load_ipython_extension
 from gpulab.graph import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from gpulab.inspect import showing as _showing
+from gpulab.inspect.anomaly import detect_anomaly
+from gpulab.inspect.anomaly_report import AnomalyError
+from gpulab.inspect.devices import device_report
+from gpulab.inspect.gradients import GradientRecorder, gradient_report
+from gpulab.inspect.inspection import Inspection
+from gpulab.inspect.memory import memory_report, memory_stats, reset_peak_memory_stats
+from gpulab.inspect.profile import profile
+from gpulab.inspect.roofline import ceilings
+from gpulab.inspect.statistics import describe
+from gpulab.inspect.summary import summary
+from gpulab.inspect.watching import watch
+from gpulab.kernels import Kernel, differentiable
 from gpulab.ops import inplace as _inplace
 from gpulab.ops import subscripts as _subscripts
 from gpulab.ops.activations import relu, sigmoid, tanh
@@ -102,14 +119,16 @@ from gpulab.ops.shapes import (
     unsqueeze,
 )
 from gpulab.ops.sorting import argsort, cumsum, nonzero, sort, topk
+from gpulab.runs.comparing import open_runs
+from gpulab.runs.record import open_run
+from gpulab.runs.recorder import record, run_folder
+from gpulab.runs.sweeps import sweep
 from gpulab.runtime.device import counters, device_info, devices, empty_cache, fusion, shutdown, use_device
 from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import synchronize
-
-# isort: split
-from gpulab.exports_headless import *  # noqa: F403
-from gpulab.exports_kernels import *  # noqa: F403
-from gpulab.exports_lab import *  # noqa: F403
-from gpulab.exports_timing import *  # noqa: F403
-from gpulab.exports_transformers import *  # noqa: F403
-from gpulab.exports_values import *  # noqa: F403
+from gpulab.training.callbacks import Callback
+from gpulab.training.checkpoints import CheckpointError
+from gpulab.training.files import FormatError, load, save
+from gpulab.training.fit import fit
+from gpulab.training.history import History
+from gpulab.training.inference import evaluate, predict

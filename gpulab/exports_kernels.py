@@ -1,4 +1,0 @@
-"""Names for `gpulab`."""
-
-from gpulab import kernels
-from gpulab.kernels import Kernel, differentiable

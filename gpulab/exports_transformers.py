@@ -1,3 +1,0 @@
-"""Names for `gpulab`."""
-
-from gpulab import models

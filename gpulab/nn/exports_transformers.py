@@ -1,3 +1,0 @@
-"""Names for `gpulab.nn`."""
-
-from gpulab.nn.attention import SelfAttention
