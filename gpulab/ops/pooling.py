@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from gpulab import dtypes
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.windows import Axis, Sizes, as_images, axis_defines, bindable_parts, in_blocks, like_input, per_axis
+from gpulab.ops.pooling_blocks import average_blocks, max_blocks
+from gpulab.ops.windows import Axis, Sizes, as_images, axis_defines, bindable_parts, like_input, per_axis
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import launch, team_launch
-from gpulab.tensors.mapping import apply, positions
-from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
+from gpulab.tensors.tensor import Shape, Tensor, allocate
 
 _LARGE_WINDOW = 64  # elements, from which a team of threads shares a window
-TUNE = {"repeats": 2}
 
 
 class _Pooling(NamedTuple):
@@ -133,7 +132,7 @@ def _max_pool(
 ) -> Any:
     images = as_images(op, x := as_tensor(x), rank)
     pooling = _windows(op, rank, x, kernel, stride, padding, dilation, ceil)._replace(maximum=True)
-    wanted = return_indices or needs_gradient(x)
+    wanted = return_indices or (needs_gradient(x) and not _is_in_blocks(images, pooling))
     indices = allocate((*images.shape[:2], *pooling.out_size), dtypes.int32) if wanted else None
     out = like_input(_pool(op, images, pooling, indices), x, rank)
     return (out, like_input(indices, x, rank)) if return_indices and indices is not None else out
@@ -180,37 +179,15 @@ def _arguments(pooling: _Pooling, shape: Shape) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _pool_blocks(op: str, x: Tensor, indices: Tensor | None, maximum: bool) -> Tensor:
-    """Windows of 2 x 2 that tile the image, as element-wise ops both ways, which fuse with a convolution."""
-    shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
-    out = allocate(blocks.shape[:4], dtype)
-    places = positions(blocks.shape, (0, 0, 2 * shape[3], 2, shape[3], 1))
-
-    def spread(each: Tensor) -> Tensor:
-        return strided(each, places.shape, (*each.strides, 0, 0))
-
-    apply("quad_max" if maximum else "quad_mean", blocks, dtype=dtype, out=spread(out), name=op)
-    if indices is not None:
-        kinds = "float", "float", "int", "int"
-        apply("quad_winner", blocks, spread(out), places, dtype=dtypes.int32, kinds=kinds, out=spread(indices), name=op)
-
-    def backward(g: Tensor, indices: Tensor | None) -> tuple[Tensor]:
-        dx, kinds = allocate(shape, dtype), ("float", "int", "int", "float")
-        into: dict[str, Any] = {"dtype": dtype, "out": in_blocks(dx), "name": f"{op}_grad"}
-        if indices is None:
-            apply("mul", spread(g), 0.25, **into)
-        else:
-            apply("to_winner", spread(g), spread(indices), places, kinds=kinds, **into)
-        return (dx,)
-
-    return record(op, out, (x,), backward, (indices,))
+def _is_in_blocks(x: Tensor, pooling: _Pooling) -> bool:
+    halves = x.shape[2:] == tuple(2 * size for size in pooling.out_size)
+    return halves and all(axis == Axis(2, 2) for axis in pooling.axes) and not pooling.divisor
 
 
 def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) -> Tensor:
     info, shape, dtype = runtime.current().info, x.shape, x.dtype
-    halves = all(axis == Axis(2, 2) for axis in pooling.axes) and shape[2:] == tuple(2 * n for n in pooling.out_size)
-    if halves and not pooling.divisor:
-        return _pool_blocks(op, x, indices, pooling.maximum)
+    if _is_in_blocks(x, pooling):
+        return max_blocks(op, x, indices) if pooling.maximum else average_blocks(op, x)
     out = allocate((*shape[:2], *pooling.out_size), dtype)
     spots = math.prod(axis.kernel for axis in pooling.axes)
     sides = list(zip(pooling.axes, shape[2:], pooling.out_size, strict=True))
@@ -220,7 +197,7 @@ def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) 
         count, defines = results.numel(), {"THREADS": threads, "TEAM": 1}
         if spots >= _LARGE_WINDOW:
             defines = team_launch(count, spots)[1]
-        repeats = TUNE["repeats"] if spots <= 9 and count >= info.cores * 2048 and not info.is_software else 1
+        repeats = 2 if spots <= 9 and count >= info.cores * 2048 and not info.is_software else 1
         launch(
             "pool/forward", op, (-(-count * defines["TEAM"] // (defines["THREADS"] * repeats)),), count * spots,
             x=images, y=results, indices=winners, REPEATS=repeats, **defines, **_arguments(pooling, images.shape),

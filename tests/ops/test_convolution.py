@@ -12,6 +12,7 @@ from gpulab import nn
 from gpulab.bench.case import Case, normal
 from gpulab.bench.cases.windows import sliding
 from gpulab.ops.conv import direct, halo, implicit, methods, winograd
+from gpulab.runtime.views import extent
 from tests.helpers import assert_close, recorded_steps, weaker_device
 from tests.ops.test_table import check
 
@@ -109,6 +110,8 @@ def test_bias_activation_and_pooling_share_the_convolutions_dispatches():
         net(x).backward(g)
     fused = {step.name: set(step.fused) for step in steps if not step.name.endswith("_sum")}
     assert fused == {"conv2d": {"bias", "relu", "max_pool2d"}, "conv2d_grad_weight": {"max_pool2d_grad", "relu_grad"}}
+    stored = [extent(binding.view.dims) for binding in steps[0].assembly.bindings if binding.writes]
+    assert stored == [g.numel(), g.numel()], "only the maxima and their places, never the whole image"
     check(pooled((3, 1, 8, 6), (5, 1, 3, 3)))
 
 

@@ -64,6 +64,24 @@ def test_blocks_of_four_stay_together_under_fusion(run):
     check(Case("max_pool2d", run, [normal(2, 3, 8, 6)]))
 
 
+def shifted_in_place(gradient):
+    gradient += 1
+
+
+@pytest.mark.parametrize("twist", ["none", "second_use", "two_poolings", "hook", "changed_maxima"])
+def test_a_relu_before_pooling_keeps_its_true_gradient(twist):
+    def run(lib, x):
+        y = x.relu()
+        if twist == "hook":
+            y.register_hook(shifted_in_place if lib.module is gl else lambda gradient: gradient + 1)
+        out = lib.F.max_pool2d(y, 2)
+        if twist == "changed_maxima":
+            out -= 1
+        return out, *{"second_use": lambda: [y], "two_poolings": lambda: [lib.F.max_pool2d(y, 2)]}.get(twist, list)()
+
+    check(Case("max_pool2d", run, [normal(2, 3, 8, 6)]))
+
+
 @pytest.mark.parametrize("layer", [nn.MaxPool2d(2), nn.AvgPool2d(3, 1), nn.AdaptiveAvgPool2d(2)], ids=repr)
 def test_an_empty_batch(layer):
     x = gl.zeros(0, 3, 4, 4, requires_grad=True)

@@ -13,7 +13,6 @@ _FEW_LINES, _MOST_LINES = 32, 1024
 _FEW_FILTERS, _FEW_FLOAT32_FILTERS = 4, 12
 _SHARED_FLOATS = 4096  # the least that Vulkan promises
 _MOST_TURNS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
-TUNE = {"turns": 16, "wfilters": 4, "low": 256, "team": 128}
 
 
 def is_thin(filters: int, lines: int) -> bool:
@@ -37,7 +36,7 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     # Few lines stay in registers while a thread goes through its filters. Many are loaded again in every turn.
     each = 1 if lines <= _FEW_LINES and not info.is_software else min(filters, _FEW_FILTERS)
     quads, rounds = -(-geometry.pixels // 4), -(-filters // each)
-    turns = min(TUNE["turns"], _SHARED_FLOATS // (each * lines), geometry.groups * quads * rounds // (256 * info.cores))
+    turns = min(16, _SHARED_FLOATS // (each * lines), geometry.groups * quads * rounds // (256 * info.cores))
     shares = -(-rounds // max(turns, 1))
     launch(
         "conv/direct", name, (-(-quads // 128), shares, geometry.groups), geometry.flops, a=weight, THREADS=128,
@@ -47,15 +46,15 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     info, groups, columns, depth = runtime.current().info, geometry.groups, geometry.lines, geometry.pixels
-    filters = min(geometry.filters, 2 if info.is_software else TUNE["wfilters"])
+    filters = min(geometry.filters, 2 if info.is_software else 4)
     # A part is a whole window, a row of one, or else an equal share of up to nine lines.
     lines = next((n for n in (geometry.spots, geometry.axes[1].kernel) if 2 < n <= 9), -(-columns // -(-columns // 9)))
     parts, quads = -(-geometry.filters // filters) * -(-columns // lines), -(-depth // 4)
     # The threads that share a part's pixels. Each should have eight turns, unless the device is left idle or is full.
     for_each_core = info.cores / (parts * groups)
-    sharers = min(max(quads // 8, int(TUNE["low"] * for_each_core)), int(1024 * for_each_core), quads // 2)
+    sharers = min(max(quads // 8, int(256 * for_each_core)), int(1024 * for_each_core), quads // 2)
     sharers = max(sharers, -(-quads // _MOST_TURNS))
-    most = 16 if info.is_software else TUNE["team"] if info.shared_bytes >= 32768 else 64
+    most = 16 if info.is_software else 128 if info.shared_bytes >= 32768 else 64
     threads = min(max(power_of_two_above(sharers), 32), most)
     splits, span = split_evenly(depth, -(-sharers // threads), 4 * threads, out)
     with summed(name, splits, out, bias_out) as (weights, biases):

@@ -12,6 +12,7 @@ from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
 
+_PARTIAL_SUMS = 512  # what storing and adding a split's sums costs, counted in places
 _LONGEST_SPAN = 256  # tiles: it bounds rounding error, and old lavapipe ends loops after 65,535 turns
 
 
@@ -51,6 +52,7 @@ TILES = {
 WEIGHT_TILES = {
     Tile(128, 64, 64, 32, 32, 3): 1.0,
     Tile(128, 64, 32, 16, 16, 3): 0.75,
+    Tile(128, 32, 32, 16, 16, 3): 0.6,
     Tile(128, 32, 16, 16, 16, 3): 0.4,
 }
 SOFTWARE_TILES = {Tile(64, 16, 8, 8, 8): 1.0}
@@ -107,7 +109,8 @@ def choose(geometry: Geometry, for_weights: bool, info: DeviceInfo) -> tuple[Til
             if subgroups * info.subgroup_size <= info.threads and shared_bytes <= info.shared_bytes:
                 waves = -(-geometry.groups * workgroups * layout.tiles // info.cores)
                 channels = tile.channels if for_weights else -(-geometry.channels // tile.channels) * tile.channels
-                costs[tile, layout] = waves * tile.places * tile.filters * channels / speed
+                places = waves * tile.places + for_weights * _PARTIAL_SUMS
+                costs[tile, layout] = places * tile.filters * channels / speed
     return min(costs, key=costs.__getitem__, default=None)
 
 
@@ -148,13 +151,10 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     )  # fmt: skip
 
 
-WAVES = [1.0]
-
-
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=True)
     wanted = max(
-        int(WAVES[0] * runtime.current().info.cores) // (workgroups * geometry.groups),
+        runtime.current().info.cores // (workgroups * geometry.groups),
         -(-layout.tiles // _LONGEST_SPAN),
     )
     (splits, span), (shared, each) = split_evenly(layout.tiles, wanted, 1, out), _spots(geometry, tile)

@@ -14,6 +14,7 @@ from gpulab.tensors.tensor import Tensor, allocate
 
 _LEAST_PLANES = 12  # channels or filters: with fewer, the transforms cost more than they save
 _WORTH_COMPILING = 1 << 25  # FLOPs, below which a CPU does better with shorter shaders
+_SHORT_FLOPS_A_CORE = 1 << 24
 _DEEPEST_SPAN = 4096  # it bounds rounding error, and old lavapipe ends loops after 65,535 turns
 
 
@@ -36,7 +37,6 @@ class Tile(NamedTuple):
 
 
 TILES = [Tile(32, 32, 8, 8, 8), Tile(32, 32, 4, 8, 8), Tile(32, 16, 4, 8, 8)]  # the first that fits is the fastest
-WAVES = [1.0]
 
 
 def choose(rows: int, columns: int, depth: int, geometry: Geometry, for_weights: bool) -> tuple[Tile, int]:
@@ -44,7 +44,9 @@ def choose(rows: int, columns: int, depth: int, geometry: Geometry, for_weights:
     info = runtime.current().info
     tile = next(tile for tile in TILES if tile.fits(info))
     workgroups = geometry.groups * -(-rows // tile.m) * -(-columns // tile.n)
-    splits = min(int(info.cores * (WAVES[0] if for_weights else 1)) // workgroups, depth // 32)
+    # A weight's gradient runs beside the input's. While both are short, half the device each beats more splits.
+    shares_device = for_weights and geometry.flops < _SHORT_FLOPS_A_CORE * info.cores and not info.is_software
+    splits = min(info.cores // (1 + shares_device) // workgroups, depth // 32)
     return tile, max(splits, -(-depth // _DEEPEST_SPAN))
 
 

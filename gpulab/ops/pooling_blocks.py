@@ -1,0 +1,77 @@
+"""Pooling over blocks of 2 x 2 that tile the image. It is element-wise both ways, and so fuses with a convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gpulab import dtypes
+from gpulab.graph import Node, needs_gradient, record
+from gpulab.ops.windows import in_blocks
+from gpulab.tensors.mapping import apply, positions
+from gpulab.tensors.tensor import Tensor, allocate, strided
+
+
+def _spread(x: Tensor) -> Tensor:
+    """Each element repeated over its block."""
+    return strided(x, (*x.shape, 2, 2), (*x.strides, 0, 0))
+
+
+def average_blocks(op: str, x: Tensor) -> Tensor:
+    shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
+    out = allocate(blocks.shape[:4], dtype)
+    apply("quad_mean", blocks, dtype=dtype, out=_spread(out), name=op)
+
+    def backward(g: Tensor) -> tuple[Tensor]:
+        dx = allocate(shape, dtype)
+        apply("mul", _spread(g), 0.25, dtype=dtype, out=in_blocks(dx), name=f"{op}_grad")
+        return (dx,)
+
+    return record(op, out, (x,), backward)
+
+
+def max_blocks(op: str, x: Tensor, indices: Tensor | None) -> Tensor:
+    """Also fills `indices`, if given, with each maximum's position in its image."""
+    shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
+    out = allocate(blocks.shape[:4], dtype)
+    apply("quad_max", blocks, dtype=dtype, out=_spread(out), name=op)
+    places = positions(blocks.shape, (0, 0, 2 * shape[3], 2, shape[3], 1))
+    if indices is None and needs_gradient(x):  # backward needs only the place in the block, which fits a small type
+        indices, places = allocate(out.shape, dtypes.float16), positions(blocks.shape, (0, 0, 0, 0, 2, 1))
+    if indices is not None:
+        into: dict[str, Any] = {"dtype": indices.dtype, "out": _spread(indices), "name": op}
+        apply("quad_winner", blocks, _spread(out), places, kinds=("float", "float", "int", "int"), **into)
+    after_relu = x.node is not None and x.node.name == "relu" and needs_gradient(x)
+    announce = _spare_relu_output(x.node, out.detach()) if x.node and after_relu else None
+
+    def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
+        dx = allocate(shape, dtype)
+        into: dict[str, Any] = {"dtype": dtype, "out": in_blocks(dx), "name": f"{op}_grad"}
+        apply("to_winner", _spread(g), _spread(indices), places, kinds=("float", "int", "int", "float"), **into)
+        if announce:
+            announce(dx)
+        return (dx,)
+
+    return record(op, out, (x,), backward, (indices,))
+
+
+def _spare_relu_output(relu: Node, maxima: Tensor) -> Callable[[Tensor], None]:
+    """Lets the ReLU before a pooling do without its output, so that fusion need never store it.
+
+    The pooling's gradient is zero except at the maxima, where the ReLU's output is the pooling's. So if that very
+    gradient reaches the ReLU, with nothing added or changed, the maxima serve as well. The pooling announces it.
+    """
+    plain, version = relu.backward, maxima.storage.version
+    announced: list[tuple[Tensor, int]] = []
+
+    def backward(g: Tensor, y: Tensor) -> Any:
+        is_intact = any(g is dx and g.storage.version == then for dx, then in announced)
+        announced.clear()
+        if not is_intact or maxima.storage.version != version:
+            return plain and plain(g, y)
+        dx = allocate(g.shape, g.dtype)
+        apply("relu_grad", in_blocks(g), _spread(maxima), dtype=g.dtype, out=in_blocks(dx))
+        return (dx,)
+
+    relu.backward = plain and backward
+    return lambda dx: announced.append((dx, dx.storage.version))
