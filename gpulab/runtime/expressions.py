@@ -36,6 +36,7 @@ class Apply:
 Expression: TypeAlias = View | Scalar | Result | Apply  # a View stands for the element loaded from it
 
 _FLOAT, _WORD = struct.Struct("f"), struct.Struct("I")
+_SELECTING = {"relu", "relu_grad", "quad_max", "to_winner"}  # each gives a value of its first argument, or zero
 _FLOAT_OVERFLOW = float.fromhex("0x1.ffffffp127")
 
 
@@ -62,9 +63,17 @@ def as_kind(expression: Expression, kind: str) -> Expression:
 def as_stored(expression: Expression, dtype: DType) -> Expression:
     """The value as it would read back from a tensor, so that fusing a store away does not change the rounding."""
     expression = as_kind(expression, dtype.kind)
-    if dtype.itemsize != 2 or (isinstance(expression, View) and expression.dtype is dtype):
+    if dtype.itemsize != 2 or _is_rounded(expression, dtype):
         return expression
     return Apply(f"round_{dtype.name}", (expression,), "float")
+
+
+def _is_rounded(expression: Expression, dtype: DType) -> bool:
+    while isinstance(expression, Apply) and expression.function in _SELECTING:
+        expression = expression.arguments[0]
+    if isinstance(expression, Apply):
+        return expression.function == f"round_{dtype.name}"
+    return isinstance(expression, View) and expression.dtype is dtype
 
 
 def terms(roots: Iterable[Expression]) -> list[Expression]:

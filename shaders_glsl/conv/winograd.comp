@@ -5,7 +5,7 @@
 #include "conv/winograd.glsl"
 
 constant uint padded_rows, padded_channels;
-input reused float u[batches][padded_channels][16][padded_rows];
+input reused float u[batches * padded_channels * 16 * padded_rows];
 output float blocks[splits][batches][rows][images][block_rows][block_columns][4];
 output float pixels[splits][batches][rows][images][out_height][out_width];
 
@@ -19,10 +19,9 @@ void prefetch(uvec2 corner, uint k) {
     uint n = thread + l * THREADS;
     if (is_loaded(n, COUNT_B)) next_b[l] = inputs_under(block_of(corner.y + n % TILE_N), k + n / TILE_N);
   }
-  [[unroll]] for (uint l = 0; l < LOADS_A; l++) {
-    uint n = thread + l * THREADS, line = n / (TILE_M / 4);
-    if (is_loaded(n, COUNT_A)) next_a[l] = load4_u(workgroup.z, k + line / 16, line % 16, corner.x + n % (TILE_M / 4) * 4);
-  }
+  uint first = ((workgroup.z * padded_channels + k) * 16 + thread / (TILE_M / 4)) * padded_rows + corner.x + thread % (TILE_M / 4) * 4;
+  [[unroll]] for (uint l = 0; l < LOADS_A; l++)
+    if (is_loaded(thread + l * THREADS, COUNT_A)) next_a[l] = load4_u(first + l * (THREADS / (TILE_M / 4)) * padded_rows);
 }
 
 void share() {

@@ -16,7 +16,7 @@ layout(local_size_x = THREADS) in;
 #include "conv/sizes.glsl"
 
 constant uint batches, rows, columns, depth, splits, span;
-input reused float x[images][batches * channels][height * width];
+input reused float x[images * batches * channels * height * width];  // one index, so that sixteen loads share its sum
 
 // The including shader loads a step of the depth into registers, writes it transformed into shared memory, and
 // takes the sixteen finished sums of one row and column.
@@ -26,12 +26,12 @@ void emit(uint row, uint column, mat4 sums);
 
 mat4 inputs_under(Block block, uint channel) {
   mat4 d;
-  uint y = 2 * block.row + top, x = 2 * block.column + left, plane = workgroup.z * channels + channel;
+  uint y = 2 * block.row + top, x = 2 * block.column + left, plane = (block.image * batches + workgroup.z) * channels + channel;
+  uint first = (plane * height + y) * width + x;
   bool exists = all(lessThan(uvec2(block.image, channel), uvec2(images, channels)));
   [[unroll]] for (uint p = 0; p < 16; p++) {
     bool on_image = all(bvec3(exists, y + p / 4 < height, x + p % 4 < width));
-    uint position = (y * width + x) + (p / 4 * width + p % 4);
-    d[p / 4][p % 4] = on_image ? load_x(block.image, plane, position) : 0;
+    d[p / 4][p % 4] = on_image ? load_x(first + (p / 4 * width + p % 4)) : 0;
   }
   return d;
 }

@@ -10,6 +10,7 @@ from gpulab.ops.conv.geometry import Geometry, by_filter, channels_inside, split
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
+from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate
 
 _LEAST_PLANES = 12  # channels or filters: with fewer, the transforms cost more than they save
@@ -62,7 +63,10 @@ def _block_count(geometry: Geometry) -> int:
     return geometry.images * math.prod(-(-size // 2) for size in geometry.out_size)
 
 
-def _launch(shader: str, name: str, geometry: Geometry, tile: Tile, by_pixel: Tensor, **arguments: Any) -> None:
+def _launch(
+    shader: str, name: str, geometry: Geometry, tile: Tile, x: Tensor, by_pixel: Tensor, **arguments: Any
+) -> None:
+    arguments["x"] = x if x.is_contiguous() else copy(x)
     workgroups = -(-geometry.filters // tile.m) * -(-arguments["columns"] // tile.n)
     launch(
         shader, name, (workgroups, arguments["splits"], geometry.groups), geometry.flops,
@@ -84,7 +88,7 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     )  # fmt: skip
     with summed(name, splits, by_filter(out, geometry.is_even)) as (terms,):
         sizes = {"columns": columns, "depth": channels, "splits": splits, "span": span}
-        _launch("conv/winograd", name, geometry, tile, terms, x=x, u=filters, **sizes, **padded)
+        _launch("conv/winograd", name, geometry, tile, x, terms, u=filters, **sizes, **padded)
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
@@ -93,4 +97,4 @@ def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, 
     splits, span = split_evenly(depth, splits, tile.k, out)
     g, sizes = by_filter(g, geometry.is_even), {"columns": geometry.channels, "depth": depth, "span": span}
     with summed(name, splits, channels_inside(out), bias_out) as (terms, biases):
-        _launch("conv/winograd_weights", name, geometry, tile, g, x=x, c=terms, row_sums=biases, splits=splits, **sizes)
+        _launch("conv/winograd_weights", name, geometry, tile, x, g, c=terms, row_sums=biases, splits=splits, **sizes)
