@@ -2,12 +2,13 @@
 //
 // A workgroup makes TILE_M filters for one tile of halo.glsl, TILE_K channels at a time. Each subgroup owns EACH_M
 // filters at EACH_N places. Outputs of even sizes go to `blocks`, 2 x 2 at a time, and others to `pixels`.
+// If there are too few tiles to fill the device, the `steps` are cut into `splits` that are added afterwards.
 #include "conv/halo.glsl"
 
-constant uint steps, padded_rows;
+constant uint steps, splits, span, padded_rows;
 input reused float a[batches][steps][padded_rows * KERNEL_H * KERNEL_W * TILE_K];  // from halo_filters.comp
-output float blocks[batches][rows][images][block_rows][block_columns][4];
-output float pixels[batches][rows][images][out_height][out_width];
+output float blocks[splits][batches][rows][images][block_rows][block_columns][4];
+output float pixels[splits][batches][rows][images][out_height][out_width];
 
 const uint DOWN = EACH_M / MMA_M, ACROSS = EACH_N / MMA_N;  // the matrices of one subgroup
 
@@ -69,17 +70,18 @@ void write_lines(uint i) {
       if (rows % TILE_M != 0 && row >= rows) continue;
       if (has_blocks) {
         vec4 block = vec4(sum_at(line, place), sum_at(line, place + 1), sum_at(line, place + pitch), sum_at(line, place + pitch + 1));
-        store4_blocks(workgroup.z, row, pixel.image, pixel.y / 2, pixel.x / 2, 0, block);
+        store4_blocks(workgroup.y, workgroup.z, row, pixel.image, pixel.y / 2, pixel.x / 2, 0, block);
       } else {
-        store_pixels(workgroup.z, row, pixel.image, pixel.y, pixel.x, sum_at(line, place));
+        store_pixels(workgroup.y, workgroup.z, row, pixel.image, pixel.y, pixel.x, sum_at(line, place));
       }
     }
   }
 }
 
 void main() {
+  uint split = splits > 1 ? workgroup.y : 0;
   [[unroll]] for (uint s = 0; s < DOWN * ACROSS; s++) sums[s / ACROSS][s % ACROSS] = MatrixSum(0.0);
-  [[dont_unroll]] for (uint step = 0; step < steps; step++) {
+  [[dont_unroll]] for (uint step = split * span; step < min(steps, (split + 1) * span); step++) {
     stage(step);
     barrier();
     multiply();

@@ -70,8 +70,12 @@ def test_every_winograd_tile_with_a_split_depth(force, monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [conv((3, 13, 8, 6), (19, 13, 3, 3), padding=1), conv((3, 16, 5, 71), (20, 8, 5, 2), dilation=(1, 2), groups=2)],
-    ids=["even", "odd"],
+    [
+        conv((3, 13, 8, 6), (19, 13, 3, 3), padding=1),
+        conv((3, 16, 5, 71), (20, 8, 5, 2), dilation=(1, 2), groups=2),
+        conv((1, 200, 4, 4), (9, 200, 3, 3)),
+    ],
+    ids=["even", "odd", "deep"],
 )
 def test_half_precision_takes_matrix_units_where_there_are_any(monkeypatch, case):
     info = gl.device_info()

@@ -13,6 +13,7 @@ from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
 
 _PARTIAL_SUMS = 512  # what storing and adding a split's sums costs, counted in places
+_FEWEST_STEPS = 3  # of a split, to be worth the dispatch that adds the splits
 _LONGEST_SPAN = 256  # tiles: it bounds rounding error, and old lavapipe ends loops after 65,535 turns
 
 
@@ -145,10 +146,13 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
         w=channels_inside(weight), a=filters, batches=geometry.groups, rows=geometry.filters,
         channels=geometry.channels, SPOTS=geometry.spots, THREADS=64, **sizes,
     )  # fmt: skip
-    launch(
-        "conv/halo", name, (workgroups * layout.tiles, 1, geometry.groups), geometry.flops, x=x, a=filters,
-        **{"blocks" if geometry.is_even else "pixels": by_filter(out, geometry.is_even)}, **arguments,
-    )  # fmt: skip
+    idle = runtime.current().info.cores // (workgroups * layout.tiles * geometry.groups)
+    splits, span = split_evenly(steps, min(idle, steps // _FEWEST_STEPS), 1, out)
+    with summed(name, splits, by_filter(out, geometry.is_even)) as (terms,):
+        launch(
+            "conv/halo", name, (workgroups * layout.tiles, splits, geometry.groups), geometry.flops, x=x, a=filters,
+            splits=splits, span=span, **{"blocks" if geometry.is_even else "pixels": terms}, **arguments,
+        )  # fmt: skip
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
