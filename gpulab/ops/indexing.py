@@ -5,12 +5,16 @@ An index out of range raises IndexError at the next read, and no weight is updat
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from gpulab.graph import record
 from gpulab.ops.creation import arange, as_tensor, full, integers
-from gpulab.ops.lookup import as_indices, checked, put_rows, take_rows
-from gpulab.tensors.tensor import Tensor, axis_index, method
+from gpulab.ops.lookup import as_indices, checked, halves, put_rows, take_rows
+from gpulab.ops.ordering import launch_threads, value_defines
+from gpulab.tensors.launch import fits_binding
+from gpulab.tensors.tensor import Tensor, allocate, axis_index, method, narrowed
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
@@ -81,13 +85,38 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter("scatter_add", x, dim, index, src)
 
 
+def _flip(x: Tensor, axes: frozenset[int], out: Tensor) -> Tensor:
+    """Fills `out`. One dispatch reverses the first run of neighbouring axes, and a run that ends the shape."""
+    shape = x.shape
+    if not fits_binding(x, out):
+        axis = max(range(x.ndim), key=lambda axis: (shape[axis] - 1) * max(x.strides[axis], out.strides[axis]))
+        for start, size in halves(shape[axis]):
+            mirror = shape[axis] - start - size if axis in axes else start
+            _flip(narrowed(x, axis, mirror, size), axes, narrowed(out, axis, start, size))
+        return out
+    last = x.ndim
+    while last and (last - 1 in axes) == (x.ndim - 1 in axes):
+        last -= 1
+    first = end = min(axes | {last})
+    while end < last and end in axes:
+        end += 1
+    if between := axes.intersection(range(end, last)):
+        x = _flip(x, between, allocate(shape, x.dtype))
+    outer, rows, inner, columns = map(math.prod, (shape[:first], shape[first:end], shape[end:last], shape[last:]))
+    launch_threads(
+        "indexing/flip", "flip", outer * rows * inner * -(-columns // 4), x=x, y=out, outer=outer, rows=rows,
+        inner=inner, columns=columns, FLIP_COLUMNS=last in axes, **value_defines(x.dtype),
+    )  # fmt: skip
+    return out
+
+
 @method
 def flip(x: Tensor, *dims: Any) -> Tensor:
     """A copy with some axes reversed."""
     axes = [axis_index("flip", dim, x.shape) for dim in integers("flip", dims)] if x.ndim else []
-    for axis in axes:
-        x = index_select(x, axis, arange(x.shape[axis] - 1, -1, -1))
-    return x if axes else x.clone()
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"flip: {axes} names an axis of shape {x.shape} twice")
+    return record("flip", _flip(x, frozenset(axes), allocate(x.shape, x.dtype)), (x,), lambda g: (flip(g, axes),))
 
 
 def pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:

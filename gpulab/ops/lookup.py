@@ -14,10 +14,11 @@ from gpulab.ops.creation import arange, as_tensor
 from gpulab.ops.ordering import THREADS, count_below, launch_threads, sort_lines, value_defines
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
-from gpulab.tensors.mapping import apply, copy, fill
-from gpulab.tensors.tensor import Tensor, allocate, expanded, narrowed
+from gpulab.tensors.mapping import TILED_COUNT, apply, copy, fill
+from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed
 
 _MOST_SOURCES = 1 << 15  # that one thread may have to add without the help of block sums
+TUNE = {"cells": 2048, "threads": 256}
 
 
 def as_indices(op: str, indices: Any) -> Tensor:
@@ -36,7 +37,7 @@ def checked(op: str, indices: Tensor, bound: int, from_end: bool = False) -> Ten
     return out
 
 
-def _halves(size: int) -> list[tuple[int, int]]:
+def halves(size: int) -> list[tuple[int, int]]:
     return [(0, size // 2), (size // 2, size - size // 2)]
 
 
@@ -47,24 +48,24 @@ def _long_line_axis(x: Tensor) -> int | None:
 def _read(op: str, table: Tensor, indices: Tensor, out: Tensor, first: int, all_rows: int) -> Tensor:
     rows, width, count, last = *table.shape[-2:], indices.shape[-1], indices.ndim - 1
     if (axis := _long_line_axis(out)) is not None and not fits_binding(table, out):
-        for place in _halves(out.shape[axis]):
+        for place in halves(out.shape[axis]):
             _read(op, *(narrowed(x, axis, *place) for x in (table, indices, out)), first, all_rows)  # type: ignore[call-arg]
     elif count > 1 and not fits_binding(out):
-        for place in _halves(count):
+        for place in halves(count):
             _read(op, table, narrowed(indices, last, *place), narrowed(out, last, *place), first, all_rows)
     elif rows > 1 and not fits_binding(table):
         parts = [
             _read(
                 op, narrowed(table, last, start, size), indices, allocate(out.shape, out.dtype), first + start, all_rows
             )
-            for start, size in _halves(rows)
+            for start, size in halves(rows)
         ]
         apply("add", *parts, dtype=out.dtype, kinds=[value_defines(out.dtype)["VALUE"]] * 3, out=out, name=op)
     else:
         launch_threads(
             "indexing/take", op, indices.numel() * -(-width // 4), table=table, indices=indices, y=out,
             lines=math.prod(indices.shape[:-1]), count=count, rows=rows, width=width, first=first, all_rows=all_rows,
-            **value_defines(out.dtype),
+            LINES_FIRST=out.strides[-2] > width, **value_defines(out.dtype),
         )  # fmt: skip
     return out
 
@@ -73,7 +74,7 @@ def _sum_sources(op: str, source: Tensor, order: Tensor, starts: Tensor, out: Te
     """Runs put.comp, in parts if a binding cannot hold `out`."""
     count, width, rows, last = *source.shape[-2:], out.shape[-2], out.ndim - 2
     if rows > 1 and not fits_binding(out):
-        for first, size in _halves(rows):
+        for first, size in halves(rows):
             base = options.get("base")
             part = options | {"base": None if base is None else narrowed(base, last, first, size)}
             _sum_sources(
@@ -94,15 +95,45 @@ def _sum_sources(op: str, source: Tensor, order: Tensor, starts: Tensor, out: Te
     return out
 
 
+def _suits_scatter(base: Tensor | None, source: Tensor, out: Tensor) -> bool:
+    """Whether the rows are single elements, and few enough that each part of them can go through all the sources."""
+    rows, count, width = out.shape[-2], *source.shape[-2:]
+    is_short = 0 < count <= _MOST_SOURCES and rows > 0 and (rows - 1) // _cells() * count <= 8 * rows
+    return width == 1 and is_short and fits_binding(base, source, out)
+
+
+def _cells() -> int:
+    return min(runtime.current().info.shared_bytes // 48 * 4, TUNE["cells"])
+
+
+def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: bool) -> Tensor:
+    def along_memory(x: Tensor) -> Tensor:
+        return copy(x) if x.numel() >= TILED_COUNT and x.shape[last] > 1 and x.strides[last] > 1 else x
+
+    info, count, rows, last = runtime.current().info, indices.shape[-1], out.shape[-2], out.ndim - 2
+    lines, parts = math.prod(out.shape[:-2]), -(-rows // _cells())
+    span = -(-rows // (4 * parts)) * 4
+    together = max(min(_cells() // max(span, count), lines // info.cores), 1)
+    launch(
+        "indexing/scatter", op, (-(-lines // together) * parts,), source.numel(), source=along_memory(source),
+        indices=along_memory(indices), base=None if base is None else along_memory(base), y=out, lines=lines,
+        count=count, rows=rows, parts=parts, THREADS=min(TUNE["threads"], info.threads), LINES=together, SPAN=span,
+        IS_FLOAT=out.dtype.is_floating_point, **value_defines(out.dtype), **defines,
+    )  # fmt: skip
+    return out
+
+
 def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, overwrite: bool) -> Tensor:
     """Indices that are out of range are left out."""
     count, last = indices.shape[-1], indices.ndim - 1
     if not source.numel() or not out.numel():
         return fill(out, 0) if base is None else copy(base, out=out)
     if count > 1 and not fits_binding(source):
-        for place, target in zip(_halves(count), (allocate(out.shape, out.dtype), out), strict=True):
+        for place, target in zip(halves(count), (allocate(out.shape, out.dtype), out), strict=True):
             base = _write(op, base, narrowed(indices, last, *place), narrowed(source, last, *place), target, overwrite)
         return out
+    if _suits_scatter(base, source, out):
+        return _scatter(op, base, indices, source, out, OVERWRITE=overwrite, CHECK=False)
     ordered, order = sort_lines(f"{op}_sort", indices, count)
     options: dict[str, Any] = {"base": base, "OVERWRITE": overwrite}
     if count > _MOST_SOURCES and not overwrite:
@@ -119,7 +150,10 @@ def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: T
 def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = None) -> Tensor:
     """The rows that the indices pick. `frozen_row` gets no gradient."""
     shape, dtype = table.shape, table.dtype
-    out = _read(op, table, indices, allocate((*indices.shape, shape[-1]), dtype), 0, shape[-2])
+    picked = (*indices.shape, shape[-1])
+    in_step = shape[-1] == 1 and 0 not in indices.strides  # single elements are laid out as their indices are
+    out = allocate(picked, dtype, dense_strides(picked, (*indices.strides, 1)) if in_step else None)
+    _read(op, table, indices, out, 0, shape[-2])
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
         indices = indices if frozen_row is None else indices.masked_fill(indices == frozen_row, -1)
@@ -130,9 +164,11 @@ def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = 
 
 def put_rows(op: str, table: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     """The table with each source row added to, or put in place of, the row that its index names. The last one wins."""
-    indices = checked(op, indices, table.shape[-2])
-    out = _write(op, table, indices, source, allocate(table.shape, table.dtype), overwrite=not accumulate)
-    source_shape = source.shape
+    out, source_shape = allocate(table.shape, table.dtype), source.shape
+    if _suits_scatter(table, source, out):
+        _scatter(op, table, indices, source, out, OVERWRITE=not accumulate, CHECK=True)
+    else:
+        _write(op, table, checked(op, indices, table.shape[-2]), source, out, overwrite=not accumulate)
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Any, ...]:
         def untouched() -> Tensor:

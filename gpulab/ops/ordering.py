@@ -13,7 +13,8 @@ from gpulab.tensors.launch import launch, power_of_two_above
 from gpulab.tensors.tensor import Tensor, allocate
 
 THREADS = 128
-_RUN, _WAYS = 64, 4
+_SHORTEST_RUN, _WAYS = 64, 4
+TUNE: Any = {"own": 0, "longest": 4096, "shortest": 64, "outer": "UNROLLED"}
 _SCAN_TURNS = 16
 
 
@@ -37,14 +38,22 @@ def sort_lines(name: str, keys: Tensor, keep: int) -> tuple[Tensor, Tensor]:
         length = size // run * kept + min(size % run, kept)
         return length, allocate((*lead, length), dtypes.int32), allocate((*lead, length), dtypes.int32)
 
-    run = min(_RUN, power_of_two_above(size))
+    info = runtime.current().info
+    longest = min(power_of_two_above(info.shared_bytes // 9 + 1) // 2, TUNE["longest"])
+    run = min(longest, power_of_two_above(min(size, max(TUNE["shortest"], 4 * keep))))
     runs, kept = -(-size // run), min(run, keep)
     length, ordered, positions = results(size, run, kept)
     if not ordered.numel():
         return ordered, positions
-    launch_threads(
-        "sort/runs", name, lines * runs * run, keys=keys, sorted_keys=ordered, positions=positions,
-        lines=lines, size=size, runs=runs, kept=kept, sorted_size=length, RUN=run,
+    own = max(
+        TUNE["own"] or (16 if lines * size >= info.cores * 4096 else 4),
+        power_of_two_above(run // min(info.threads, 1024)),
+    )
+    threads = max(run // own, 64)
+    launch(
+        "sort/runs", name, (-(-lines * runs * run // (threads * own)),), keys=keys, sorted_keys=ordered,
+        positions=positions, lines=lines, size=size, runs=runs, kept=kept, sorted_size=length, THREADS=threads,
+        RUN_BITS=run.bit_length() - 1, OWN_BITS=own.bit_length() - 1, OUTER=TUNE["outer"],
     )  # fmt: skip
     while length > kept:
         size, run, kept = length, kept, min(_WAYS * kept, keep)

@@ -12,6 +12,7 @@ from gpulab.dtypes import DType
 from gpulab.graph import record
 from gpulab.ops.creation import integers
 from gpulab.ops.elementwise import floating, maximum, minimum, where
+from gpulab.ops.ordering import value_defines
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, power_of_two_above, team_launch
@@ -217,10 +218,22 @@ def amin(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
 def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extremes:
     axes, shape = axes_of(op, dim, x.shape), x.shape
     along = positions(shape) if dim is None else positions(shape, tuple(int(a in axes) for a in range(x.ndim)))
-    values = reduce(f"a{op[-3:]}", x, axes, allocate(kept_shape(shape, axes), x.dtype), op)
-    kinds = ("bool", "int", "int", "int")
-    candidates = apply("where", _attains(x, values), along, 2**31 - 1, dtype=dtypes.int32, kinds=kinds)
-    indices = reduce("amin", candidates, axes, allocate(kept_shape(shape, axes, keepdim), dtypes.int32), op)
+    values = allocate(kept_shape(shape, axes), x.dtype)
+    indices = allocate(kept_shape(shape, axes, keepdim), dtypes.int32)
+    rows, size, info = values.numel(), _count(x, axes), runtime.current().info
+    a_team_suffices = 0 < size <= (1 << 16 if rows >= info.cores else 1 << 13)
+    if len(axes) == 1 and x.strides[axes[0]] == 1 and a_team_suffices and fits_binding(x, indices):
+        groups, defines = team_launch(rows, size, each=32)
+        launch(
+            "reduce/first_extreme", op, (groups,), x.numel(), x=x.detach().movedim(axes[0], -1), values=values,
+            indices=indices, rows=rows, size=size, SMALLEST=op.endswith("min"), **defines, **value_defines(x.dtype),
+            UNROLL=4 if size > 4 * defines["TEAM"] and not info.is_software else 1,
+        )  # fmt: skip
+    else:
+        reduce(f"a{op[-3:]}", x, axes, values, op)
+        kinds = ("bool", "int", "int", "int")
+        candidates = apply("where", _attains(x, values), along, 2**31 - 1, dtype=dtypes.int32, kinds=kinds)
+        reduce("amin", candidates, axes, indices, op)
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
         g, indices = (reshaped(each, kept_shape(shape, axes)) for each in (g, indices))

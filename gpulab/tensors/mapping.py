@@ -18,6 +18,10 @@ from gpulab.runtime.origin import current_origin
 from gpulab.runtime.views import POSITIONS, View, collapse, extent
 from gpulab.tensors.tensor import Shape, Tensor, allocate, collapsed, contiguous_strides, dense_strides
 
+_TILE = 32
+TILED_COUNT = 1 << 20  # from this many elements on, a transposed operand is visited in tiles
+TUNE = [32, 32]
+
 
 class Layout(NamedTuple):
     """A tensor without its memory. As an argument of `apply`, its elements are their own positions."""
@@ -63,7 +67,8 @@ def apply(
     """
     device = runtime.current()
     kinds = (dtype.kind,) * (len(arguments) + 1) if kinds is None else tuple(kinds)
-    buffers, described = [], []
+    buffers = []
+    described: list[Any] = []
     for argument, kind in zip(arguments, kinds, strict=False):
         if isinstance(argument, Tensor):
             if out is not None and argument.storage.buffer is out.storage.buffer and _collides(argument, out):
@@ -135,9 +140,11 @@ def _calls(
         if repeats_itself and 0 not in out.shape and not mixes_neighbours(function):
             raise ValueError(f"{name}: cannot write to an expanded tensor, whose elements share memory; clone() it")
     order = sorted(range(len(out.shape)), key=lambda axis: -out.strides[axis])  # go through the output as it lies
+    crossing = None if mixes_neighbours(function) else _crossing_axis(out, layouts)
 
     def pieces(starts: list[int], sizes: list[int]) -> list[Call]:
         views: list[View | Scalar] = []
+        walk = _walk(sizes, order, crossing)
         for operand in [(buffers, out), *operands]:
             if isinstance(operand, Scalar):
                 views.append(operand)
@@ -145,7 +152,7 @@ def _calls(
             buffer, layout = operand
             own = [stride * (size != 1) for size, stride in zip(layout.shape, layout.strides, strict=True)]
             strides = [0] * (len(sizes) - len(own)) + own
-            dims = collapse((sizes[axis], strides[axis]) for axis in order)
+            dims = collapse((size, step * strides[axis]) for axis, size, step in walk)
             if buffer != POSITIONS and extent(dims) * layout.dtype.itemsize > limits[0] - 2 * ALIGNMENT:
                 axis = max(order, key=lambda axis: (sizes[axis] - 1) * strides[axis])
                 half = sizes[axis] // 2 // 128 * 128 or sizes[axis] // 2
@@ -162,6 +169,31 @@ def _calls(
         return [Call(name, shader, tuple(views), values, grid, 0 if function == "copy" else count, function, kinds)]
 
     return out.shape, out.strides, [] if 0 in out.shape else pieces([0] * len(out.shape), list(out.shape))
+
+
+def _crossing_axis(out: Layout, sources: list[Layout]) -> int | None:
+    """The axis along which a transposed source lies in memory, while neighbours in `out` are far apart in it."""
+    for source in sources:
+        axes = [axis for axis in range(-len(source.shape), 0) if source.shape[axis] > 1]
+        if any(out.strides[axis] == 1 and source.strides[axis] >= _TILE for axis in axes):
+            for axis in axes:
+                if source.strides[axis] == 1:
+                    return axis + len(out.shape)
+    return None
+
+
+def _walk(sizes: list[int], order: list[int], crossing: int | None) -> list[tuple[int, int, int]]:
+    """The loops over the elements, outermost first: an axis, a count and a step along that axis.
+
+    With a crossing axis a workgroup takes a square tile, so that it uses whole cache lines of every operand.
+    """
+    order = [axis for axis in order if sizes[axis] > 1]
+    tile = {}
+    if crossing is not None and math.prod(sizes) >= TILED_COUNT and crossing != order[-1]:
+        tile = {axis: math.gcd(sizes[axis], side) for axis, side in zip((crossing, order[-1]), TUNE, strict=True)}
+        tile = tile if min(tile.values()) >= 8 else {}
+    between = [(axis, sizes[axis] // tile.get(axis, 1), tile.get(axis, 1)) for axis in order]
+    return between + [(axis, side, 1) for axis, side in tile.items()]
 
 
 def _strides_like(shape: Shape, layouts: list[Layout]) -> Shape:

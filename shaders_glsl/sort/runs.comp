@@ -1,6 +1,8 @@
-// The first pass of a stable sort: orders each run of RUN keys in a line, and keeps its first `kept`.
+// The first pass of a stable sort: orders each run of 2^RUN_BITS keys in a line, and keeps its first `kept`.
 //
-// One thread takes one key and counts the keys of its run that come before it. That count is its place.
+// A workgroup sorts whole runs in shared memory with a bitonic network, in which each step compares the pairs of
+// places that differ in one bit. Positions break ties, so the sort is stable. A thread takes into registers the places
+// that differ in OWN_BITS neighbouring bits, and so makes that many steps between barriers.
 layout(local_size_x = THREADS) in;
 
 constant uint lines, size, runs, kept, sorted_size;
@@ -8,21 +10,48 @@ input int keys[lines][size];
 output int sorted_keys[lines][sorted_size];
 output int positions[lines][sorted_size];
 
-shared int neighbours[THREADS];
+const uint RUN = 1 << RUN_BITS, OWN = 1 << OWN_BITS, TILE = THREADS * OWN;
+shared ivec2 entries[TILE + TILE / 16];  // a key and its position
+#define entry(place) entries[(place) + (place) / 16]  // the gaps spread a subgroup over all banks
+
+// The steps for bits `top` - 1 down to `low`, of the stage that makes sorted stretches of 2^stage.
+void make_steps(int stage, int top, int low) {
+  uint first = (thread >> low << (low + OWN_BITS)) + (thread & ((1u << low) - 1));
+  ivec2 own[OWN];
+  [[unroll]] for (uint i = 0; i < OWN; i++) own[i] = entry(first + (i << low));
+  [[unroll]] for (int bit = OWN_BITS - 1; bit >= 0; bit--) {
+    if (low + bit >= top) continue;
+    [[unroll]] for (uint pair = 0; pair < OWN / 2; pair++) {
+      uint i = pair + (pair >> bit << bit), j = i + (1u << bit);
+      ivec2 a = own[i], b = own[j];
+      bool falling = ((first | i << low) & (RUN - 1) & 1u << stage) != 0;
+      bvec2 swap = bvec2((a.x == b.x ? a.y > b.y : a.x > b.x) != falling);
+      own[i] = mix(a, b, swap);
+      own[j] = mix(b, a, swap);
+    }
+  }
+  [[unroll]] for (uint i = 0; i < OWN; i++) entry(first + (i << low)) = own[i];
+}
 
 void main() {
-  uint run = workgroup.x * (THREADS / RUN) + thread / RUN, own = thread % RUN;
-  uint line = run / runs, position = run % runs * RUN + own;
-  bool exists = line < lines && position < size;
-  int key = exists ? load_keys(line, position) : 0x7FFFFFFF;
-  neighbours[thread] = key;
-  barrier();
-  uint place = 0;
-  UNROLLED for (uint other = 0; other < RUN; other++) {
-    int rival = neighbours[thread - own + other];
-    place += uint(other < own ? rival <= key : rival < key);
+  UNROLLED for (uint i = 0; i < OWN; i++) {
+    uint place = i * THREADS + thread, run = workgroup.x * (TILE / RUN) + place / RUN;
+    uint line = run / runs, position = run % runs * RUN + place % RUN;
+    int key = load_keys(min(line, lines - 1), min(position, size - 1));
+    entry(place) = ivec2(position < size ? key : 0x7FFFFFFF, position);
   }
-  if (!exists || place >= kept) return;
-  store_sorted_keys(line, run % runs * kept + place, key);
-  store_positions(line, run % runs * kept + place, int(position));
+  barrier();
+  OUTER for (int stage = 1; stage <= RUN_BITS; stage++) {
+    OUTER for (int top = stage; top > 0; top -= OWN_BITS) {
+      make_steps(stage, top, max(top - OWN_BITS, 0));
+      barrier();
+    }
+  }
+  UNROLLED for (uint i = 0; i < OWN; i++) {
+    uint place = i * THREADS + thread, run = workgroup.x * (TILE / RUN) + place / RUN;
+    ivec2 sorted = entry(place);
+    if (run / runs >= lines || place % RUN >= kept || sorted.y >= size) continue;
+    store_sorted_keys(run / runs, run % runs * kept + place % RUN, sorted.x);
+    store_positions(run / runs, run % runs * kept + place % RUN, sorted.y);
+  }
 }

@@ -1,0 +1,18 @@
+// y[a, row, b, column] = x[a, rows - 1 - row, b, column], and with FLIP_COLUMNS the columns are reversed too.
+// One thread writes four neighbouring columns.
+layout(local_size_x = THREADS) in;
+
+constant uint outer, rows, inner, columns;
+input VALUE x[outer][rows][inner][columns];
+output VALUE y[outer][rows][inner][columns];
+
+void main() {
+  uint quads = ceil_div(columns, 4), n = workgroup.x * THREADS + thread, column = n % quads * 4;
+  uint b = n / quads % inner, row = n / quads / inner % rows, a = n / quads / inner / rows, mirror = rows - 1 - row;
+  if (a >= outer) return;
+  VALUE4 value;
+  if (FLIP_COLUMNS == 0) value = load4_x(a, mirror, b, column);
+  else if (columns % 4 == 0) value = load4_x(a, mirror, b, columns - 4 - column).wzyx;
+  else [[unroll]] for (uint k = 0; k < 4; k++) value[k] = load_x(a, mirror, b, columns - min(column + k + 1, columns));
+  store4_y(a, row, b, column, value);
+}
