@@ -49,7 +49,8 @@ def _read(op: str, table: Tensor, indices: Tensor, out: Tensor, first: int, all_
     rows, width, count, last = *table.shape[-2:], indices.shape[-1], indices.ndim - 1
     if (axis := _long_line_axis(out)) is not None and not fits_binding(table, out):
         for place in halves(out.shape[axis]):
-            _read(op, *(narrowed(x, axis, *place) for x in (table, indices, out)), first, all_rows)  # type: ignore[call-arg]
+            own_table, own_indices, own_out = (narrowed(x, axis, *place) for x in (table, indices, out))
+            _read(op, own_table, own_indices, own_out, first, all_rows)
     elif count > 1 and not fits_binding(out):
         for place in halves(count):
             _read(op, table, narrowed(indices, last, *place), narrowed(out, last, *place), first, all_rows)
