@@ -102,7 +102,7 @@ def record(
         return outputs
     edges = [edge_to(x) for x in inputs]
     if any(edges):
-        results = (outputs,) if isinstance(outputs, Tensor) else outputs
+        results: Any = (outputs,) if isinstance(outputs, Tensor) else outputs
         node = Node(name, edges, backward, saved, len(results))
         for position, result in enumerate(results):
             if result.dtype.is_floating_point:
@@ -131,6 +131,7 @@ def enable_grad() -> Any:
 
 
 def is_grad_enabled() -> bool:
+    """Whether ops record history at present."""
     return mode.recording
 
 

@@ -128,7 +128,7 @@ class _Pass:
         if isinstance(target, Tensor):
             if (earlier := self.leaves.get(id(target))) is not None:
                 gradient = apply("add", earlier[1], gradient, dtype=edge.dtype, name="accumulate")
-            self.leaves[id(target)] = target, gradient, sender and sender.origin
+            self.leaves[id(target)] = target, gradient, sender.origin if sender else None
             return
         if target not in self.waiting:
             self.waiting[target] = [None] * target.outputs

@@ -6,6 +6,7 @@ Small inputs show what a call costs, so neither library captures them. Large one
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 import gpulab as gl
 from gpulab.bench.case import GPULAB, Case, Input, Library, draw, outputs_of
 from gpulab.bench.timing import Row, check, microseconds
+from gpulab.runtime import device as runtime
 
 _SAMPLES = 4093  # of each result, to check
 _ROUND = 0.006  # seconds
@@ -20,7 +22,11 @@ _ROUND = 0.006  # seconds
 
 def _passes(lib: Library, run: Callable[..., Any], inputs: list[Any]) -> dict[str, Callable[[], list[Any]]]:
     leaves = [x for x in inputs if x.requires_grad]
-    seeds = {i: out.detach().cos() for i, out in enumerate(outputs_of(run(lib, *inputs))) if out.requires_grad}
+    seeds = {
+        i: (lib.arange(out.numel()) % 1009).float().cos().reshape(out.shape).to(out.dtype)
+        for i, out in enumerate(outputs_of(run(lib, *inputs)))
+        if out.requires_grad
+    }
 
     def forward() -> list[Any]:
         with lib.no_grad():
@@ -34,6 +40,13 @@ def _passes(lib: Library, run: Callable[..., Any], inputs: list[Any]) -> dict[st
     return {"forward": forward} | ({"with backward": both} if seeds else {})
 
 
+def _started(work: Callable[[], list[Any]]) -> list[Any]:
+    """Submits each call on its own, as PyTorch does."""
+    results = work()
+    runtime.current().stream.flush()
+    return results
+
+
 def _sample(results: list[Any]) -> list[float]:
     return [value for x in results for value in x.flatten()[:: x.numel() // _SAMPLES + 1].float().tolist()]
 
@@ -44,18 +57,18 @@ def _rows(case: Case, size: str, specs: Sequence[Input], peer: Any) -> Iterator[
     theirs = {}
     if peer:
         inputs = [peer.on_device(a, "float32" if a.dtype.kind == "f" else None, wanted) for a, wanted in pairs]
-        with peer.TORCH.device(peer.DEVICE):
+        with peer.like_for_like():
             theirs = _passes(peer.TORCH, case.peer or case.run, inputs)
     for label, plain in ours.items():
         name, peer_time = f"{case.name}, {size}, {label}", None
-        work = gl.capture(plain) if size == "large" else plain
+        work = gl.capture(plain) if size == "large" else partial(_started, plain)
         if peer:
-            with peer.TORCH.device(peer.DEVICE):
+            with peer.like_for_like():
                 expected, peer_time = _sample(theirs[label]()), microseconds(theirs[label], peer.synchronize, _ROUND)
         else:
             with gl.fusion(False):
                 expected = _sample(plain())
-        check(name, np.nan_to_num(_sample(work())), np.nan_to_num(expected), 1e-2)  # cuDNN's TF32 is that coarse
+        check(name, np.nan_to_num(_sample(work())), np.nan_to_num(expected), 5e-3)  # some inputs sit on a ReLU's kink
         yield Row(name, microseconds(work, seconds=_ROUND), peer_time)
 
 

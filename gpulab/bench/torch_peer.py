@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,13 @@ def synchronize() -> None:
 
 def on_device(array: np.ndarray, dtype: str | None = None, requires_grad: bool = False) -> Any:
     return torch.tensor(array, device=DEVICE, dtype=dtype and getattr(torch, dtype), requires_grad=requires_grad)
+
+
+@contextmanager
+def like_for_like() -> Iterator[None]:
+    """New tensors go to the device, and float32 is true float32, where cuDNN's default is to round it to TF32."""
+    with torch.device(DEVICE), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 def in_graph(work: Callable[[], Any]) -> Callable[[], Any]:

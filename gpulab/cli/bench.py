@@ -28,13 +28,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from gpulab.bench.suites import benchmarks
+    from gpulab.bench.suites import Benchmark, benchmarks
 
     known = benchmarks()
     if arguments.list:
         print("\n".join(known))
         return 0
-    chosen = {}
+    chosen: dict[str, Benchmark] = {}
     for wanted in arguments.names or ["training/mlp" if device_info().is_software else "training"]:
         matches = {name: each for name, each in known.items() if f"{name}/".startswith(f"{wanted}/")}
         if not matches:

@@ -21,8 +21,6 @@ from IPython.display import display
 BLUE, ORANGE, GREEN, PURPLE, TEAL, PINK = COLORS = ("#3b82f6", "#ea8a1e", "#22a565", "#a371f7", "#17a2b8", "#e0609f")
 RED, GREY, GRID = "#e5484d", "#78808b", "rgba(128,128,128,0.18)"
 PHASE_COLORS = {"forward": BLUE, "backward": ORANGE, "optimizer": GREEN, "transfer": PURPLE}
-SEQUENTIAL = "Viridis"
-DIVERGING = [[0.0, "#1d5fd1"], [0.5, "#f2f2f2"], [1.0, "#d1541d"]]
 # Not "responsive": JupyterLab resizes its outputs itself, and such a figure collapses when the theme is switched.
 CONFIG = {"displaylogo": False, "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"]}
 
@@ -66,12 +64,6 @@ STYLE = style_sheet("theme.css")
 def figure(data: Any = None, height: int = 300, **layout: Any) -> go.Figure:
     """A plotly figure in this look. Pass users' text through `label` first."""
     return go.Figure(data, go.Layout(template=TEMPLATE, height=height, **layout))
-
-
-def styled(fig: go.Figure, height: int = 300, **layout: Any) -> go.Figure:
-    """Gives this look to a figure that was made elsewhere, as by `make_subplots`."""
-    fig.layout.template = TEMPLATE
-    return fig.update_layout(height=height, **layout).update_annotations(font_size=12)
 
 
 def unique_name() -> str:

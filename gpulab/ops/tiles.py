@@ -152,7 +152,7 @@ def choose(product: Product, info: DeviceInfo, whole_depth: bool = False) -> tup
             groups = product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n)
             filling = [] if whole_depth else [n * info.cores // (groups * product.share) for n in (1, 2, 3, 4)]
             choices += [(tile, n) for n in (1, *filling) if n == 1 or 1 < n <= product.depth // max(64, tile.k)]
-    return min(choices, key=lambda choice: _microseconds(product, *choice, options[choice[0]], info))
+    return min(choices, key=lambda choice: _microseconds(product, choice[0], choice[1], options[choice[0]], info))
 
 
 def matrix_type(a: Tensor, b: Tensor) -> DType | None:

@@ -1,0 +1,38 @@
+"""The manual's examples run, and what it lists and links to is there."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import gpulab as gl
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {page.stem: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for page in PAGES}
+
+
+def public(module):
+    return {name: value for name, value in vars(module).items() if not name.startswith("_") and callable(value)}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(EXAMPLES[page]))
+    exec(compile(script.read_text(), script, "exec"), {"__name__": "page"})
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text())]
+    assert len(links) > 20
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("module", [gl, gl.nn, gl.nn.functional, gl.optim], ids=lambda module: module.__name__)
+def test_public_names_are_in_the_manual_and_have_docstrings(module):
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    assert public(module).keys() - words - {"load_ipython_extension"} == set()
+    assert [name for name, value in public(module).items() if not inspect.getdoc(value)] == []
