@@ -50,7 +50,8 @@ class CapturedFunction:
             leaves: list[Any] = []
             structure = trees.flatten((args, kwargs) if kwargs else args, leaves)
             plain = device.stream.trace is not None or device.stream.listeners
-            inputs, described = [], []
+            inputs: list[Tensor] = []
+            described: list[Hashable] = []
             for i, leaf in enumerate(leaves):
                 if isinstance(leaf, np.ndarray):
                     leaf = leaves[i] = tensor(leaf)
@@ -139,7 +140,8 @@ def _named_object_guards(function: Callable[..., Any]) -> dict[object, tuple[Cal
     """Guards on the models, optimisers and tensors that the function names, which running a cell again replaces."""
     function = inspect.unwrap(function)
     readers: list[Callable[[], Any]] = []
-    if inspect.isfunction(function) or inspect.ismethod(function):
+    function = getattr(function, "__func__", function)
+    if inspect.isfunction(function):
         readers += [functools.partial(function.__globals__.get, name) for name in function.__code__.co_names]
         readers += [functools.partial(getattr, cell, "cell_contents") for cell in function.__closure__ or ()]
     guards: dict[object, tuple[Callable[[], object], object]] = {}

@@ -47,9 +47,7 @@ class Recording:
             with stream.tracing(trace):
                 self.results: list[Any] = []
                 self.structure = trees.flatten(function(stand_ins), self.results)
-                # Copies, so that each replay can have outputs of its own. Fusion removes most of them.
-                outputs = [copy(x, name="result") for x in self.results if isinstance(x, Tensor)]
-            self.results = [Tensor if isinstance(x, Tensor) else x for x in self.results]
+                outputs = self._take_outputs()
             stream.flush()
             self._plan(trace, stand_ins, outputs)
             if not self.can_take(inputs):
@@ -63,6 +61,18 @@ class Recording:
                     if buffers[view.buffer].address is None:
                         buffers[view.buffer].error = "the capture that made it failed"
             raise
+
+    def _take_outputs(self) -> list[Tensor]:
+        """The results, each in a buffer that nothing else holds, so that every replay can have a new one instead."""
+        whole = [x if _fills_new_buffer(x) else copy(x, name="result") for x in self.results if isinstance(x, Tensor)]
+        layouts = [(x.storage.buffer, x.dtype, x.shape) for x in whole]
+        self.results = [Tensor if isinstance(x, Tensor) else x for x in self.results]
+        whole.clear()
+        outputs = []
+        for buffer, dtype, shape in layouts:
+            x = Tensor(Storage(self.device, buffer, 0, buffer.nbytes), dtype, shape, contiguous_strides(shape))
+            outputs.append(x if buffer.holders == 1 else copy(x, name="result"))
+        return outputs
 
     def _plan(self, trace: Trace, stand_ins: list[Tensor], outputs: list[Tensor]) -> None:
         signature, buffers = describe(trace.dispatches, self.device.stream.fuse, specialise=True)
@@ -156,11 +166,11 @@ class Recording:
             device.queue.wait(lane.last)
         device.queue.make_room()
         results = self.results.copy()
-        for i, block, nbytes, layout in self.output_blocks:
+        for i, place, nbytes, layout in self.output_blocks:
             buffer = Buffer(device.pool, nbytes)
             results[i] = Tensor(Storage(device, buffer, 0, nbytes), *layout)
-            if block is not None:
-                addresses[block] = buffer.allocate()
+            if place is not None:
+                addresses[place] = buffer.allocate()
         if self.borrows_scratch:
             borrowed = self._new_scratch()
             addresses += [buffer.allocate() for buffer in borrowed]
@@ -192,6 +202,11 @@ class Recording:
             for array, staged in zip(arrays, self.first_feeds, strict=True):
                 array[...] = host_array(staged)
             self.first_feeds = []
+
+
+def _fills_new_buffer(x: Tensor) -> bool:
+    buffer = x.storage.usable_buffer(x.storage.device)
+    return buffer.address is None and x.nbytes == buffer.nbytes and x.is_contiguous()
 
 
 def _start(x: Tensor) -> int:

@@ -11,7 +11,13 @@ _NESTING = tuple, list, dict
 def flatten(value: Any, leaves: list[Any]) -> Any:
     """A hashable description of the nesting. What is inside goes to `leaves`."""
     if isinstance(value, (tuple, list)):
-        children = [flatten(item, leaves) if isinstance(item, _NESTING) else leaves.append(item) for item in value]
+        children = []
+        for item in value:  # without a call for each leaf, since this runs on every step
+            if isinstance(item, _NESTING):
+                children.append(flatten(item, leaves))
+            else:
+                children.append(None)
+                leaves.append(item)
         return type(value), None, tuple(children)
     if isinstance(value, dict):
         return dict, tuple(value), tuple([flatten(item, leaves) for item in value.values()])

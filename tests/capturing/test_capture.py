@@ -182,3 +182,18 @@ def test_a_freed_tensor_is_not_replayed():
     state["x"].free()
     with pytest.raises(gl.ReleasedError):
         run()
+
+
+def test_a_result_is_copied_only_if_something_else_holds_it():
+    seen = {}
+
+    @gl.capture
+    def join(x):
+        both, seen["last"] = gl.cat([x, x * 2]), x + 1
+        return both, both, seen["last"], x
+
+    results = [join(gl.full((2,), float(i))) for i in range(4)]
+    for i, (both, again, last, x) in enumerate(results):
+        both.zero_()
+        assert (again.tolist(), last.tolist(), x.tolist()) == ([i, i, 2 * i, 2 * i], [i + 1] * 2, [i] * 2)
+    assert seen["last"].tolist() == [4, 4]
