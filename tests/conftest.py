@@ -1,6 +1,7 @@
 """Every test is seeded, and runs under the Khronos validation layer: any message of its fails the test."""
 
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import gpulab as gl
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with Ctrl-C ignored
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
