@@ -17,8 +17,7 @@ from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
 from gpulab.tensors.mapping import TILED_COUNT, apply, copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed
 
-_MOST_SOURCES = 1 << 15  # that one thread may have to add without the help of block sums
-TUNE = {"cells": 2048, "threads": 256}
+_MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, and that scatter.comp's sums can hold
 
 
 def as_indices(op: str, indices: Any) -> Tensor:
@@ -104,7 +103,8 @@ def _suits_scatter(base: Tensor | None, source: Tensor, out: Tensor) -> bool:
 
 
 def _cells() -> int:
-    return min(runtime.current().info.shared_bytes // 48 * 4, TUNE["cells"])
+    """How many rows a workgroup of scatter.comp keeps, at 12 bytes each."""
+    return min(runtime.current().info.shared_bytes // 16, 2048) // 4 * 4
 
 
 def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: bool) -> Tensor:
@@ -118,7 +118,7 @@ def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out:
     launch(
         "indexing/scatter", op, (-(-lines // together) * parts,), source.numel(), source=along_memory(source),
         indices=along_memory(indices), base=None if base is None else along_memory(base), y=out, lines=lines,
-        count=count, rows=rows, parts=parts, THREADS=min(TUNE["threads"], info.threads), LINES=together, SPAN=span,
+        count=count, rows=rows, parts=parts, THREADS=min(256, info.threads), LINES=together, SPAN=span,
         IS_FLOAT=out.dtype.is_floating_point, **value_defines(out.dtype), **defines,
     )  # fmt: skip
     return out

@@ -14,7 +14,7 @@ from gpulab.tensors.tensor import Tensor, allocate
 
 THREADS = 128
 _SHORTEST_RUN, _WAYS = 64, 4
-TUNE: Any = {"own": 0, "longest": 4096, "shortest": 64, "outer": "UNROLLED"}
+_ENTRY_BYTES = 9  # of shared memory for a key, its position and their share of the gaps
 _SCAN_TURNS = 16
 
 
@@ -39,21 +39,20 @@ def sort_lines(name: str, keys: Tensor, keep: int) -> tuple[Tensor, Tensor]:
         return length, allocate((*lead, length), dtypes.int32), allocate((*lead, length), dtypes.int32)
 
     info = runtime.current().info
-    longest = min(power_of_two_above(info.shared_bytes // 9 + 1) // 2, TUNE["longest"])
-    run = min(longest, power_of_two_above(min(size, max(TUNE["shortest"], 4 * keep))))
+    # Too few keys to fill the device are spread over more threads and workgroups.
+    own, longest = (16, 4096) if lines * size >= info.cores * 4096 else (4, 1024)
+    longest = min(longest, power_of_two_above(info.shared_bytes // _ENTRY_BYTES + 1) // 2)
+    run = min(longest, power_of_two_above(min(size, max(_SHORTEST_RUN, 4 * keep))))
     runs, kept = -(-size // run), min(run, keep)
     length, ordered, positions = results(size, run, kept)
     if not ordered.numel():
         return ordered, positions
-    own = max(
-        TUNE["own"] or (16 if lines * size >= info.cores * 4096 else 4),
-        power_of_two_above(run // min(info.threads, 1024)),
-    )
+    own = max(own, power_of_two_above(-(-run // info.threads)))
     threads = max(run // own, 64)
     launch(
         "sort/runs", name, (-(-lines * runs * run // (threads * own)),), keys=keys, sorted_keys=ordered,
         positions=positions, lines=lines, size=size, runs=runs, kept=kept, sorted_size=length, THREADS=threads,
-        RUN_BITS=run.bit_length() - 1, OWN_BITS=own.bit_length() - 1, OUTER=TUNE["outer"],
+        RUN_BITS=run.bit_length() - 1, OWN_BITS=own.bit_length() - 1,
     )  # fmt: skip
     while length > kept:
         size, run, kept = length, kept, min(_WAYS * kept, keep)

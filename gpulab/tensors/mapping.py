@@ -20,7 +20,6 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, collapsed, contiguous
 
 _TILE = 32
 TILED_COUNT = 1 << 20  # from this many elements on, a transposed operand is visited in tiles
-TUNE = [32, 32]
 
 
 class Layout(NamedTuple):
@@ -190,7 +189,7 @@ def _walk(sizes: list[int], order: list[int], crossing: int | None) -> list[tupl
     order = [axis for axis in order if sizes[axis] > 1]
     tile = {}
     if crossing is not None and math.prod(sizes) >= TILED_COUNT and crossing != order[-1]:
-        tile = {axis: math.gcd(sizes[axis], side) for axis, side in zip((crossing, order[-1]), TUNE, strict=True)}
+        tile = {axis: math.gcd(sizes[axis], _TILE) for axis in (crossing, order[-1])}
         tile = tile if min(tile.values()) >= 8 else {}
     between = [(axis, sizes[axis] // tile.get(axis, 1), tile.get(axis, 1)) for axis in order]
     return between + [(axis, side, 1) for axis, side in tile.items()]

@@ -41,8 +41,8 @@ void main() {
     entry(place) = ivec2(position < size ? key : 0x7FFFFFFF, position);
   }
   barrier();
-  OUTER for (int stage = 1; stage <= RUN_BITS; stage++) {
-    OUTER for (int top = stage; top > 0; top -= OWN_BITS) {
+  UNROLLED for (int stage = 1; stage <= RUN_BITS; stage++) {
+    UNROLLED for (int top = stage; top > 0; top -= OWN_BITS) {
       make_steps(stage, top, max(top - OWN_BITS, 0));
       barrier();
     }
