@@ -27,6 +27,9 @@ target_compile_definitions(_native PRIVATE VULKAN_HPP_DISPATCH_LOADER_DYNAMIC=1
 target_compile_options(_native PRIVATE -Wno-unused-result -include cstdint)  # Kompute omits that header
 target_link_libraries(_native PRIVATE fmt::fmt-header-only glslang::glslang glslang::SPIRV
                       glslang::glslang-default-resource-limits ${CMAKE_DL_LIBS})
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")  # a wheel must not need the new C++ library that it was built with
+  target_link_options(_native PRIVATE -static-libstdc++ -Wl,--exclude-libs,ALL)
+endif()
 set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 install(TARGETS _native LIBRARY DESTINATION gpulab/runtime)

@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt $(wildcard gpulab/runtime/native/*)
 .PHONY: lab demo test test-pretrained lint wheel install chromium
 
 lab: install
-	$(RUN) jupyter lab $(firstword $(sort $(wildcard notebooks/01*.ipynb)))
+	$(RUN) gpulab lab --folder notebooks -- $(if $(SUDO),,--allow-root) $(ARGS)
 
 demo: install
 	$(RUN) gpulab demo

@@ -31,6 +31,7 @@ from gpulab.ops.creation import (
     empty,
     empty_like,
     eye,
+    from_numpy,
     full,
     full_like,
     linspace,
@@ -103,7 +104,24 @@ from gpulab.ops.random import (
     randperm,
     set_rng_state,
 )
-from gpulab.ops.reductions import all, amax, amin, any, argmax, argmin, logsumexp, max, mean, min, norm, std, sum, var
+from gpulab.ops.reductions import (
+    all,
+    allclose,
+    amax,
+    amin,
+    any,
+    argmax,
+    argmin,
+    equal,
+    logsumexp,
+    max,
+    mean,
+    min,
+    norm,
+    std,
+    sum,
+    var,
+)
 from gpulab.ops.shapes import (
     chunk,
     flatten,
@@ -132,3 +150,8 @@ from gpulab.training.files import FormatError, load, save
 from gpulab.training.fit import fit
 from gpulab.training.history import History
 from gpulab.training.inference import evaluate, predict
+
+# PyTorch's other names for these.
+float, half, long = float32, float16, int32
+bmm = mm = matmul
+inference_mode = no_grad

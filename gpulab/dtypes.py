@@ -57,3 +57,8 @@ def promote(a: DType, b: DType) -> DType:
     if a.kind == b.kind:
         return float32
     return a if KIND_RANK[a.kind] > KIND_RANK[b.kind] else b
+
+
+def check_dtype(dtype: object) -> None:
+    if type(dtype) is not DType:
+        raise TypeError(f"dtype must be one of gl.{', gl.'.join(BY_NAME)}, got {dtype!r}")

@@ -16,6 +16,7 @@ from pathlib import Path
 from gpulab.inspect.text import ABSENT, device_label
 from gpulab.runtime.device import device_info
 
+_NO_PEER = "No peer: PyTorch is not installed, or was left out"
 _LINE = "{:<52} {:>10} {:>10} {:<9} {:>6} {:>9}  {}"
 
 
@@ -43,8 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
         chosen |= matches
     has_peer = not arguments.no_peer and importlib.util.find_spec("torch")
     peer = importlib.import_module("gpulab.bench.torch_peer") if has_peer else None
-    setting = {"device": device_label(device_info()), "driver": device_info().driver, "peer": peer and peer.describe()}
-    print(*filter(None, setting.values()), sep="\n", end="\n\n")
+    setting = {
+        "device": device_label(device_info()),
+        "driver": device_info().driver,
+        "peer": peer.describe() if peer else _NO_PEER,
+    }
+    print(*setting.values(), sep="\n", end="\n\n")
     print(_LINE.format("", "gpulab", "peer", "", "ratio", "of limit", "").rstrip())
 
     rows = []

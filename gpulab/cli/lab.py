@@ -41,9 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         print(f"gpulab lab: cannot copy the tutorials: {error}", file=sys.stderr)
         return 1
-    print(f"Copied {len(copies)} files to {folder}; any that were there are untouched.", flush=True)
+    print(f"Tutorials are in {folder} ({len(copies)} new); any that were there are untouched.", flush=True)
     if not arguments.copy_only:
-        first = folder / min(TUTORIALS.glob("*.ipynb")).name
+        opening = f"--LabApp.default_url=/lab/tree/{min(TUTORIALS.glob('*.ipynb')).name}"
         os.chdir(folder)
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "jupyterlab", str(first), *arguments.jupyter])
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "jupyterlab", opening, *arguments.jupyter])
     return 0

@@ -16,6 +16,7 @@ _HINTS = [
         r"unexpected (IN|OUT|INOUT|BUFFER|SHARED|SAMPLE|FLAT|SMOOTH|PATCH)\b.*IDENTIFIER|Reserved word",
         "that word is GLSL's own",
     ),
+    (r"unexpected STAR", "a power is pow(x, y), or x * x"),
     (r"syntax error(?!.*expecting)|SEMICOLON", "is a semicolon or a bracket missing before it?"),
     (r"left of '\[' is not", "a tensor is flat: write x(row, column), or x[i]"),
     (r"'threadIdx'", "in GLSL it is gl_LocalInvocationID"),

@@ -78,7 +78,9 @@ def verdict_figure(output: Output, sizes: str) -> go.Figure:
     cells[:rows, :columns] = np.minimum(np.arange(rows * columns), count).reshape(rows, columns)
     high, wide = cells.shape[0] // down, cells.shape[1] // across
     blocks = cells.reshape(high, down, wide, across).swapaxes(1, 2).reshape(high, wide, -1)
-    verdicts = np.append(output.verdicts.reshape(-1).astype(np.int8), -1)  # the last is for what lies past the end
+    verdicts = np.append(
+        output.verdicts.reshape(-1).astype(np.int8), np.int8(-1)
+    )  # the last is for what lies past the end
     worst = np.take_along_axis(blocks, verdicts[blocks].argmax(axis=2)[..., None], 2)[..., 0]
 
     step = columns if is_vector else 1

@@ -63,7 +63,9 @@ def run(line: str, cell: str | None, shell: Any) -> Any:
         raise UsageError(f"%gpulab {problem}. The commands are: {', '.join(known)}")
     command = known[name]
     try:
-        arguments = _parser(command).parse_args(words, argparse.Namespace(line=line.partition(name)[2].strip()))
+        arguments = _parser(command).parse_intermixed_args(
+            words, argparse.Namespace(line=line.partition(name)[2].strip())
+        )
     except _HelpShown:
         return None
     if command.form == "cell" and cell is None:

@@ -125,6 +125,11 @@ def eye(n: int, m: int | None = None, dtype: DType | None = None, requires_grad:
     return out.requires_grad_(requires_grad)
 
 
+def from_numpy(array: np.ndarray) -> Tensor:
+    """`tensor(array)`. Unlike PyTorch's, it is a copy."""
+    return tensor(array)
+
+
 @method
 def numpy(x: Tensor) -> np.ndarray:
     """A copy of the values, once everything that they depend on has run. bfloat16 comes as float32."""

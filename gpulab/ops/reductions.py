@@ -283,6 +283,20 @@ def all(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
 
 
 @method
+def equal(a: Tensor, b: Tensor) -> bool:
+    """Whether the shapes and all the elements are equal. It waits for the device."""
+    return a.shape == b.shape and bool(all(a == b))
+
+
+@method
+def allclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether |a - b| <= atol + rtol * |b| everywhere. It waits for the device."""
+    a, b = a.detach().float(), b.detach().float()
+    close = (a == b) | (((a - b).abs() <= atol + rtol * b.abs()) & b.isfinite())
+    return bool(all(close | (a.isnan() & b.isnan()) if equal_nan else close))
+
+
+@method
 def logsumexp(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     axes, exact = axes_of("logsumexp", dim, x.shape), x.float()

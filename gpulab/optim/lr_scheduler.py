@@ -59,6 +59,13 @@ class StepLR(LambdaLR):
         super().__init__(optimizer, lambda step: gamma ** (step // step_size))
 
 
+class MultiStepLR(LambdaLR):
+    """Multiplies the rate by gamma at each of the `milestones`."""
+
+    def __init__(self, optimizer: Optimizer, milestones: Sequence[int], gamma: float = 0.1) -> None:
+        super().__init__(optimizer, lambda step: gamma ** sum(step >= milestone for milestone in milestones))
+
+
 class ExponentialLR(StepLR):
     """Multiplies the rate by gamma at every step."""
 

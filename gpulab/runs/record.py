@@ -113,6 +113,8 @@ class Run:
         parts = [f"{name} {format_metric(name, value)}" for name, value in self.metrics.items()]
         for fit in self.record["fits"][-1:]:
             parts.insert(0, f"step {fit['step']:,}" + (f" / {fit['total_steps']:,}" if fit["total_steps"] else ""))
+            if (broken := fit["curves"].get("loss", {}).get("first_not_finite")) is not None:
+                parts.append(f"loss first not finite at step {broken + 1:,}")
         return ", ".join(parts)
 
     def __repr__(self) -> str:

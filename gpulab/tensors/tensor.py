@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gpulab.dtypes import DType
+from gpulab.dtypes import DType, check_dtype
 from gpulab.runtime import device as runtime
 from gpulab.runtime.views import Dims, collapse, extent
 from gpulab.tensors.storage import Storage, new_storage
@@ -121,6 +121,10 @@ class Tensor:
         """The same memory, with no history."""
         return Tensor(self.storage, self.dtype, self.shape, self.strides, self.offset)
 
+    def cpu(self) -> Tensor:
+        """The tensor itself, so that PyTorch's `x.cpu().numpy()` works. Only `numpy()` and its like download."""
+        return self
+
     def free(self) -> None:
         """Releases the memory now, for this tensor and all its views. Using any of them afterwards is an error."""
         with self.storage.device.lock:
@@ -206,6 +210,7 @@ def axis_index(op: str, dim: int, shape: Sequence[int]) -> int:
 
 def allocate(shape: Shape, dtype: DType, strides: Shape | None = None, host: bool = False) -> Tensor:
     """A tensor whose values are not set. It takes no memory until a dispatch needs it."""
+    check_dtype(dtype)
     count = math.prod(shape)
     if strides is not None and count:
         count = extent(zip(shape, strides, strict=True))

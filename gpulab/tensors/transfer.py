@@ -36,7 +36,7 @@ def as_array(data: Any, dtype: DType | None = None) -> tuple[np.ndarray, DType]:
     if array.dtype == object:  # a table with columns of several types
         array = np.array(array.tolist())
     natural = dtypes.from_numpy(array.dtype)
-    dtype = dtype or natural
+    dtypes.check_dtype(dtype := dtype or natural)
     if dtype is dtypes.int32 and array.size and not np.can_cast(array.dtype, np.int32):
         for extreme in (array.min(), array.max()):
             if not -(2**31) <= float(extreme) < 2**31:

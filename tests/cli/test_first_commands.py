@@ -50,7 +50,9 @@ def test_lab_copies_the_tutorials_and_keeps_edits(tmp_path, monkeypatch):
     second.unlink()
     assert main(["lab", "--folder", str(folder), "--", "--port", "8890"]) == 0
     assert (first.read_text(), second.exists()) == ("mine", True)
-    assert [arguments[-4:] for arguments in started] == [["jupyterlab", str(first), "--port", "8890"]]
+    assert [arguments[-4:] for arguments in started] == [
+        ["jupyterlab", f"--LabApp.default_url=/lab/tree/{first.name}", "--port", "8890"]
+    ]
 
 
 def test_lab_says_why_it_cannot_copy(tmp_path, capsys):

@@ -113,3 +113,14 @@ def test_masks_and_nonzero():
     assert_close(x.grad, twin.grad)
     assert_close(gl.nonzero(x % 3 == 1), torch.nonzero(twin % 3 == 1), 0)
     assert x[x < 0].shape == (0,)
+
+
+def test_pytorchs_habits():
+    x = gl.from_numpy(np.array([1.0, np.inf, np.nan]))
+    assert (x[:1].to(gl.long).cpu().numpy().tolist(), x.dtype) == ([1], gl.float)
+    assert (gl.equal(x[:2], x[:2]), gl.equal(x, x), gl.equal(x[:1], x[:1, None])) == (True, False, False)
+    assert (gl.allclose(x * 1.000001, x, equal_nan=True), gl.allclose(x, x)) == (True, False)
+    assert (gl.allclose(x[:1] * 1.001, x[:1]), gl.allclose(x[:1], x[1:2])) == (False, False)
+    for make in (lambda: gl.tensor([1], dtype=int), lambda: gl.zeros(2, dtype=np.float32)):
+        with pytest.raises(TypeError, match=r"dtype must be one of gl\.float32"):
+            make()

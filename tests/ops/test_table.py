@@ -13,7 +13,7 @@ CASES = all_cases()
 # These have no value that a reference could predict, or are the way in. test_creation.py covers them.
 UNTABLED = {"tensor", "as_tensor", "empty", "empty_like", "manual_seed", "initial_seed", "get_rng_state"}
 UNTABLED |= {"set_rng_state", "fork_rng", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
-UNTABLED |= {"randint_like", "dropout", "nonzero"}
+UNTABLED |= {"randint_like", "dropout", "nonzero", "from_numpy", "equal", "allclose"}
 
 
 def reference(case, dtype):
@@ -109,9 +109,9 @@ class TestMinimalDevice:
 
 def test_every_public_op_has_a_row():
     public = {
-        name
+        value.__name__
         for module in (gl, gl.nn.functional)
-        for name, value in vars(module).items()
+        for value in vars(module).values()
         if callable(value) and getattr(value, "__module__", "").startswith("gpulab.ops") and not isinstance(value, type)
     }
     assert len(public) > 100

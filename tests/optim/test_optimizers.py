@@ -127,7 +127,14 @@ def warm_up_then_cosine(schedules, optimizer):
     return schedules.SequentialLR(optimizer, parts, [3])
 
 
-@pytest.mark.parametrize("build", [warm_up_then_cosine, lambda schedules, optimizer: schedules.StepLR(optimizer, 4)])
+@pytest.mark.parametrize(
+    "build",
+    [
+        warm_up_then_cosine,
+        lambda schedules, optimizer: schedules.StepLR(optimizer, 4),
+        lambda schedules, optimizer: schedules.MultiStepLR(optimizer, [2, 7]),
+    ],
+)
 def test_schedules(build):
     rates = []
     for lib in (gl, torch):
