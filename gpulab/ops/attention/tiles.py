@@ -53,11 +53,12 @@ MATRIX = {
     "few": ([Tile(64, 32, 16, slices=2)], [Tile(64, 32, 16, visits=2, stages=1, slices=2)]),
     "general": ([Tile(64, 32, 16), *_WIDE], [Tile(64, 32, 16), *_WIDE]),
 }
+_SQUARE = (Tile(64, 32, 4, 8), Tile(32, 32, 2, 8))
 _NARROW = (Tile(32, 32, 1, 4), Tile(16, 16, 1, 8), Tile(8, 8, 1, 8), Tile(8, 4, 1, 4), Tile(2, 4, 1, 4))
 REGISTERS = {
-    "long": ([Tile(64, 32, 4, 8)], [Tile(64, 32, 4, 8)]),
-    "few": ([Tile(32, 32, 2, 8)], [Tile(32, 32, 2, 8)]),
-    "general": ([Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW], [Tile(64, 32, 4, 8), Tile(32, 32, 2, 8), *_NARROW]),
+    "long": ([_SQUARE[0]], [_SQUARE[0]]),
+    "few": ([_SQUARE[1]], [_SQUARE[1]]),
+    "general": ([*_SQUARE, Tile(32, 16, 2, 8), *_NARROW], [*_SQUARE, *_NARROW]),
 }
 # On a CPU a lane keeps a row to itself, so that all lanes read the same streamed value.
 SOFTWARE = (Tile(32, 8, 1, 1, 2, 1), Tile(16, 8, 1, 1, 1, 1), Tile(8, 4, 1, 4, 1, 1), Tile(2, 4, 1, 4, 1, 1))
