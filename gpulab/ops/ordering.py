@@ -15,6 +15,7 @@ from gpulab.tensors.tensor import Tensor, allocate
 THREADS = 128
 _SHORTEST_RUN, _WAYS = 64, 4
 _ENTRY_BYTES = 9  # of shared memory for a key, its position and their share of the gaps
+_FEW_KEYS_RUN = 256  # short, so that an embedding's sort hides behind the layers that run beside it
 _SCAN_TURNS = 16
 
 
@@ -40,7 +41,7 @@ def sort_lines(name: str, keys: Tensor, keep: int) -> tuple[Tensor, Tensor]:
 
     info = runtime.current().info
     # Too few keys to fill the device are spread over more threads and workgroups.
-    own, longest = (16, 4096) if lines * size >= info.cores * 4096 else (4, 1024)
+    own, longest = (16, 4096) if lines * size >= info.cores * 4096 else (4, _FEW_KEYS_RUN)
     longest = min(longest, power_of_two_above(info.shared_bytes // _ENTRY_BYTES + 1) // 2)
     run = min(longest, power_of_two_above(min(size, max(_SHORTEST_RUN, 4 * keep))))
     runs, kept = -(-size // run), min(run, keep)

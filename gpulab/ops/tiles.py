@@ -17,6 +17,7 @@ from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
 
+_PARTIAL_SUMS = 1 << 15  # for each core: the most memory that splitting the depth may take
 _DEEPEST_SPAN = 4096  # on a software device: old lavapipe ends a thread's loops after 65,535 turns
 
 
@@ -41,7 +42,7 @@ class Product(NamedTuple):
     columns: int
     depth: int
     half: DType | None
-    share: int = 1  # how many products like it run side by side
+    share: int = 1  # it has one in so many of the cores, because another product runs beside it
 
 
 class Costs(NamedTuple):
@@ -86,7 +87,6 @@ SOFTWARE_TILES = {
 SOFTWARE_MATRIX_TILES = {Tile(16, 16, 16, 8, 8, stages=1): Costs(0, 1, 1, 0)}
 _WORTH_COMPILING = 1 << 22  # multiplications, below which a CPU takes the tile with the least code
 
-SHARE = {}
 _forced: list[tuple[Tile, int]] = []
 
 
@@ -151,7 +151,8 @@ def choose(product: Product, info: DeviceInfo, whole_depth: bool = False) -> tup
         for tile in options:
             groups = product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n)
             filling = [] if whole_depth else [n * info.cores // (groups * product.share) for n in (1, 2, 3, 4)]
-            choices += [(tile, n) for n in (1, *filling) if n == 1 or 1 < n <= product.depth // max(64, tile.k)]
+            most = min(product.depth // max(64, tile.k), info.cores * _PARTIAL_SUMS // math.prod(product[:3]))
+            choices += [(tile, n) for n in (1, *filling) if n == 1 or 1 < n <= most]
     return min(choices, key=lambda choice: _microseconds(product, choice[0], choice[1], options[choice[0]], info))
 
 
@@ -169,7 +170,6 @@ def launch_product(
     does something else with the sums has no `out`; then the depth is never split, so they are complete.
     """
     info = runtime.current().info
-    product = product._replace(share=SHARE.get(name, 1))
     batches, rows, columns, depth, half, _ = product
     covered = columns if row_sums is None else -(-columns // 8) * 8 + 1  # the column of ones starts a pack
     tile, splits = _forced[-1] if _forced else choose(product._replace(columns=covered), info, out is None)

@@ -97,6 +97,7 @@ class _Glue:
             self._define_port(port)
         grid, entry = self._fold_grid()
         uses_subgroups = "SUBGROUP_SIZE" in self.shader.words and "subgroups" in self.info.features
+        uses_subgroups &= self.values.get("THREADS", 0) <= self.info.most_subgroups * self.info.subgroup_size
         subgroup_size = self.info.subgroup_size if uses_subgroups else 0
         defines = {name: int(v) if isinstance(v, bool) else v for name, v in self.values.items() if name.isupper()}
         defines |= {f"HAS_{feature.upper()}": int(feature in self.info.features) for feature in _FEATURE_DEFINES}

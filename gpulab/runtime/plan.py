@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from gpulab.runtime.dispatch import Call, Dispatch, Node, make_node
 from gpulab.runtime.glue import Assembly, assemble
 from gpulab.runtime.memory import Buffer, align, format_bytes
 from gpulab.runtime.pipelines import Pipelines
-from gpulab.runtime.ranges import FreeRanges
+from gpulab.runtime.placement import Lifetime, place
 from gpulab.runtime.vulkan import DeviceInfo
 
 KEPT, HOST = -1, -2
@@ -81,7 +80,7 @@ class Plan:
         bindings = [binding for step in steps for binding in step.assembly.bindings]
         self.external = sorted({binding.view.buffer for binding in bindings} & kept)
         self.written = {binding.view.buffer for binding in bindings if binding.writes}
-        self.scratch_bytes, places = _place_temporaries(steps, states, info.allocation_bytes)
+        self.scratch_bytes, places = place(_lifetimes(steps, states), info.allocation_bytes)
         places = {buffer: (len(self.external) + block, start) for buffer, (block, start) in places.items()}
         places |= {buffer: (block, 0) for block, buffer in enumerate(self.external)}
 
@@ -117,36 +116,14 @@ def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
     return Step(name, node.call.shader.name, sources, fused, node.level, flops, moved, assembly)
 
 
-def _place_temporaries(
-    steps: list[Step], states: tuple[int, ...], block_bytes: int
-) -> tuple[list[int], dict[int, tuple[int, int]]]:
-    """The sizes of the scratch blocks, and each temporary's block and start. Memory is reused after a barrier."""
-    first_level: dict[int, int] = {}
-    last_level: dict[int, int] = {}
+def _lifetimes(steps: list[Step], states: tuple[int, ...]) -> dict[int, Lifetime]:
+    found: dict[int, Lifetime] = {}
     for step in steps:
         for binding in step.assembly.bindings:
-            if states[binding.view.buffer] >= 0:
-                first_level.setdefault(binding.view.buffer, step.level)
-                last_level[binding.view.buffer] = step.level
-    born, dying = defaultdict(list), defaultdict(list)
-    for buffer in sorted(first_level, key=lambda buffer: -states[buffer]):
-        born[first_level[buffer]].append(buffer)
-        dying[last_level[buffer]].append(buffer)
-
-    free = FreeRanges()
-    sizes: list[int] = []
-    places: dict[int, tuple[int, int]] = {}
-    for level in sorted(born.keys() | dying.keys()):
-        for buffer in born[level]:
-            size = align(states[buffer])
-            while (place := free.take(size)) is None:
-                free.give(len(sizes), 0, max(block_bytes, size))
-                sizes.append(0)
-            block, start = places[buffer] = place
-            sizes[block] = max(sizes[block], start + size)
-        for buffer in dying[level]:
-            free.give(*places[buffer], align(states[buffer]))
-    return sizes, places
+            if states[buffer := binding.view.buffer] >= 0:
+                first = found[buffer].first_level if buffer in found else step.level
+                found[buffer] = Lifetime(align(states[buffer]), first, step.level)
+    return found
 
 
 def _submissions(steps: list[Step], info: DeviceInfo) -> Iterator[tuple[int, int]]:

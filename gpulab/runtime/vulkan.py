@@ -70,6 +70,7 @@ class DeviceInfo:
     cores: int
     subgroup_size: int
     subgroup_sizes: tuple[int, ...]
+    most_subgroups: int  # in a workgroup that requires their size
     timestamp_ns: float
     timestamp_bits: int
     features: frozenset[str]
@@ -175,9 +176,9 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
     missing = _missing_features(adapter, extensions)
 
     subgroup_size, stages, operations = adapter.properties(1000094000)[:3]
-    smallest = largest = subgroup_size
+    smallest, largest, most_subgroups = subgroup_size, subgroup_size, 0
     if "subgroup_control" not in missing:
-        smallest, largest, _, required_stages = adapter.properties(1000225000)[:4]
+        smallest, largest, most_subgroups, required_stages = adapter.properties(1000225000)[:4]
         if not required_stages & _COMPUTE_STAGE:
             missing["subgroup_control"] = "the device lacks it"
     sizes = tuple(size for size in (4, 8, 16, 32, 64, 128) if smallest <= size <= largest)
@@ -215,6 +216,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         cores=_count_cores(adapter, extensions, _KINDS[facts["type"]]),
         subgroup_size=32 if 32 in sizes else subgroup_size,
         subgroup_sizes=sizes,
+        most_subgroups=most_subgroups,
         timestamp_ns=facts["timestamp_period"],
         timestamp_bits=timestamp_bits,
         features=frozenset((_FEATURES.keys() | offered.keys()) - missing.keys()),

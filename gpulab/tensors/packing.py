@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gpulab.runtime import device as runtime
 from gpulab.runtime.memory import align
 from gpulab.tensors.mapping import copy, fill
+from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Tensor, allocate, strided
 
@@ -61,12 +62,18 @@ def pack(tensors: Sequence[Tensor]) -> Tensor:
         return flat
     offsets = starts(tensors)
     flat = allocate((offsets[-1],), tensors[0].dtype)
-    for x, start, end in zip(tensors, offsets, offsets[1:], strict=False):
+    _copy_into(flat, *tensors)
+    for x, start in zip(tensors, offsets, strict=False):
+        x.storage.move(flat.storage.buffer, start * x.dtype.itemsize)
+    return flat
+
+
+@repeatable
+def _copy_into(flat: Tensor, *tensors: Tensor) -> None:
+    for x, (start, end) in zip(tensors, itertools.pairwise(starts(tensors)), strict=True):
         if gap := end - start - x.numel():
             fill(strided(flat, (gap,), (1,), end - gap), 0)
         copy(x, out=strided(flat, x.shape, x.strides, start), name="pack")
-        x.storage.move(flat.storage.buffer, start * x.dtype.itemsize)
-    return flat
 
 
 def pack_gradients(parameters: Sequence[Tensor]) -> Tensor:

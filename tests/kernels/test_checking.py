@@ -139,6 +139,8 @@ def test_a_cooperative_matrix_that_hangs_over_the_end():
         output float y[m][{columns}];
         groups ceil_div(m, {rows});
         void main() {{
+          // Without an ordinary store, the validation layer reports a hazard even across a barrier.
+          if (m == 0) y[0] = 0;
           coopMatStore(Tile(1), y, gl_WorkGroupID.x * {rows * columns}, {columns}, gl_CooperativeMatrixLayoutRowMajor);
         }}
     """)

@@ -97,7 +97,8 @@ class TestMinimalDevice:
     """The least that Vulkan promises. The cases that have half forms include every kind of shader."""
 
     @pytest.fixture(scope="class", autouse=True)
-    def minimal(self):
+    @classmethod
+    def minimal(cls):
         without = ["subgroups", "float16", "storage16", "storage8", "timestamps", "cooperative_matrix"]
         with weaker_device(without=without, shared_bytes=16384, threads=128, push_bytes=128):
             yield
