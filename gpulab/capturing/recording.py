@@ -11,13 +11,14 @@ from gpulab.errors import CaptureError
 from gpulab.runtime.device import Device
 from gpulab.runtime.memory import ALIGNMENT, Buffer
 from gpulab.runtime.plan import describe
-from gpulab.runtime.queue import IN_FLIGHT, Submission
+from gpulab.runtime.queue import IN_FLIGHT, LONG_IN_FLIGHT, Submission
 from gpulab.runtime.stream import Trace
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Tensor, allocate, contiguous_strides
 from gpulab.tensors.transfer import host_array
 
+_SMALL_FEED_BYTES = 1 << 20
 _OWN_SCRATCH_BYTES = 64 << 20  # more than this is borrowed for each replay, so that recordings can share it
 
 
@@ -80,7 +81,8 @@ class Recording:
         self.origins = [dispatch.origin for dispatch in trace.dispatches]
         self.actions = [(action, staged is not None) for action, staged in trace.actions]
         feeds = [staged for _, staged in trace.actions if staged is not None]
-        self.lanes = deque(_Lane(feeds) for _ in range(IN_FLIGHT if feeds else 1))
+        lanes = IN_FLIGHT if sum(x.nbytes for x in feeds) <= _SMALL_FEED_BYTES else LONG_IN_FLIGHT
+        self.lanes = deque(_Lane(feeds) for _ in range(lanes if feeds else 1))
         self.first_feeds = feeds
         self.gradients = [(x, x._grad) for x in trace.gradients.values()]
 

@@ -21,8 +21,8 @@ from gpulab.runtime.vulkan import DeviceInfo
 log = logging.getLogger("gpulab")
 
 # Each call of the driver leaves the GPU idle for some microseconds, so in a loop short programs go several at a time.
-_BATCH, _SHORT_US = 4, 1000
-IN_FLIGHT = 2 * _BATCH  # how far the host may run ahead; half as far with long programs
+_BATCH, _SHORT_US = 8, 1000
+IN_FLIGHT, LONG_IN_FLIGHT = 2 * _BATCH, 4  # how far the host may run ahead, with short programs and with long ones
 _REMEMBERED_PROGRAMS = 128
 _SPIN_NS, _SLEEP_NS = 2_000_000, 50_000_000  # between sleeps Python can take an interrupt
 
@@ -121,7 +121,7 @@ class Queue:
     def make_room(self) -> None:
         """Waits until the next submission can start at once."""
         running = self._running
-        while len(running) >= _BATCH and (len(running) >= IN_FLIGHT or not running[-1].is_short):
+        while len(running) >= LONG_IN_FLIGHT and (len(running) >= IN_FLIGHT or not running[-1].is_short):
             self._finish_oldest()
 
     def wait(self, submission: Submission | None = None) -> None:
