@@ -195,9 +195,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias_grad = allocate((features,), dtypes.float32) if wants_bias else None
         weight_grad = None
         # The two gradients run side by side. In float32 the larger tiles that suit that take too long to start.
-        input_share = 2 if wants_weight and g.dtype.itemsize == 2 else 1
+        share = 2 if wants_weight and weights is not None else 1
+        input_share = share if g.dtype.itemsize == 2 else 1
         if wants_weight:
-            weight_grad = multiply(swapped(g), inputs, weight_type, "linear_grad_weight", bias_grad, 2)
+            weight_grad = multiply(swapped(g), inputs, weight_type, "linear_grad_weight", bias_grad, share)
         elif bias_grad is not None:
             reduce("sum", g, [0], bias_grad, "linear_grad_bias")
 
