@@ -17,6 +17,7 @@ from gpulab.runtime.norm_folding import fold_norm
 from gpulab.runtime.shaders import function_files
 from gpulab.runtime.views import POSITIONS, View, positions_within, regroup, select
 
+FLOPS_PER_BYTE = 16  # what a byte of memory traffic is worth
 _MAX_TERMS = 96  # of one port's formulas, to bound compile time and registers
 _MAX_VIEWS = 20
 _CHEAP_TERMS = 8
@@ -36,7 +37,16 @@ def schedule(nodes: list[Node], kept: set[int], on_host: set[int], bindings: int
             wanted |= written
     placed = [node for node in nodes if scheduler.add(node, fuse)]
     placed.sort(key=lambda node: node.level)
-    return _drop_unneeded(placed, wanted) if fuse else placed
+    if not fuse:
+        return placed
+    # Within a level the largest starts first, and the others are launched while it runs.
+    return sorted(_drop_unneeded(placed, wanted), key=lambda node: (node.level, -_work(node)))
+
+
+def _work(node: Node) -> int:
+    return node.call.flops + FLOPS_PER_BYTE * sum(
+        view.count * view.dtype.itemsize for view in node.reads() + node.writes()
+    )
 
 
 class _Scheduler:

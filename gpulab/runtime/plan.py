@@ -17,10 +17,8 @@ from gpulab.runtime.vulkan import DeviceInfo
 
 KEPT, HOST = -1, -2
 
-# Drivers reset a GPU whose submission runs for two seconds. These are the FLOPs that a slow core does in a quarter of
-# that, and the FLOPs that a byte of memory traffic is worth.
+# Drivers reset a GPU whose submission runs for two seconds. A slow core does these FLOPs in a quarter of that.
 _FLOPS_PER_CORE = 1e10
-_FLOPS_PER_BYTE = 16
 
 
 class Signature(NamedTuple):
@@ -130,7 +128,7 @@ def _submissions(steps: list[Step], info: DeviceInfo) -> Iterator[tuple[int, int
     """Cuts the steps into runs that end well before a driver's watchdog would."""
     first, cost = 0, 0
     for i, step in enumerate(steps):
-        own = step.flops + _FLOPS_PER_BYTE * step.bytes
+        own = step.flops + fusion.FLOPS_PER_BYTE * step.bytes
         if i > first and cost + own > _FLOPS_PER_CORE * info.cores:
             yield first, i
             first, cost = i, 0

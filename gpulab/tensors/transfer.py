@@ -22,7 +22,7 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
 
 # Large arrays travel in pieces, so that the host copies one while the GPU copies another.
 _PIECE_BYTES = 8 << 20
-_COPIERS = min(8, os.cpu_count() or 1)
+_COPIERS = min(4, os.cpu_count() or 1)
 _copiers = ThreadPoolExecutor(_COPIERS, "gpulab-copy")
 
 
