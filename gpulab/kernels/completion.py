@@ -56,6 +56,7 @@ def complete(
         by_subgroup = int("subgroupBarrier" in declared.code)
         lines += [
             f"#define GPULAB_BY_SUBGROUP {by_subgroup}",
+            f"#define GPULAB_ON_A_CPU {int(info.is_software)}",
             shaders.expand('#include "kernels/sanitizer.glsl"', "glue", set()),
         ]
     if with_prelude or "SUBGROUP_SIZE" in text:

@@ -51,7 +51,10 @@ void gpulab_mark(const uint site, const uint kind, const uint cell, const uint a
   atomicExchange(gpulab_shadow[at + 3 * kind + 2], site);
   atomicMax(gpulab_shadow[at + 3 * kind], era | who);
   atomicMax(gpulab_shadow[at + 3 * kind + 1], era | mask - who);
+  // A CPU's atomics are in order anyway, and old lavapipe takes this for a barrier() that only some threads reach.
+#if !GPULAB_ON_A_CPU
   memoryBarrierBuffer();
+#endif
   uint rival = gpulab_rival(at + 3, era, mask, who);
   if (kind != 0) rival = max(rival, gpulab_rival(at, era, mask, who));
   if (kind != 2) rival = max(rival, gpulab_rival(at + 6, era, mask, who));
