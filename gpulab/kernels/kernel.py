@@ -17,9 +17,10 @@ from gpulab.graph import needs_gradient, record
 from gpulab.kernels import arguments, declarations, remembered
 from gpulab.kernels.completion import THREAD_COUNT, Grid
 from gpulab.kernels.listing import Listing, normalised
-from gpulab.kernels.program import Build, Program, folded
+from gpulab.kernels.program import Build, Program
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
+from gpulab.runtime.glue import folded
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.tensor import Shape, Tensor, allocate
 

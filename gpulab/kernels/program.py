@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -89,14 +88,6 @@ class Program:
         launch(self.shader, self.name, grid, flops, **arguments)
         for bound, x in stand_ins:
             copy(bound, out=x)
-
-
-def folded(grid: Grid, limits: Grid) -> Grid:
-    """A grid within the limits that has at least as many workgroups."""
-    total = math.prod(grid)
-    depth = -(-total // (limits[0] * limits[1]))
-    rows = -(-total // (limits[0] * depth))
-    return -(-total // (rows * depth)), rows, depth
 
 
 def _can_bind(binding: Binding, x: Tensor) -> bool:

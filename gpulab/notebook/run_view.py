@@ -16,7 +16,7 @@ from gpulab.notebook.timing_summary import summary
 from gpulab.notebook.watch_view import LIVE_ROWS, add_step_bars, watch_plot
 from gpulab.runs.comparing import headline
 from gpulab.runs.curves import StoredCurve
-from gpulab.runs.record import Run, format_metric
+from gpulab.runs.record import Run, broken_step, format_metric
 from gpulab.runtime.memory import format_bytes
 
 STATUS_COLORS = {"running": theme.BLUE, "finished": theme.GREEN, "interrupted": theme.ORANGE}
@@ -88,8 +88,8 @@ def overview(run: Run) -> Markup:
     if run.status == "lost":
         parts.append(theme.note(f"Nothing has been heard of it since {record['updated']}.", kind="bad"))
     for fit in record["fits"]:
-        if (broken := fit["curves"].get("loss", {}).get("first_not_finite")) is not None:
-            parts.append(theme.note(f"The loss was not finite at step {broken + 1:,}.", kind="bad"))
+        if step := broken_step(fit):
+            parts.append(theme.note(f"The loss was not finite at step {step:,}.", kind="bad"))
     if run.error:
         details = run.error.partition("\n")[2].strip()
         parts += [theme.note(headline(run.error), kind="bad"), tag("pre", details) if details else Markup()]

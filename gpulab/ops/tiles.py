@@ -66,7 +66,7 @@ REGISTER_TILES = {
     Tile(32, 32, 32, 4, 4, 2, 2, True): Costs(3.09, 0.79, 0.27, 0.22),
     Tile(32, 16, 128, 4, 4, 16, 1, True): Costs(2.40, 1.08, 0.75, 0.20),
     Tile(16, 16, 128, 4, 4, 16, 2, True): Costs(2.87, 0.72, 0.47, 0.12),
-    Tile(16, 16, 16, 4, 4, 4, 2, True): Costs(2.90, 0.20, 0.05, 0.19),
+    Tile(16, 16, 16, 4, 4, 4, 2, True): Costs(2.90, 0.20, 0.05, 0.19),  # `group` raised by hand from 0.08
 }
 MATRIX_TILES = {
     Tile(128, 192, 64, 64, 48, 1, 1, False): Costs(1.07, 5.83, 1.47, 0.35),
@@ -128,8 +128,12 @@ def usable(tiles: dict[Tile, Costs], half: DType | None, info: DeviceInfo) -> di
     return found
 
 
+def _groups(product: Product, tile: Tile) -> int:
+    return product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n)
+
+
 def _microseconds(product: Product, tile: Tile, splits: int, costs: Costs, info: DeviceInfo) -> float:
-    groups = product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n) * splits
+    groups = _groups(product, tile) * splits
     steps, each_core = math.ceil(product.depth / splits / tile.k), math.ceil(groups * product.share / info.cores)
     time = costs.start + each_core * costs.group + steps * math.hypot(each_core * costs.step, costs.latency)
     partial_sums = splits * product.batches * product.rows * product.columns
@@ -149,7 +153,7 @@ def choose(product: Product, info: DeviceInfo, whole_depth: bool = False) -> tup
         options = usable(MATRIX_TILES if product.half else REGISTER_TILES, product.half, info)
         choices = []
         for tile in options:
-            groups = product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n)
+            groups = _groups(product, tile)
             filling = [] if whole_depth else [n * info.cores // (groups * product.share) for n in (1, 2, 3, 4)]
             most = min(product.depth // max(64, tile.k), info.cores * _PARTIAL_SUMS // math.prod(product[:3]))
             choices += [(tile, n) for n in (1, *filling) if n == 1 or 1 < n <= most]

@@ -113,13 +113,19 @@ class Run:
         parts = [f"{name} {format_metric(name, value)}" for name, value in self.metrics.items()]
         for fit in self.record["fits"][-1:]:
             parts.insert(0, f"step {fit['step']:,}" + (f" / {fit['total_steps']:,}" if fit["total_steps"] else ""))
-            if (broken := fit["curves"].get("loss", {}).get("first_not_finite")) is not None:
-                parts.append(f"loss first not finite at step {broken + 1:,}")
+            if step := broken_step(fit):
+                parts.append(f"loss first not finite at step {step:,}")
         return ", ".join(parts)
 
     def __repr__(self) -> str:
         state = f"{self.status} {'for' if self.status == 'running' else 'after'} {self.record['seconds']:.1f} s"
         return f"Run({', '.join(filter(None, [self.name, state, self.position]))})"
+
+
+def broken_step(fit: dict[str, Any]) -> int | None:
+    """The first step of a recorded `fit` whose loss was not finite, counted from 1."""
+    position = fit["curves"].get("loss", {}).get("first_not_finite")
+    return None if position is None else position + 1
 
 
 def without_colours(text: str) -> str:

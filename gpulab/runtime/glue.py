@@ -63,6 +63,14 @@ def _assemble_complete(node: Node) -> Assembly:
     return Assembly(shader.text, bindings, push, node.call.grid, values.get("SUBGROUP_SIZE", 0), exact=True)
 
 
+def folded(grid: tuple[int, int, int], limits: tuple[int, int, int]) -> tuple[int, int, int]:
+    """A grid within the limits that has at least as many workgroups."""
+    total = math.prod(grid)
+    depth = -(-total // (limits[0] * limits[1]))
+    rows = -(-total // (limits[0] * depth))
+    return -(-total // (rows * depth)), rows, depth
+
+
 def _alone(binding: Binding, bindings: list[Binding]) -> bool:
     """Whether no other binding shares memory with it that either of them writes."""
     others = (other for other in bindings if other is not binding and (other.writes or binding.writes))
@@ -147,9 +155,6 @@ class _Glue:
             self.code.append("#define workgroup gl_WorkGroupID")
             return grid, ""
         self.code += ["uvec3 workgroup;", "#define main shader_main"]
-        total = x * y * z
-        depth = -(-total // (self.info.groups[0] * self.info.groups[1]))
-        rows = -(-total // (self.info.groups[0] * depth))
         columns, plane, layers = (self.number(size) for size in (x, x * y, z))
         entry = (
             "#undef main\nvoid main() {\n"
@@ -158,7 +163,7 @@ class _Glue:
             f"  workgroup = uvec3(n % {columns}, n % {plane} / {columns}, n / {plane});\n"
             f"  if (workgroup.z < {layers}) shader_main();\n}}"
         )
-        return (-(-total // (rows * depth)), rows, depth), entry
+        return folded(grid, self.info.groups), entry
 
     def _accessors(self, port: Port) -> dict[View, Accessor]:
         loaded = [term for term in terms(port.expressions()) if isinstance(term, View)]

@@ -26,9 +26,8 @@ _REMEMBERED = 1024
 @functools.lru_cache(maxsize=_REMEMBERED)
 def compile_glsl(source: str, lines: bool = False) -> bytes:
     """SPIR-V for a complete compute shader. With `lines`, it says where each instruction came from."""
-    if (
-        "#extension GL_KHR_cooperative_matrix" in source
-    ):  # Vulkan demands it of them, and glslang does not always say so
+    # Vulkan demands this memory model of cooperative matrices, and glslang does not always declare it.
+    if "#extension GL_KHR_cooperative_matrix" in source:
         source += "\n#pragma use_vulkan_memory_model\n"
     try:
         return _native.compile_glsl(source, lines)
