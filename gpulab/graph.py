@@ -7,12 +7,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.runtime import device as runtime
-from gpulab.runtime.origin import current_origin
+from gpulab.runtime.origin import current_origin, phase
 from gpulab.tensors.mapping import apply, layout_of
 from gpulab.tensors.tensor import Shape, Tensor, contiguous_strides
 
@@ -29,13 +29,8 @@ class Mode(threading.local):
 mode = Mode()
 
 
-class Edge(NamedTuple):
-    """Where an input's gradient goes: to an output of a node, or to a leaf."""
-
-    target: Node | Tensor
-    output: int
-    shape: Shape
-    dtype: DType
+# Where an input's gradient goes: to a leaf, or to a node and which of its outputs; then its shape and type.
+Edge: TypeAlias = "tuple[Node | Tensor, int, Shape, DType]"
 
 
 class Node:
@@ -60,14 +55,19 @@ class Node:
         self.name, self.edges, self.outputs = name, edges, outputs
         self.backward: Callable[..., Any] | None = backward
         # Detached, because an op that saves its own output would otherwise form a cycle and outstay its use.
-        self.saved = [x.detach() if isinstance(x, Tensor) else x for x in saved]
-        self.versions = [x.storage.version if isinstance(x, Tensor) else 0 for x in saved]
+        self.saved = list(saved)
+        self.versions: list[tuple[int, int]] = []  # of the saved tensors, each after its position
+        for position, x in enumerate(saved):
+            if isinstance(x, Tensor):
+                self.saved[position] = x.detach()
+                self.versions.append((position, x.storage.version))
         self.order = next(_order)
         self.origin = current_origin()
         self.hooks: dict[object, tuple[int, Callable[[Tensor], Tensor | None]]] | None = None
-        self.uses_float16: bool = mode.autocast is dtypes.float16 or any(
-            isinstance(edge.target, Node) and edge.target.uses_float16 for edge in edges if edge
-        )
+        self.uses_float16: bool = mode.autocast is dtypes.float16
+        for edge in edges:
+            if edge and isinstance(edge[0], Node) and edge[0].uses_float16:
+                self.uses_float16 = True
 
     @property
     def place(self) -> str:
@@ -79,13 +79,16 @@ class Node:
 
 def edge_to(x: Any) -> Edge | None:
     if isinstance(x, Tensor) and x.requires_grad:
-        return Edge(x.node or x, x.output, x.shape, x.dtype)
+        return x.node or x, x.output, x.shape, x.dtype
     return None
 
 
 def needs_gradient(*inputs: Any) -> bool:
     """Whether an op on these inputs will be recorded."""
-    return mode.recording and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    for x in inputs if mode.recording else ():  # noqa: SIM110  (a generator takes three times as long)
+        if isinstance(x, Tensor) and x.requires_grad:
+            return True
+    return False
 
 
 def record(
@@ -118,6 +121,19 @@ def set_grad_enabled(enabled: bool) -> Iterator[None]:
         yield
     finally:
         mode.recording = before
+
+
+class UnrecordedPhase(phase):
+    """A phase of the step whose ops run without history or autocast."""
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._modes = mode.recording, mode.autocast
+        mode.recording, mode.autocast = False, None
+
+    def __exit__(self, *error: object) -> None:
+        mode.recording, mode.autocast = self._modes
+        super().__exit__()
 
 
 def no_grad() -> Any:

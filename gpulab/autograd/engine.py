@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import heapq
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpulab.autograd.scaling import loss_scale
-from gpulab.graph import Edge, Node, edge_to, mode
-from gpulab.ops.creation import as_tensor, ones_like
-from gpulab.runtime import origin
+from gpulab.graph import Edge, Node, UnrecordedPhase, edge_to
+from gpulab.ops.creation import as_tensor
 from gpulab.runtime.origin import scope
-from gpulab.tensors.mapping import apply, copy
+from gpulab.tensors.mapping import apply, copy, fill
 from gpulab.tensors.packing import owns_storage
 from gpulab.tensors.storage import serials
-from gpulab.tensors.tensor import Tensor, method
+from gpulab.tensors.tensor import Tensor, allocate, method
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -61,25 +59,14 @@ def retain_grad(x: Tensor) -> None:
         register_hook(x, keep)
 
 
-@contextmanager
-def _backward_mode() -> Iterator[None]:
-    before = mode.recording, mode.autocast
-    mode.recording, mode.autocast = False, None
-    try:
-        with origin.phase("backward"):
-            yield
-    finally:
-        mode.recording, mode.autocast = before
-
-
 class _Pass:
     """One backward pass. `leaves` ends up with each leaf's gradient, and `taps` with those of chosen inner tensors."""
 
     def __init__(self, roots: Sequence[Tensor], seeds: Sequence[Any], taps: Sequence[Edge] = ()) -> None:
         self.waiting: dict[Node, list[Tensor | None]] = {}
         self.heap: list[tuple[int, Node]] = []
-        self.leaves: dict[int, tuple[Tensor, Tensor, origin.Origin | None]] = {}
-        self.taps: dict[tuple[int, int], Tensor | None] = {(id(edge.target), edge.output): None for edge in taps}
+        self.leaves: dict[Tensor, tuple[Tensor, Node | None]] = {}  # with the node that added to it last
+        self.taps: dict[tuple[Node | Tensor, int], Tensor | None] = {edge[:2]: None for edge in taps}
         edges = [edge_to(root) for root in roots]
         if not all(edges):
             raise RuntimeError(
@@ -91,7 +78,7 @@ class _Pass:
             assert edge is not None
             if seed is None and root.numel() != 1:
                 raise RuntimeError(f"backward: a tensor of shape {root.shape} needs a gradient to start from")
-            seed = ones_like(root) if seed is None else as_tensor(seed)
+            seed = fill(allocate(root.shape, root.dtype), 1) if seed is None else as_tensor(seed)
             if seed.shape != root.shape:
                 raise ValueError(f"backward: the gradient has shape {seed.shape}, but the tensor has {root.shape}")
             self._send(edge, seed if self.scale is None else seed * self.scale, None)
@@ -100,13 +87,13 @@ class _Pass:
         while self.heap:
             _, node = heapq.heappop(self.heap)  # whatever used a node's outputs was recorded later, and is done
             gradients = self.waiting.pop(node)
-            scope.place, scope.layer = node.origin[:2], node.origin.layer
-            for output, hook in list((node.hooks or {}).values()):
+            _blame(node)
+            for output, hook in list(node.hooks.values()) if node.hooks else ():
                 if (gradient := gradients[output]) is not None:
                     gradients[output] = self.call_hook(hook, gradient)
-            for output, gradient in enumerate(gradients if self.taps else ()):
-                if gradient is not None and (id(node), output) in self.taps:
-                    self.taps[id(node), output] = gradient
+            for output, gradient in enumerate(gradients) if self.taps else ():
+                if gradient is not None and (node, output) in self.taps:
+                    self.taps[node, output] = gradient
             results = _checked_backward(node)(*gradients, *node.saved)
             for edge, result in zip(node.edges, results, strict=True):
                 if edge is not None and result is not None:
@@ -122,27 +109,35 @@ class _Pass:
         return gradient if replaced is None else replaced if self.scale is None else replaced * self.scale
 
     def _send(self, edge: Edge, gradient: Tensor, sender: Node | None) -> None:
-        if gradient.shape != edge.shape:
-            gradient = gradient.sum_to_size(edge.shape, dtype=edge.dtype)
-        gradient, target = gradient.to(edge.dtype), edge.target
+        target, output, shape, dtype = edge
+        if gradient.shape != shape:
+            gradient = gradient.sum_to_size(shape, dtype=dtype)
+        if gradient.dtype is not dtype:
+            gradient = gradient.to(dtype)
         if isinstance(target, Tensor):
-            if (earlier := self.leaves.get(id(target))) is not None:
-                gradient = apply("add", earlier[1], gradient, dtype=edge.dtype, name="accumulate")
-            self.leaves[id(target)] = target, gradient, sender.origin if sender else None
+            if (earlier := self.leaves.get(target)) is not None:
+                gradient = apply("add", earlier[0], gradient, dtype=dtype, name="accumulate")
+            self.leaves[target] = gradient, sender
             return
-        if target not in self.waiting:
-            self.waiting[target] = [None] * target.outputs
+        if (gradients := self.waiting.get(target)) is None:
+            gradients = self.waiting[target] = [None] * target.outputs
             heapq.heappush(self.heap, (-target.order, target))
-        if (before := self.waiting[target][edge.output]) is not None:
-            gradient = apply("add", before, gradient, dtype=edge.dtype, name="accumulate")
-        self.waiting[target][edge.output] = gradient
+        if (before := gradients[output]) is not None:
+            gradient = apply("add", before, gradient, dtype=dtype, name="accumulate")
+        gradients[output] = gradient
+
+
+def _blame(node: Node) -> None:
+    """Gives the work that follows the line and layer of the node's forward op."""
+    file, line, scope.layer, _ = node.origin
+    scope.place = file, line
 
 
 def _checked_backward(node: Node) -> Callable[..., Any]:
     if node.backward is None:
         raise RuntimeError(f"backward: already went through {node.place}; pass retain_graph=True the first time")
-    for saved, version in zip(node.saved, node.versions, strict=True):
-        if isinstance(saved, Tensor) and saved.storage.version != version:
+    for position, version in node.versions:
+        if (saved := node.saved[position]).storage.version != version:
             raise RuntimeError(f"backward: {node.place} needs a {saved.shape} tensor that was changed in place")
     return node.backward
 
@@ -154,13 +149,13 @@ def _listed(tensors: Any, count: int = 1) -> list[Any]:
 def backward(tensors: Tensor | Sequence[Tensor], grad_tensors: Any = None, retain_graph: bool = False) -> None:
     """Adds the gradients of `tensors` to the `grad` of every leaf that they depend on."""
     roots, first_new, handed_out = _listed(tensors), next(serials), set()
-    with _backward_mode():
+    with UnrecordedPhase("backward"):
         walk = _Pass(roots, _listed(grad_tensors, len(roots)))
         walk.run(retain_graph)
-        for leaf, gradient, sender in walk.leaves.values():
+        for leaf, (gradient, sender) in walk.leaves.items():
             if sender is not None:
-                scope.place, scope.layer = sender[:2], sender.layer
-            for hook in list((leaf.hooks or {}).values()):
+                _blame(sender)
+            for hook in list(leaf.hooks.values()) if leaf.hooks else ():
                 gradient = walk.call_hook(hook, gradient)
             gradient = walk.unscaled(gradient)
             if (total := leaf.grad) is not None:
@@ -185,11 +180,11 @@ def grad(
     roots, wanted = _listed(outputs), [edge for x in _listed(inputs) if (edge := edge_to(x))]
     if len(wanted) != len(_listed(inputs)):
         raise RuntimeError("grad: one of the inputs does not require gradients")
-    with _backward_mode():
+    with UnrecordedPhase("backward"):
         walk = _Pass(roots, _listed(grad_outputs, len(roots)), wanted)
         walk.run(retain_graph)
-        found = walk.taps | {(key, 0): entry[1] for key, entry in walk.leaves.items()}
-        gradients = [found[id(edge.target), edge.output] for edge in wanted]
+        found = walk.taps | {(leaf, 0): entry[0] for leaf, entry in walk.leaves.items()}
+        gradients = [found[edge[:2]] for edge in wanted]
         if not allow_unused and any(gradient is None for gradient in gradients):
             raise RuntimeError("grad: the outputs do not depend on one of the inputs; pass allow_unused=True")
         return tuple(None if gradient is None else walk.unscaled(gradient) for gradient in gradients)

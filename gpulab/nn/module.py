@@ -59,11 +59,11 @@ class Module:
         # A layer that was written in a block cell has that line as its `_place`.
         scope.layer, scope.place = self.path, self.__dict__.get("_place", scope.place)
         try:
-            for hook in list(self._forward_pre_hooks.values()):
+            for hook in list(self._forward_pre_hooks.values()) if self._forward_pre_hooks else ():
                 if (replaced := hook(self, args)) is not None:
                     args = replaced if isinstance(replaced, tuple) else (replaced,)
             out = self.forward(*args, **kwargs)
-            for hook in list(self._forward_hooks.values()):
+            for hook in list(self._forward_hooks.values()) if self._forward_hooks else ():
                 if (replaced := hook(self, args, out)) is not None:
                     out = replaced
             return out

@@ -21,7 +21,7 @@ def integers(op: str, values: tuple[Any, ...]) -> Shape:
     if len(values) == 1 and isinstance(values[0], (tuple, list)):
         values = tuple(values[0])
     try:
-        return tuple([operator.index(value) for value in values])
+        return tuple(map(operator.index, values))
     except TypeError:
         raise TypeError(f"{op}: expected whole numbers, got {values}") from None
 
@@ -34,9 +34,11 @@ def as_shape(op: str, size: tuple[Any, ...]) -> Shape:
 
 
 def dtype_of_number(op: str, value: Any) -> DType:
+    if isinstance(value, float):  # asking the abstract classes is slow
+        return dtypes.float32
     if isinstance(value, (bool, np.bool_)):
         return dtypes.bool
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, (int, numbers.Integral)):
         return dtypes.int32
     if isinstance(value, numbers.Real):
         return dtypes.float32
@@ -54,7 +56,9 @@ def tensor(data: Any, dtype: DType | None = None, requires_grad: bool = False) -
 
 def as_tensor(data: Any, dtype: DType | None = None) -> Tensor:
     """`data` itself if it is a tensor of the right type, and otherwise a tensor of its values."""
-    return data.to(dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)
+    if isinstance(data, Tensor):
+        return data.to(dtype) if dtype else data
+    return tensor(data, dtype)
 
 
 def full(size: Any, fill_value: float, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:

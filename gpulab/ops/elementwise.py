@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,13 +24,23 @@ def operands(op: str, *values: Any) -> tuple[list[Any], DType]:
 
     As in PyTorch, a number or a zero-dimensional tensor counts only if it is of a higher kind (bool, int, float).
     """
-    found = [tensor(value) if isinstance(value, (np.ndarray, list, tuple)) else value for value in values]
-    by_priority: list[DType | None] = [None, None, None]
-    for value in found:
+    found: list[Any] = []
+    types = []
+    for value in values:
+        if isinstance(value, (np.ndarray, list, tuple)):
+            value = tensor(value)
+        found.append(value)
         is_tensor = isinstance(value, Tensor)
-        priority, dtype = (0 if value.shape else 1, value.dtype) if is_tensor else (2, dtype_of_number(op, value))
+        types.append((0 if value.shape else 1, value.dtype) if is_tensor else (2, dtype_of_number(op, value)))
+    return found, _result_type(*types)
+
+
+@functools.cache
+def _result_type(*types: tuple[int, DType]) -> DType:
+    by_priority: list[DType | None] = [None, None, None]
+    for priority, dtype in types:
         by_priority[priority] = dtypes.promote(by_priority[priority] or dtype, dtype)
-    return found, max([dtype for dtype in by_priority if dtype], key=lambda dtype: KIND_RANK[dtype.kind])
+    return max([dtype for dtype in by_priority if dtype], key=lambda dtype: KIND_RANK[dtype.kind])
 
 
 def floating(dtype: DType) -> DType:

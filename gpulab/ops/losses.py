@@ -8,9 +8,11 @@ from gpulab import dtypes
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.activations import softplus
 from gpulab.ops.creation import as_tensor
+from gpulab.ops.reductions import reduce
 from gpulab.ops.rows import launch_rows
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.mapping import apply
+from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.tensor import Tensor, allocate
 
 
@@ -86,14 +88,15 @@ def cross_entropy(
             f"cross_entropy: logits of shape {input.shape} need int32 labels of shape {logits.shape[:-1]}, "
             f"got {target.dtype} {target.shape}"
         )
-    counted = target != ignore_index
     if weight is None:
-        losses, shares = _from_labels(logits, target, ignore_index, label_smoothing), counted
-    else:
-        shares = weight[target.clamp(0, classes - 1)] * counted
-        losses = (1 - label_smoothing) * shares * _from_labels(logits, target, ignore_index, 0.0)
-        if label_smoothing:
-            losses = losses + counted * _against(logits, label_smoothing / classes, weight)
+        count = allocate((), dtypes.int32) if reduction == "mean" else None
+        losses = _from_labels(logits, target, ignore_index, label_smoothing, count)
+        return _reduce("cross_entropy", losses, reduction) if count is None else losses / count
+    counted = target != ignore_index
+    shares = weight[target.clamp(0, classes - 1)] * counted
+    losses = (1 - label_smoothing) * shares * _from_labels(logits, target, ignore_index, 0.0)
+    if label_smoothing:
+        losses = losses + counted * _against(logits, label_smoothing / classes, weight)
     if reduction == "mean":
         return losses.sum() / shares.sum()
     return _reduce("cross_entropy", losses, reduction)
@@ -104,15 +107,37 @@ def _against(logits: Tensor, probabilities: Tensor | float, weight: Tensor | Non
     return (surprise * probabilities * (1.0 if weight is None else weight)).sum(-1)
 
 
-def _from_labels(logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float) -> Tensor:
+def _from_labels(
+    logits: Tensor, labels: Tensor, ignore_index: int, smoothing: float, count: Tensor | None = None
+) -> Tensor:
+    """Each label's loss. For a mean it gives their sum instead, and sets `count` to how many are not ignored."""
     shape, dtype, rows, classes = logits.shape, logits.dtype, labels.numel(), logits.shape[-1]
-    losses = allocate(labels.shape, dtypes.float32)
+    summed = count is not None
+    out = allocate(() if summed else labels.shape, dtypes.float32)
     unscaled = allocate((rows, classes), dtypes.float32) if needs_gradient(logits) else None
-    operands = {"logits": logits, "labels": labels, "losses": losses, "gradient": unscaled}
-    settings = {"ignore_index": ignore_index, "smoothing": float(smoothing)}
-    launch_rows("loss/cross_entropy", "cross_entropy", rows, classes, operands, **settings)
+    _launch_from_labels(logits, labels, ignore_index, float(smoothing), out, unscaled, count)
 
     def backward(g: Tensor, unscaled: Tensor) -> tuple[Tensor]:
-        return (reshaped(apply("scale_gradient", unscaled, reshaped(g, (rows, 1)), dtype=dtype), shape),)
+        g = g if summed else reshaped(g, (rows, 1))
+        return (reshaped(apply("scale_gradient", unscaled, g, dtype=dtype), shape),)
 
-    return record("cross_entropy", losses, (logits,), backward, (unscaled,))
+    return record("cross_entropy", out, (logits,), backward, (unscaled,))
+
+
+@repeatable
+def _launch_from_labels(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    smoothing: float,
+    out: Tensor,
+    unscaled: Tensor | None,
+    count: Tensor | None,
+) -> None:
+    losses = out if count is None else allocate(labels.shape, dtypes.float32)
+    operands = {"logits": logits, "labels": labels, "losses": losses, "gradient": unscaled}
+    settings = {"ignore_index": ignore_index, "smoothing": smoothing}
+    launch_rows("loss/cross_entropy", "cross_entropy", labels.numel(), logits.shape[-1], operands, **settings)
+    if count is not None:
+        reduce("sum", losses, range(labels.ndim), out)
+        reduce("sum", labels != ignore_index, range(labels.ndim), count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from gpulab.tensors.tensor import (
     contiguous_strides,
     dense_strides,
     expanded,
+    lies_in_order,
     method,
     narrowed,
     permuted,
@@ -65,43 +67,50 @@ def refresh_view_history(view: Tensor) -> None:
     mode.recording = before
 
 
-def _new_shape(op: str, x: Tensor, sizes: tuple[Any, ...]) -> Shape:
-    shape = integers(op, sizes)
-    known = -math.prod(shape)
-    if shape.count(-1) == 1 and known > 0:
-        shape = tuple([x.numel() // known if size == -1 else size for size in shape])
-    if math.prod(shape) != x.numel() or min(shape, default=0) < 0:
-        raise ValueError(f"{op}: cannot turn shape {x.shape} into {integers(op, sizes)}")
+@functools.lru_cache(maxsize=4096)
+def _new_shape(op: str, old: Shape, sizes: Shape) -> Shape:
+    shape, known, count = sizes, -math.prod(sizes), math.prod(old)
+    if sizes.count(-1) == 1 and known > 0:
+        shape = tuple([count // known if size == -1 else size for size in sizes])
+    if math.prod(shape) != count or min(shape, default=0) < 0:
+        raise ValueError(f"{op}: cannot turn shape {old} into {sizes}")
     return shape
 
 
-def _reshaped_view(x: Tensor, shape: Shape) -> Tensor | None:
-    if x.is_contiguous():
-        return strided(x, shape, contiguous_strides(shape))
-    groups = regroup(collapsed(x.shape, x.strides), shape)
+@functools.lru_cache(maxsize=4096)
+def _new_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    """The strides that show the same elements in a new shape, if there are any."""
+    if lies_in_order(old, strides):
+        return contiguous_strides(new)
+    groups = regroup(collapsed(old, strides), new)
     if groups is None or any(len(dims) > 1 for dims in groups):
         return None
-    return strided(x, shape, tuple([dims[0][1] if dims else 1 for dims in groups]))
+    return tuple([dims[0][1] if dims else 1 for dims in groups])
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
     """`reshape` with no checks and no history."""
-    view = _reshaped_view(x, shape)
-    return strided(copy(x), shape, contiguous_strides(shape)) if view is None else view
+    strides = _new_strides(x.shape, x.strides, shape)
+    return strided(copy(x), shape, contiguous_strides(shape)) if strides is None else strided(x, shape, strides)
 
 
 @method
 def reshape(x: Tensor, *shape: Any) -> Tensor:
     """The same elements in another shape, where one size may be -1. It is a view if the strides allow."""
-    old, new = x.shape, _new_shape("reshape", x, shape)
-    view = _reshaped_view(x, new)
-    return reshape(clone(x), new) if view is None else as_view("reshape", x, view, lambda g: reshaped(g, old))
+    return _reshape(x, _new_shape("reshape", x.shape, integers("reshape", shape)))
+
+
+def _reshape(x: Tensor, new: Shape) -> Tensor:
+    old = x.shape
+    if (strides := _new_strides(old, x.strides, new)) is None:
+        return _reshape(clone(x), new)
+    return as_view("reshape", x, strided(x, new, strides), lambda g: reshaped(g, old))
 
 
 @method
 def view(x: Tensor, *shape: Any) -> Tensor:
     """`reshape` that never copies."""
-    if _reshaped_view(x, _new_shape("view", x, shape)) is None:
+    if _new_strides(x.shape, x.strides, _new_shape("view", x.shape, integers("view", shape))) is None:
         raise ValueError(f"view: strides {x.strides} of shape {x.shape} do not allow it; use reshape")
     return reshape(x, *shape)
 
@@ -118,15 +127,15 @@ def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     first, last = axis_index("flatten", start_dim, x.shape), axis_index("flatten", end_dim, x.shape)
     if first > last:
         raise ValueError(f"flatten: axis {start_dim} comes after axis {end_dim} in shape {x.shape}")
-    return reshape(x, *x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+    return _reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
 @method
 def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Splits one axis into several."""
     axis = axis_index("unflatten", dim, x.shape)
-    sizes = _new_shape("unflatten", strided(x, x.shape[axis : axis + 1], (1,)), (sizes,))
-    return reshape(x, *x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+    sizes = _new_shape("unflatten", x.shape[axis : axis + 1], integers("unflatten", (sizes,)))
+    return _reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
 
 @method
@@ -140,7 +149,7 @@ def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
     """Adds an axis of size one."""
     axis = axis_index("unsqueeze", dim, (*x.shape, 1))
-    return reshape(x, *x.shape[:axis], 1, *x.shape[axis:])
+    return _reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 @method

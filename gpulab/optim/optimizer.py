@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from gpulab import dtypes
 from gpulab.autograd.scaling import loss_scale
 from gpulab.capturing import guard
-from gpulab.graph import mode
+from gpulab.graph import UnrecordedPhase
 from gpulab.nn.module import clear_gradients
 from gpulab.ops.creation import as_tensor, zeros
 from gpulab.runtime import device as runtime
-from gpulab.runtime import origin
 from gpulab.tensors import fault, packing, transfer
 from gpulab.tensors.launch import launch
 from gpulab.tensors.packing import CHUNK
+from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.tensor import Tensor, contiguous_strides, narrowed, strided
 
 Group = dict[str, Any]
@@ -49,10 +49,41 @@ class _Bank:
 
     def runs(self) -> Iterable[tuple[int, list[Tensor], Tensor]]:
         """The neighbours that have gradients: where they start in the bank, which they are, and their weights."""
-        for has_gradient, members in itertools.groupby(enumerate(self.parameters), lambda m: m[1].grad is not None):
-            if has_gradient:
-                positions, parameters = map(list, zip(*members, strict=True))
-                yield self.starts[positions[0]], parameters, _packed_weights(parameters)
+        gaps = [position for position, parameter in enumerate(self.parameters) if parameter.grad is None]
+        first = 0
+        for end in (*gaps, len(self.parameters)):
+            if parameters := self.parameters[first:end]:
+                yield self.starts[first], parameters, _packed_weights(parameters)
+            first = end + 1
+
+
+@repeatable
+def _update(
+    shader: str,
+    name: str,
+    defines: tuple[tuple[str, Any], ...],
+    settings: Tensor,
+    overflowed: Tensor | bool,
+    weights: Tensor,
+    gradients: Tensor,
+    start: int,
+    steps: Tensor,
+    /,
+    **state: Tensor,
+) -> None:
+    """Updates a run of weights, whose state begins at `start`, in pieces that a binding holds."""
+    info = runtime.current().info
+    longest, threads = (info.binding_bytes // 4 // CHUNK - 2) * CHUNK, min(256, info.threads)
+    for first in range(0, weights.shape[0], longest):
+        count = min(longest, weights.shape[0] - first)
+        launch(
+            shader, name, (-(-count // (4 * threads)),), 12 * count,
+            count=count, chunks=count // CHUNK, settings=settings, faults=fault.word(), overflowed=overflowed,
+            weights=narrowed(weights, 0, first, count), gradients=narrowed(gradients, 0, first, count),
+            steps=narrowed(steps, 0, (start + first) // CHUNK, count // CHUNK),
+            **{key: narrowed(x, 0, start + first, count) for key, x in state.items()},
+            THREADS=threads, CHUNK=CHUNK, **dict(defines),
+        )  # fmt: skip
 
 
 def _packed_weights(parameters: list[Tensor]) -> Tensor:
@@ -124,6 +155,12 @@ class Optimizer:
             raise ValueError(f"{type(self).__name__}: a setting is out of range in {shown}")
         return values + [0.0] * (8 - len(values))
 
+    def _feed_settings(self, index: int) -> Tensor:
+        def write(array: np.ndarray) -> None:
+            array[...] = self._checked_settings(self.param_groups[index])
+
+        return transfer.feed_into(write, (8,), dtypes.float32)
+
     def _structure(self) -> list[Any]:
         return [(self.defines(group), self.state_names(group)) for group in self.param_groups]
 
@@ -135,14 +172,10 @@ class Optimizer:
         loss = None if closure is None else closure()
         guard(self, self._structure)
         device = runtime.current()
-        recording, mode.recording = mode.recording, False
-        try:
-            with device.lock, origin.phase("optimizer"):
-                self._update_all()
-                if device.stream.trace is None:
-                    device.stream.flush()  # the GPU starts on this step while Python goes on to the next
-        finally:
-            mode.recording = recording
+        with device.lock, UnrecordedPhase("optimizer"):
+            self._update_all()
+            if device.stream.trace is None:
+                device.stream.flush()  # the GPU starts on this step while Python goes on to the next
         return loss
 
     def _update_all(self) -> None:
@@ -152,27 +185,18 @@ class Optimizer:
             for bank in banks
             for start, parameters, weights in bank.runs()
         ]
-        scaled = any(parameter.grad.loss_scaled for *_, parameters, _, _ in work for parameter in parameters)  # type: ignore[union-attr]
+        scaled = any(parameter.grad.loss_scaled for run in work for parameter in run[3])  # type: ignore[union-attr]
         overflowed = loss_scale().check([gradients for *_, gradients in work]) if scaled else False
-        settings = functools.cache(
-            lambda index: transfer.feed(lambda: self._checked_settings(self.param_groups[index]), (8,), dtypes.float32)
-        )
-        info = runtime.current().info
-        longest, threads = (info.binding_bytes // 4 // CHUNK - 2) * CHUNK, min(256, info.threads)
+        settings: dict[int, Tensor] = {}
         for index, bank, start, parameters, weights, gradients in work:
             group = self.param_groups[index]
             bank.ensure(names := self.state_names(group))
-            for first in range(0, weights.shape[0], longest):
-                count = min(longest, weights.shape[0] - first)
-                launch(
-                    self.shader, type(self).__name__.lower(), (-(-count // (4 * threads)),), 12 * count,
-                    count=count, chunks=count // CHUNK, settings=settings(index), faults=fault.word(),
-                    overflowed=overflowed, weights=narrowed(weights, 0, first, count),
-                    gradients=narrowed(gradients, 0, first, count),
-                    steps=narrowed(bank.state["step"], 0, (start + first) // CHUNK, count // CHUNK),
-                    **{name: narrowed(bank.state[name], 0, start + first, count) for name in names},
-                    THREADS=threads, CHUNK=CHUNK, **self.defines(group),
-                )  # fmt: skip
+            if index not in settings:
+                settings[index] = self._feed_settings(index)
+            _update(
+                self.shader, type(self).__name__.lower(), tuple(self.defines(group).items()), settings[index],
+                overflowed, weights, gradients, start, bank.state["step"], **{key: bank.state[key] for key in names},
+            )  # fmt: skip
             for parameter in parameters:
                 parameter.storage.changes += 1
 

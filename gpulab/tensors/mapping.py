@@ -68,14 +68,16 @@ def apply(
     kinds = (dtype.kind,) * (len(arguments) + 1) if kinds is None else tuple(kinds)
     buffers = []
     described: list[Any] = []
-    for argument, kind in zip(arguments, kinds, strict=False):
+    for position, argument in enumerate(arguments):
         if isinstance(argument, Tensor):
             if out is not None and argument.storage.buffer is out.storage.buffer and _collides(argument, out):
                 argument = apply("copy", argument, dtype=argument.dtype)
             buffers.append(argument.storage.usable_buffer(device))
             described.append(layout_of(argument))
+        elif isinstance(argument, Layout):
+            described.append((POSITIONS, argument))
         else:
-            described.append((POSITIONS, argument) if isinstance(argument, Layout) else scalar(argument, kind))
+            described.append(scalar(argument, kinds[position]))
     target = dtype if out is None else layout_of(out)
     limits = device.info.binding_bytes, device.info.threads
     shader = shaders.load(ELEMENTWISE)

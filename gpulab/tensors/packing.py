@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 from gpulab.runtime import device as runtime
@@ -10,18 +12,23 @@ from gpulab.runtime.memory import align
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.storage import Storage
-from gpulab.tensors.tensor import Tensor, allocate, strided
+from gpulab.tensors.tensor import Shape, Tensor, allocate, lies_in_order, strided
 
 CHUNK = 128  # elements. Each tensor starts on a chunk, so no two share a binding's first bytes.
 
 
 def owns_storage(x: Tensor) -> bool:
-    return x.nbytes == x.storage.nbytes and x.is_contiguous()
+    return math.prod(x.shape) * x.dtype.itemsize == x.storage.nbytes and lies_in_order(x.shape, x.strides)
 
 
-def starts(tensors: Sequence[Tensor]) -> list[int]:
+def starts(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """Where each tensor begins when they are packed, and lastly where they end."""
-    return [0, *itertools.accumulate(align(x.numel(), CHUNK) for x in tensors)]
+    return _starts(tuple([x.shape for x in tensors]))
+
+
+@functools.lru_cache(maxsize=256)
+def _starts(shapes: tuple[Shape, ...]) -> tuple[int, ...]:
+    return 0, *itertools.accumulate(align(math.prod(shape), CHUNK) for shape in shapes)
 
 
 def batches(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

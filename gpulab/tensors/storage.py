@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import weakref
 
-from gpulab.errors import OutOfMemoryError, ReleasedError
+from gpulab.errors import ReleasedError
 from gpulab.runtime.device import Device, renew_captures
-from gpulab.runtime.memory import Buffer, format_bytes
+from gpulab.runtime.memory import Buffer
 
 serials = itertools.count()
 
@@ -50,11 +50,3 @@ class Storage:
         released = Buffer(self.device.pool, 0)
         released.error = "it was released by free()"
         self.move(released, 0)
-
-
-def new_storage(device: Device, nbytes: int, host: bool = False) -> Storage:
-    if nbytes > device.info.allocation_bytes:
-        device.counters.refused_bytes += nbytes
-        limit = format_bytes(device.info.allocation_bytes)
-        raise OutOfMemoryError(f"a tensor of {format_bytes(nbytes)} is too large: {device.info.name} allows {limit}")
-    return Storage(device, Buffer(device.staging if host else device.pool, nbytes), 0, nbytes)

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpulab.dtypes import DType, check_dtype
+from gpulab.errors import OutOfMemoryError
 from gpulab.runtime import device as runtime
+from gpulab.runtime.memory import Buffer, format_bytes
 from gpulab.runtime.views import Dims, collapse, extent
-from gpulab.tensors.storage import Storage, new_storage
+from gpulab.tensors.storage import Storage
 
 if TYPE_CHECKING:
     from gpulab.graph import Node
@@ -48,7 +50,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.numel() * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_leaf(self) -> bool:
@@ -114,8 +116,7 @@ class Tensor:
         return self.dtype.is_floating_point
 
     def is_contiguous(self) -> bool:
-        dims = collapsed(self.shape, self.strides)
-        return not dims or (len(dims) == 1 and dims[0][1] == 1) or 0 in self.shape
+        return lies_in_order(self.shape, self.strides)
 
     def detach(self) -> Tensor:
         """The same memory, with no history."""
@@ -135,8 +136,7 @@ class Tensor:
             raise TypeError("len: a zero-dimensional tensor has no length")
         return self.shape[0]
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__  # by identity, although == compares elements
 
     def __repr__(self) -> str:
         return f"tensor(shape={self.shape}, dtype={self.dtype})"
@@ -192,6 +192,19 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@functools.lru_cache(maxsize=8192)
+def lies_in_order(shape: Shape, strides: Shape) -> bool:
+    dims = collapsed(shape, strides)
+    return not dims or (len(dims) == 1 and dims[0][1] == 1) or 0 in shape
+
+
+@functools.lru_cache(maxsize=8192)
+def _footprint(shape: Shape, strides: Shape | None) -> tuple[Shape, int]:
+    """The strides, by default contiguous, and how many elements lie from the first to the last."""
+    strides = contiguous_strides(shape) if strides is None else strides
+    return strides, 0 if 0 in shape else extent(zip(shape, strides, strict=True))
+
+
 def dense_strides(shape: Shape, like: Shape) -> Shape:
     """Strides without gaps that keep the axes in the memory order of `like`."""
     strides, step = [1] * len(shape), 1
@@ -202,7 +215,7 @@ def dense_strides(shape: Shape, like: Shape) -> Shape:
 
 def axis_index(op: str, dim: int, shape: Sequence[int]) -> int:
     """An axis counted from the front. A zero-dimensional tensor answers to 0 and -1."""
-    rank = max(len(shape), 1)
+    rank = len(shape) or 1
     if not -rank <= dim < rank:
         raise IndexError(f"{op}: there is no axis {dim} in shape {tuple(shape)}")
     return dim % rank
@@ -211,12 +224,15 @@ def axis_index(op: str, dim: int, shape: Sequence[int]) -> int:
 def allocate(shape: Shape, dtype: DType, strides: Shape | None = None, host: bool = False) -> Tensor:
     """A tensor whose values are not set. It takes no memory until a dispatch needs it."""
     check_dtype(dtype)
-    count = math.prod(shape)
-    if strides is not None and count:
-        count = extent(zip(shape, strides, strict=True))
-    storage = new_storage(runtime.current(), count * dtype.itemsize, host)
-    storage.buffer.layout = layout = shape, contiguous_strides(shape) if strides is None else strides
-    return Tensor(storage, dtype, *layout)
+    strides, count = _footprint(shape, strides)
+    device, nbytes = runtime.current(), count * dtype.itemsize
+    if nbytes > device.info.allocation_bytes:
+        device.counters.refused_bytes += nbytes
+        limit = format_bytes(device.info.allocation_bytes)
+        raise OutOfMemoryError(f"a tensor of {format_bytes(nbytes)} is too large: {device.info.name} allows {limit}")
+    buffer = Buffer(device.staging if host else device.pool, nbytes)
+    buffer.layout = shape, strides
+    return Tensor(Storage(device, buffer, 0, nbytes), dtype, shape, strides)
 
 
 def strided(x: Tensor, shape: Shape, strides: Shape, shift: int = 0) -> Tensor:
@@ -242,4 +258,4 @@ def expanded(x: Tensor, shape: Shape) -> Tensor:
 
 def span_bytes(x: Tensor) -> int:
     """From the first element to the last: what a binding of x must cover."""
-    return extent(collapsed(x.shape, x.strides)) * x.dtype.itemsize if 0 not in x.shape else 0
+    return _footprint(x.shape, x.strides)[1] * x.dtype.itemsize
