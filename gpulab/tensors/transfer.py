@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
 
 # Large arrays travel in pieces, so that the host copies one while the GPU copies another.
 _PIECE_BYTES = 8 << 20
+_LARGEST_SPARE = 256 << 20
 _COPIERS = min(4, os.cpu_count() or 1)
 _copiers = ThreadPoolExecutor(_COPIERS, "gpulab-copy")
 
@@ -116,9 +118,9 @@ def download(x: Tensor) -> np.ndarray:
     """Runs whatever x needs, and returns its values."""
     if x.nbytes <= _PIECE_BYTES:
         return Download(x).result()
-    out = np.empty(x.shape, x.dtype.numpy)
-    flat = out.reshape(-1)
-    with runtime.current().lock:
+    device = runtime.current()
+    with device.lock:
+        flat = _result_memory(device, x.nbytes).view(x.dtype.numpy)
         waiting: list[tuple[Download, np.ndarray]] = []
         for start, piece in _pieces(x if x.is_contiguous() else copy(x)):
             waiting.append((Download(piece), flat[start : start + piece.shape[0]]))
@@ -126,7 +128,7 @@ def download(x: Tensor) -> np.ndarray:
                 Download.result(*waiting.pop(0))
         for pending, part in waiting:
             pending.result(part)
-    return out
+    return flat.reshape(x.shape)
 
 
 def synchronize() -> None:
@@ -135,6 +137,24 @@ def synchronize() -> None:
         runtime.synchronize()
         if "fault" in runtime.current().residents:
             Download(None).result()
+
+
+def _result_memory(device: runtime.Device, nbytes: int) -> np.ndarray:
+    """Bytes for a large download. New pages cost more than the copy, so those of a dropped result serve again."""
+    block = device.spare.pop() if device.spare else None
+    if block is None or block.nbytes != nbytes:
+        block = np.empty(nbytes, np.uint8)
+    if nbytes > _LARGEST_SPARE:
+        return block
+    lent = np.frombuffer(block.data, np.uint8)  # views of this hold it, where views of a plain view would skip it
+    weakref.finalize(lent, _keep_spare, block).atexit = False
+    return lent
+
+
+def _keep_spare(block: np.ndarray) -> None:
+    """Runs on any thread at any moment, so it takes no lock."""
+    if (device := runtime.current_if_open()) is not None:
+        device.spare.append(block)
 
 
 def _stage(x: Tensor) -> Tensor:
