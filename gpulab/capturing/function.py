@@ -49,9 +49,10 @@ class CapturedFunction:
                 self._device, self._recordings = device, OrderedDict()
             leaves: list[Any] = []
             structure = trees.flatten((args, kwargs) if kwargs else args, leaves)
-            plain = device.stream.trace is not None or device.stream.listeners
+            stream = device.stream
+            plain = stream.trace is not None or stream.listeners
             inputs: list[Tensor] = []
-            described: list[Hashable] = []
+            described = [structure, not kwargs, mode.recording, mode.autocast, stream.fuse]
             for i, leaf in enumerate(leaves):
                 if isinstance(leaf, np.ndarray):
                     leaf = leaves[i] = tensor(leaf)
@@ -60,21 +61,24 @@ class CapturedFunction:
                     described.append((leaf.shape, leaf.dtype))
                 elif not plain:
                     described.append(_constant(leaf))
-            key = (structure, bool(kwargs), mode.recording, mode.autocast, device.stream.fuse, *described)
-
-            def call(stand_ins: list[Tensor]) -> Any:
-                given = iter(stand_ins)
-                rebuilt = trees.rebuild(structure, (next(given) if _is_input(leaf) else leaf for leaf in leaves))
-                return self.function(*rebuilt[0], **rebuilt[1]) if kwargs else self.function(*rebuilt)
-
             if plain:
-                return call(inputs)
+                return self._call(structure, leaves, bool(kwargs), inputs)
+            key = tuple(described)
             for recording in self._recordings.get(key, ()):
                 if recording.applies() and not recording.is_obsolete():
                     self._misses = 0
-                    self._recordings.move_to_end(key)
-                    return recording.replay(inputs) if recording.can_take(inputs) else call(inputs)
-            return self._record(device, key, call, inputs)
+                    if len(self._recordings) > 1:
+                        self._recordings.move_to_end(key)
+                    if recording.can_take(inputs):
+                        return recording.replay(inputs)
+                    return self._call(structure, leaves, bool(kwargs), inputs)
+            return self._record(device, key, functools.partial(self._call, structure, leaves, bool(kwargs)), inputs)
+
+    def _call(self, structure: Any, leaves: list[Any], named: bool, inputs: list[Tensor]) -> Any:
+        """Runs the function itself, with `inputs` in the places of its tensor arguments."""
+        given = iter(inputs)
+        rebuilt = trees.rebuild(structure, (next(given) if _is_input(leaf) else leaf for leaf in leaves))
+        return self.function(*rebuilt[0], **rebuilt[1]) if named else self.function(*rebuilt)
 
     def _record(self, device: Device, key: Hashable, call: Callable[..., Any], inputs: list[Tensor]) -> Any:
         for recordings in self._recordings.values():
