@@ -23,6 +23,7 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
 
 # Large arrays travel in pieces, so that the host copies one while the GPU copies another.
 _PIECE_BYTES = 8 << 20
+_DOWNLOAD_PIECE_BYTES = 15 << 20  # each wakes the copiers, which is dear; two fit in a slab of host memory
 _LARGEST_SPARE = 256 << 20
 _COPIERS = min(4, os.cpu_count() or 1)
 _copiers = ThreadPoolExecutor(_COPIERS, "gpulab-copy")
@@ -62,7 +63,7 @@ def upload(array: np.ndarray, dtype: DType) -> Tensor:
         if out.nbytes <= _PIECE_BYTES:
             return _upload_piece(array, out)
         flat = array.reshape(-1)
-        for start, piece in _pieces(out):
+        for start, piece in _pieces(out, _PIECE_BYTES):
             _upload_piece(flat[start : start + piece.shape[0]], piece)
             device.stream.flush()
     return out
@@ -122,9 +123,9 @@ def download(x: Tensor) -> np.ndarray:
     with device.lock:
         flat = _result_memory(device, x.nbytes).view(x.dtype.numpy)
         waiting: list[tuple[Download, np.ndarray]] = []
-        for start, piece in _pieces(x if x.is_contiguous() else copy(x)):
+        for start, piece in _pieces(x if x.is_contiguous() else copy(x), _DOWNLOAD_PIECE_BYTES):
             waiting.append((Download(piece), flat[start : start + piece.shape[0]]))
-            if len(waiting) > 2:
+            if len(waiting) > 1:
                 Download.result(*waiting.pop(0))
         for pending, part in waiting:
             pending.result(part)
@@ -180,8 +181,8 @@ def _host_copy(source: np.ndarray, target: np.ndarray) -> None:
         list(_copiers.map(copy_part, np.array_split(source, _COPIERS), np.array_split(target, _COPIERS)))
 
 
-def _pieces(x: Tensor) -> Iterator[tuple[int, Tensor]]:
-    step = _PIECE_BYTES // x.dtype.itemsize
+def _pieces(x: Tensor, nbytes: int) -> Iterator[tuple[int, Tensor]]:
+    step = nbytes // x.dtype.itemsize
     for start in range(0, x.numel(), step):
         yield start, strided(x, (min(step, x.numel() - start),), (1,), start)
 

@@ -58,7 +58,7 @@ def test_integers_stay_exact_and_what_does_not_fit_is_refused():
 
 
 def test_large_arrays_travel_in_pieces():
-    array = np.random.default_rng(0).standard_normal((1500, 1501), np.float32)
+    array = np.random.default_rng(0).standard_normal((3000, 3001), np.float32)
     x = gl.tensor(array)
     assert np.array_equal(x.numpy(), array) and np.array_equal(x.T.numpy(), array.T)
 
