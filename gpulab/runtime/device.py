@@ -8,12 +8,9 @@ import dataclasses
 import logging
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
 
 from gpulab.errors import DeviceError
 from gpulab.runtime import vulkan
@@ -49,7 +46,6 @@ class Device:
         self.lock = self.stream.lock
         self.pool.before_release = self.staging.before_release = self.queue.forget_programs
         self.residents: dict[str, Any] = {}  # one-per-device state of the layers above, such as the fault word
-        self.spare: deque[np.ndarray] = deque(maxlen=1)  # the memory of the last large download that was dropped
         self.revision = 0  # rises when something changes that every captured function may depend on
 
     def close(self) -> None:
@@ -59,7 +55,6 @@ class Device:
                 self.queue.forget_programs()
             finally:
                 self.residents.clear()
-                self.spare.clear()
                 self.stream.forget_plans()
                 self.pool.close("its device was shut down")
                 self.staging.close("its device was shut down")
@@ -139,7 +134,6 @@ def empty_cache() -> None:
         synchronize()
         device.pool.trim()
         device.staging.trim()
-        device.spare.clear()
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,9 +23,8 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, strided
 
 # Large arrays travel in pieces, so that the host copies one while the GPU copies another.
 _PIECE_BYTES = 8 << 20
-_DOWNLOAD_PIECE_BYTES = 15 << 20  # each wakes the copiers, which is dear; two fit in a slab of host memory
-_LARGEST_SPARE = 256 << 20
-_COPIERS = min(4, os.cpu_count() or 1)
+_ON_THE_BUS, _BEING_COPIED = 2, 4  # pieces of one download
+_COPIERS = min(8, os.cpu_count() or 1)
 _copiers = ThreadPoolExecutor(_COPIERS, "gpulab-copy")
 
 
@@ -63,7 +62,7 @@ def upload(array: np.ndarray, dtype: DType) -> Tensor:
         if out.nbytes <= _PIECE_BYTES:
             return _upload_piece(array, out)
         flat = array.reshape(-1)
-        for start, piece in _pieces(out, _PIECE_BYTES):
+        for start, piece in _pieces(out):
             _upload_piece(flat[start : start + piece.shape[0]], piece)
             device.stream.flush()
     return out
@@ -96,40 +95,55 @@ class Download:
             self.fault = _stage(fault.word()) if "fault" in device.residents else None
             self.submission: Submission | None = device.stream.flush()
 
-    def result(self, out: np.ndarray | None = None) -> np.ndarray:
+    def _arrived(self) -> np.ndarray:
+        """Waits for the values, and returns the memory that they lie in. The caller holds the device's lock."""
+        if self.device is not runtime.current():
+            raise ReleasedError("the device was shut down during a download")
+        self.device.queue.wait(self.submission)
+        if self.fault is not None:
+            fault.raise_if_set(*host_array(self.fault)[:3].tolist())
+        if self.staged is None:
+            return np.empty(0)
+        if not self.staged.numel():
+            return np.empty(self.staged.shape, self.staged.dtype.numpy)
+        self.staged.storage.usable_buffer(self.device)
+        array = host_array(self.staged)
+        self.device.counters.downloaded_bytes += array.nbytes
+        return array
+
+    def result(self) -> np.ndarray:
         """Waits for the values. Raises if a shader has reported a fault."""
-        with self.device.lock:
-            if self.device is not runtime.current():
-                raise ReleasedError("the device was shut down during a download")
-            self.device.queue.wait(self.submission)
-            if self.fault is not None:
-                fault.raise_if_set(*host_array(self.fault)[:3].tolist())
-            if self.staged is None:
-                return np.empty(0)
-            out = np.empty(self.staged.shape, self.staged.dtype.numpy) if out is None else out
-            if out.size:
-                with _timed("download"):
-                    self.staged.storage.usable_buffer(self.device)
-                    _host_copy(host_array(self.staged), out)
-                self.device.counters.downloaded_bytes += out.nbytes
-            return out
+        with self.device.lock, _timed("download"):
+            return self._arrived().copy()
 
 
 def download(x: Tensor) -> np.ndarray:
     """Runs whatever x needs, and returns its values."""
-    if x.nbytes <= _PIECE_BYTES:
+    if x.nbytes <= _PIECE_BYTES // 2:
         return Download(x).result()
-    device = runtime.current()
-    with device.lock:
-        flat = _result_memory(device, x.nbytes).view(x.dtype.numpy)
-        waiting: list[tuple[Download, np.ndarray]] = []
-        for start, piece in _pieces(x if x.is_contiguous() else copy(x), _DOWNLOAD_PIECE_BYTES):
-            waiting.append((Download(piece), flat[start : start + piece.shape[0]]))
-            if len(waiting) > 1:
-                Download.result(*waiting.pop(0))
-        for pending, part in waiting:
-            pending.result(part)
-    return flat.reshape(x.shape)
+    out = np.empty(x.shape, x.dtype.numpy)
+    travelling: deque[tuple[Download, int]] = deque()
+    copying: deque[tuple[Download, list[Future[None]]]] = deque()  # a download owns the memory that is being read
+
+    def land() -> None:
+        piece, start = travelling.popleft()
+        values = piece._arrived()
+        copying.append((piece, _start_copy(values, out.reshape(-1)[start : start + values.size], parts=2)))
+        if len(copying) > _BEING_COPIED:
+            _finish_copy(copying[0][1])
+            copying.popleft()
+
+    with runtime.current().lock, _timed("download"):
+        try:
+            for start, piece in _pieces(x if x.is_contiguous() else copy(x)):
+                travelling.append((Download(piece), start))
+                if len(travelling) >= _ON_THE_BUS:
+                    land()
+            while travelling:
+                land()
+        finally:
+            _finish_copy([part for _, parts in copying for part in parts])
+    return out
 
 
 def synchronize() -> None:
@@ -140,49 +154,37 @@ def synchronize() -> None:
             Download(None).result()
 
 
-def _result_memory(device: runtime.Device, nbytes: int) -> np.ndarray:
-    """Bytes for a large download. New pages cost more than the copy, so those of a dropped result serve again."""
-    block = device.spare.pop() if device.spare else None
-    if block is None or block.nbytes != nbytes:
-        block = np.empty(nbytes, np.uint8)
-    if nbytes > _LARGEST_SPARE:
-        return block
-    lent = np.frombuffer(block.data, np.uint8)  # views of this hold it, where views of a plain view would skip it
-    weakref.finalize(lent, _keep_spare, block).atexit = False
-    return lent
-
-
-def _keep_spare(block: np.ndarray) -> None:
-    """Runs on any thread at any moment, so it takes no lock."""
-    if (device := runtime.current_if_open()) is not None:
-        device.spare.append(block)
-
-
 def _stage(x: Tensor) -> Tensor:
     return copy(x, out=allocate(x.shape, x.dtype, host=True), name="download")
 
 
 def _upload_piece(array: np.ndarray, out: Tensor) -> Tensor:
     staged = allocate(out.shape, out.dtype, host=True)
-    _host_copy(array, host_array(staged))
+    if staged.nbytes < _PIECE_BYTES // 2:
+        _copy_part(array, host_array(staged))
+    else:
+        _finish_copy(_start_copy(array, host_array(staged), parts=4))
     return copy(staged, out=out, name="upload")
 
 
-def _host_copy(source: np.ndarray, target: np.ndarray) -> None:
+def _copy_part(source: np.ndarray, target: np.ndarray) -> None:
+    with np.errstate(over="ignore"):
+        np.copyto(target, source, casting="unsafe")
+
+
+def _start_copy(source: np.ndarray, target: np.ndarray, parts: int) -> list[Future[None]]:
     """One core copies more slowly than the bus does, all the more into pages that are new."""
-
-    def copy_part(source: np.ndarray, target: np.ndarray) -> None:
-        with np.errstate(over="ignore"):
-            np.copyto(target, source, casting="unsafe")
-
-    if target.nbytes < _PIECE_BYTES // 2:
-        copy_part(source, target)
-    else:
-        list(_copiers.map(copy_part, np.array_split(source, _COPIERS), np.array_split(target, _COPIERS)))
+    pairs = zip(np.array_split(source, parts), np.array_split(target, parts), strict=True)
+    return [_copiers.submit(_copy_part, *pair) for pair in pairs]
 
 
-def _pieces(x: Tensor, nbytes: int) -> Iterator[tuple[int, Tensor]]:
-    step = nbytes // x.dtype.itemsize
+def _finish_copy(parts: list[Future[None]]) -> None:
+    for part in wait(parts).done:
+        part.result()
+
+
+def _pieces(x: Tensor) -> Iterator[tuple[int, Tensor]]:
+    step = _PIECE_BYTES // x.dtype.itemsize
     for start in range(0, x.numel(), step):
         yield start, strided(x, (min(step, x.numel() - start),), (1,), start)
 

@@ -57,8 +57,9 @@ def test_integers_stay_exact_and_what_does_not_fit_is_refused():
         gl.tensor(["text"])
 
 
-def test_large_arrays_travel_in_pieces():
-    array = np.random.default_rng(0).standard_normal((3000, 3001), np.float32)
+@pytest.mark.parametrize("rows", [1500, 12000], ids=["two pieces", "more than travel at once"])
+def test_large_arrays_travel_in_pieces(rows):
+    array = np.random.default_rng(0).standard_normal((rows, 1501), np.float32)
     x = gl.tensor(array)
     assert np.array_equal(x.numpy(), array) and np.array_equal(x.T.numpy(), array.T)
 

@@ -5,8 +5,6 @@ import logging
 import os
 import subprocess
 import sys
-import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,7 +17,6 @@ from gpulab.nn import functional as F
 from gpulab.runtime import _native
 from gpulab.runtime import device as runtime
 from gpulab.runtime.queue import Queue
-from gpulab.tensors import transfer
 
 
 def python(code, **variables):
@@ -178,47 +175,3 @@ def test_memory_is_flat_over_200_rebuilds():
     live, reserved, host = growth(lambda _: training_step()[0]().item(), 20, 200)
     assert (live, reserved) == (0, 0)
     assert host < 16 << 20
-
-
-def dropped_memory():
-    """What the device keeps of dropped downloads. A copier thread may let go of its part a moment late."""
-    spare = runtime.current().spare
-    for _ in range(200):
-        if not spare:
-            time.sleep(0.01)
-    return spare[0]
-
-
-def test_a_large_download_reuses_only_memory_that_nothing_views():
-    ones, twos = gl.ones(3, 1 << 20), gl.full((3, 1 << 20), 2.0)
-    first = ones.numpy()
-    address, view = first.ctypes.data, memoryview(first[1].view(np.int32)[5:9])
-    del first
-    second = twos.numpy()
-    assert second.ctypes.data != address and np.asarray(view).view(np.float32).tolist() == [1] * 4
-    del view
-    assert dropped_memory().ctypes.data == address
-    third, fourth = twos.numpy(), ones.numpy()
-    assert third.ctypes.data == address and type(third) is np.ndarray
-    gl.shutdown()
-    third += 1
-    assert (second == 2).all() and (third == 3).all() and (fourth == 1).all()
-
-
-@pytest.mark.parametrize("release", [gl.empty_cache, gl.shutdown])
-def test_the_memory_of_a_dropped_download_can_be_released(release):
-    gl.empty_cache()
-    gl.ones(3 << 20).numpy()
-    kept = weakref.ref(dropped_memory())
-    assert kept() is not None
-    release()
-    assert kept() is None
-
-
-def test_a_download_of_another_size_or_above_the_bound_gets_its_own_memory(monkeypatch):
-    gl.ones(4 << 20).numpy()
-    dropped_memory()
-    assert gl.ones(3 << 20).numpy().sum() == 3 << 20
-    monkeypatch.setattr(transfer, "_LARGEST_SPARE", 12 << 20)
-    assert gl.ones(4 << 20).numpy().base.flags.owndata
-    assert all(block.nbytes <= 12 << 20 for block in runtime.current().spare)
