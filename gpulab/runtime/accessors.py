@@ -73,27 +73,42 @@ class Accessor:
         self.offset = view.offset if view.buffer == POSITIONS else view.offset - view.span[0] // view.dtype.itemsize
         self.indices = [f"i{axis}" for axis in range(len(groups))]
         self.length = math.prod(size for size, _ in groups[-1]) if groups else 1
+        self.widths: set[int] = set()  # of the addresses that the code has asked for
 
     @property
     def binding(self) -> Binding:
         assert self._binding is not None
         return self._binding
 
-    def definition(self) -> str:
-        parts = [self.number(self.offset)] if self.offset else []
+    def definition(self, width: int) -> str:
+        """The function that gives an address in packs of `width`.
+
+        Dividing the strides and not the sum lets the compiler carry an address from one turn of a loop to the next.
+        """
+        parts = [self.number(self.offset // width)] if self.offset else []
         for index, dims in zip(self.indices, self.groups, strict=True):
             place = 1
             for axis, (size, stride) in reversed(list(enumerate(dims))):
                 if stride:
                     part = index if place == 1 else f"{index} / {self.number(place)}"
                     part += f" % {self.number(size)}" if axis else ""
-                    parts.append(part if stride == 1 else f"{part} * {self.number(stride)}")
+                    if stride < width:
+                        part += f" / {width}"
+                    parts.append(part if stride <= width else f"{part} * {self.number(stride // width)}")
                 place *= size
         parameters = ", ".join(f"uint {index}" for index in self.indices)
-        return f"uint address_{self.name}({parameters}) {{ return {' + '.join(parts) or '0'}; }}"
+        return f"uint {self._function(width)}({parameters}) {{ return {' + '.join(parts) or '0'}; }}"
 
-    def address(self, last: str | None = None) -> str:
-        return f"address_{self.name}({', '.join(self.indices if last is None else [*self.indices[:-1], last])})"
+    def _function(self, width: int) -> str:
+        return f"address{width if width > 1 else ''}_{self.name}"
+
+    def address(self, last: str | None = None, width: int = 1) -> str:
+        self.widths.add(width)
+        return f"{self._function(width)}({', '.join(self.indices if last is None else [*self.indices[:-1], last])})"
+
+    def pack(self, width: int) -> str:
+        """The entry that holds `width` neighbours, for a view that `runs_in` them."""
+        return f"{self.binding.array(f'data{width}')}[{self.address(width=width)}]"
 
     def runs_in(self, width: int) -> bool:
         """Whether `width` neighbours along the last index lie together, at an address that is a multiple of it."""
@@ -141,7 +156,7 @@ class Accessor:
         if self._stays_for_four():
             return f"{VECTOR[dtype.kind]}({self.read()})"
         if self.view.buffer != POSITIONS and self.runs_in(4):
-            packed = self.binding.at("data4", self.address())
+            packed = self.pack(4)
             return packed if dtype.itemsize == 4 else f"unpack4_{dtype.name}({packed})"
         if self._lies_in_pairs():
             pairs = ", ".join(self.binding.at("data2", address) for address in self._lanes[::2])
@@ -164,7 +179,7 @@ class Accessor:
             return [self.write(f"{value}.x")]
         whole, packed = None, value if dtype.itemsize == 4 else f"pack4_{dtype.name}({value})"
         if self.runs_in(4):
-            whole = f"{self.binding.at('data4', self.address())} = {packed};"
+            whole = f"{self.pack(4)} = {packed};"
             if self.length % 4 == 0:
                 return [whole]
         elif self._lies_in_pairs():

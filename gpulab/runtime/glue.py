@@ -181,13 +181,13 @@ class _Glue:
             groups = regroup(view.dims, port.sizes)
             assert groups is not None
             accessors[view] = Accessor(name, view, groups, binding, self.number, self.info.features)
-            self.code.append(accessors[view].definition())
         return accessors
 
     def _define_port(self, port: Port) -> None:
         name, used = port.slot.name, self.shader.words
         self.code.append(f"const bool has_{name} = {'true' if port.expressions() else 'false'};")
         accessors = self._accessors(port)
+        functions: list[str] = []
         if "raw" in port.slot.qualifiers:
             if not accessors:
                 raise ShaderError(f"{self.node.call.name}: {self.shader.name} needs a tensor for {name}")
@@ -196,17 +196,11 @@ class _Glue:
             for form in ("data", "data4", "data8"):
                 if f"{form}_{name}" in used:
                     accessor.binding.array(form, f"{dtype.name}_t" if form == "data" and dtype.itemsize == 2 else None)
-            return
-        writer = _PortWriter(self, port, accessors)
-        if f"load_{name}" in used:
-            self.code += writer.load(1)
-        if not used.isdisjoint({f"load4_{name}", f"load8_{name}"}):
-            self.code += writer.load(4)
-        if f"load8_{name}" in used and "HALF" in self.values:
-            self.code += writer.load8(self.values["HALF"])
-        for width, function in ((1, f"store_{name}"), (4, f"store4_{name}")):
-            if function in used:
-                self.code += writer.store(width)
+            accessor.widths.add(1)
+        else:
+            functions = _PortWriter(self, port, accessors).functions(used)
+        self.code += [each.definition(width) for each in accessors.values() for width in sorted(each.widths)]
+        self.code += functions
 
 
 class _PortWriter:
@@ -220,6 +214,20 @@ class _PortWriter:
         self.count = port.sizes[-1] if port.sizes else 1
         self.length = glue.number(self.count) if self.count % 8 and port.sizes and port.expressions() else ""
         self.scalars: dict[Scalar, str] = {}
+
+    def functions(self, used: frozenset[str]) -> list[str]:
+        """Those that the shader calls."""
+        name, lines = self.name, []
+        if f"load_{name}" in used:
+            lines += self.load(1)
+        if not used.isdisjoint({f"load4_{name}", f"load8_{name}"}):
+            lines += self.load(4)
+        if f"load8_{name}" in used and "HALF" in self.glue.values:
+            lines += self.load8(self.glue.values["HALF"])
+        for width, function in ((1, f"store_{name}"), (4, f"store4_{name}")):
+            if function in used:
+                lines += self.store(width)
+        return lines
 
     def load(self, width: int) -> list[str]:
         kind = self.port.kind
@@ -237,7 +245,7 @@ class _PortWriter:
         load = self.port.load
         accessor = self.accessors[load] if isinstance(load, View) and load.dtype.name == half else None
         if accessor and accessor.runs_in(8) and self.count % 8 == 0:
-            value = accessor.binding.at("data8", accessor.address())
+            value = accessor.pack(8)
         else:
             *outer, last = self.indices
             low, high = (f"load4_{self.name}({', '.join([*outer, index])})" for index in (last, f"{last} + 4"))
