@@ -47,6 +47,11 @@ def _started(work: Callable[[], list[Any]]) -> list[Any]:
     return results
 
 
+def _computed(work: Callable[[], list[Any]]) -> list[Any]:
+    """Leaves out a gradient that is only handed on, as add's is. Nothing computes it, but capture would copy it."""
+    return [x for x in work() if x.storage.buffer.address is None]
+
+
 def _sample(results: list[Any]) -> list[float]:
     return [value for x in results for value in x.flatten()[:: x.numel() // _SAMPLES + 1].float().tolist()]
 
@@ -69,6 +74,7 @@ def _rows(case: Case, size: str, specs: Sequence[Input], peer: Any) -> Iterator[
             with gl.fusion(False):
                 expected = _sample(plain())
         check(name, np.nan_to_num(_sample(work())), np.nan_to_num(expected), 5e-3)  # some inputs sit on a ReLU's kink
+        work = gl.capture(partial(_computed, plain)) if size == "large" else work
         yield Row(name, microseconds(work, seconds=_ROUND), peer_time)
 
 
