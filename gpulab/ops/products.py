@@ -36,23 +36,18 @@ def _rows_lie_together(x: Tensor) -> bool:
     return (x.strides[-1] or math.inf) <= (x.strides[-2] or math.inf)
 
 
-def multiply(
-    a: Tensor, b: Tensor, dtype: DType, name: str = "matmul", row_sums: Tensor | None = None, share: int = 1
-) -> Tensor:
-    """a @ b for matrices with broadcast batches, with no history. `row_sums` is filled with a.sum(-1) on the way.
-
-    With a `share` of two, the tiles are chosen for half of the device.
-    """
+def multiply(a: Tensor, b: Tensor, dtype: DType, name: str = "matmul", row_sums: Tensor | None = None) -> Tensor:
+    """a @ b for matrices with broadcast batches, with no history. `row_sums` is filled with a.sum(-1) on the way."""
     if a.ndim > 2 or b.ndim > 2:
         batch = broadcast_shapes(name, a.shape[:-2], b.shape[:-2])
         a, b = expanded(a, batch + a.shape[-2:]), expanded(b, batch + b.shape[-2:])
     out = allocate((*a.shape[:-1], b.shape[-1]), dtype)
-    multiply_into(a, b, out, name, row_sums, share)
+    multiply_into(a, b, out, name, row_sums)
     return out
 
 
 @repeatable
-def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor | None = None, share: int = 1) -> None:
+def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor | None = None) -> None:
     """`multiply` for operands with the same batch axes as `out`, which must not overlap them."""
     rows, depth, columns = *a.shape[-2:], b.shape[-1]
     batches = math.prod(out.shape[:-2])
@@ -68,7 +63,7 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
         row_sums = None
 
     if tiled:
-        product = tiles.Product(batches, rows, columns, depth, tiles.matrix_type(a, b), share)
+        product = tiles.Product(batches, rows, columns, depth, tiles.matrix_type(a, b))
         a, b = a if a_along_k else swapped(a), swapped(b) if b_along_k else b
         if math.prod(product[:4]) >= _WORTH_ALIGNING and min(rows, columns) >= 256:
             a, b = _aligned(a, name), _aligned(b, name)
@@ -194,16 +189,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         g = reshaped(g, (rows, features))
         bias_grad = allocate((features,), dtypes.float32) if wants_bias else None
         weight_grad = None
-        # The two gradients run side by side. In float32 the larger tiles that suit that take too long to start.
-        share = 2 if wants_weight and weights is not None else 1
-        input_share = share if g.dtype.itemsize == 2 else 1
         if wants_weight:
-            weight_grad = multiply(swapped(g), inputs, weight_type, "linear_grad_weight", bias_grad, share)
+            weight_grad = multiply(swapped(g), inputs, weight_type, "linear_grad_weight", bias_grad)
         elif bias_grad is not None:
             reduce("sum", g, [0], bias_grad, "linear_grad_bias")
 
         def input_grad() -> Tensor:
-            return reshaped(multiply(g, weights, g.dtype, "linear_grad_input", share=input_share), shape)
+            return reshaped(multiply(g, weights, g.dtype, "linear_grad_input"), shape)
 
         return input_grad, weight_grad, bias_grad
 

@@ -117,12 +117,8 @@ def _weight_gradients(
     bias = allocate(dz.shape[1:], dtypes.float32) if any(wanted[2:]) else None
     if bias is not None and inputs is None:
         reduce("sum", dz, [0], bias, f"{op}_grad_bias")
-    input_grad = (
-        None if inputs is None else multiply(swapped(dz), inputs, dtypes.float32, f"{op}_grad_weight_ih", bias, 2)
-    )
-    hidden_grad = (
-        None if previous is None else multiply(swapped(dz), previous, dtypes.float32, f"{op}_grad_weight_hh", share=2)
-    )
+    input_grad = None if inputs is None else multiply(swapped(dz), inputs, dtypes.float32, f"{op}_grad_weight_ih", bias)
+    hidden_grad = None if previous is None else multiply(swapped(dz), previous, dtypes.float32, f"{op}_grad_weight_hh")
     units = dz.shape[1] // gates
     return [each if each is None else _regrouped(each, units) for each in (input_grad, hidden_grad, bias, bias)]
 

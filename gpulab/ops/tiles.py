@@ -13,6 +13,7 @@ from gpulab.dtypes import DType
 from gpulab.errors import LimitError
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
+from gpulab.runtime.variants import Load, Variant, Variants, microseconds
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
@@ -32,6 +33,7 @@ class Tile(NamedTuple):
     slices: int = 1  # sets of threads that share out the depth
     stages: int = 2
     compact: bool = False  # whether its loops stay rolled
+    overlapped: bool = False  # whether the matrix units go on working while its one stage is refilled
 
 
 class Product(NamedTuple):
@@ -42,11 +44,10 @@ class Product(NamedTuple):
     columns: int
     depth: int
     half: DType | None
-    share: int = 1  # it has one in so many of the cores, because another product runs beside it
 
 
 class Costs(NamedTuple):
-    """Microseconds on one core, fitted to forced tiles over twenty shapes on an H200. Only their ranking counts."""
+    """Microseconds on one core, fitted on an H100 to products alone and side by side. Only their ranking counts."""
 
     start: float  # mostly fetching the code
     group: float  # for each workgroup, to begin and to write its sums
@@ -55,29 +56,36 @@ class Costs(NamedTuple):
 
 
 REGISTER_TILES = {
-    Tile(128, 128, 32, 8, 8, 1, 1, False): Costs(16.77, 1.72, 3.07, 0.59),
-    Tile(128, 128, 16, 8, 8, 1, 2, False): Costs(10.94, 2.66, 1.53, 0.24),
-    Tile(128, 64, 32, 8, 8, 2, 1, False): Costs(9.67, 2.66, 1.63, 0.30),
-    Tile(64, 64, 32, 8, 4, 2, 2, True): Costs(4.34, 1.41, 1.16, 0.17),
-    Tile(64, 64, 32, 4, 4, 1, 2, True): Costs(4.14, 0.40, 1.27, 0.20),
-    Tile(64, 64, 16, 8, 4, 1, 2, False): Costs(7.87, 0.19, 0.46, 0.18),
-    Tile(64, 32, 64, 8, 4, 8, 1, True): Costs(3.13, 1.96, 0.97, 0.22),
-    Tile(64, 32, 32, 8, 4, 4, 2, True): Costs(3.18, 1.76, 0.49, 0.15),
-    Tile(32, 32, 32, 4, 4, 2, 2, True): Costs(3.09, 0.79, 0.27, 0.22),
-    Tile(32, 16, 128, 4, 4, 16, 1, True): Costs(2.40, 1.08, 0.75, 0.20),
-    Tile(16, 16, 128, 4, 4, 16, 2, True): Costs(2.87, 0.72, 0.47, 0.12),
-    Tile(16, 16, 16, 4, 4, 4, 2, True): Costs(2.90, 0.20, 0.05, 0.19),  # `group` raised by hand from 0.08
+    Tile(128, 128, 32, 8, 8, 1, 1): Costs(11.39, 1.58, 2.74, 0.57),
+    Tile(128, 128, 16, 8, 8, 1, 2): Costs(8.07, 2.49, 1.40, 0.24),
+    Tile(128, 64, 32, 8, 8, 2, 1): Costs(7.98, 3.83, 1.42, 0.26),
+    Tile(64, 64, 32, 8, 8, 2, 1): Costs(5.45, 1.69, 0.84, 0.42),
+    Tile(64, 64, 16, 8, 4, 1, 2): Costs(6.19, 1.13, 0.46, 0.18),
+    Tile(128, 32, 32, 8, 4, 1, 1, compact=True): Costs(6.28, 1.10, 1.14, 0.21),
+    Tile(64, 64, 32, 8, 8, 4, 2, compact=True): Costs(5.26, 2.58, 0.86, 0.10),
+    Tile(64, 64, 32, 4, 4, 1, 2, compact=True): Costs(4.85, 1.50, 1.13, 0.17),
+    Tile(64, 32, 64, 8, 4, 8, 1, compact=True): Costs(4.84, 1.55, 0.90, 0.24),
+    Tile(64, 32, 32, 8, 4, 4, 2, compact=True): Costs(4.97, 1.46, 0.43, 0.22),
+    Tile(32, 32, 64, 4, 4, 4, 2, compact=True): Costs(5.09, 1.02, 0.51, 0.28),
+    Tile(32, 32, 32, 4, 4, 2, 2, compact=True): Costs(5.53, 0.52, 0.24, 0.24),
+    Tile(32, 16, 128, 4, 4, 16, 1, compact=True): Costs(4.39, 0.93, 0.78, 0.15),
+    Tile(16, 16, 128, 4, 4, 16, 2, compact=True): Costs(4.84, 0.65, 0.50, 0.13),
+    Tile(16, 16, 16, 4, 4, 4, 2, compact=True): Costs(5.30, 0.20, 0.06, 0.21),
 }
 MATRIX_TILES = {
-    Tile(128, 192, 64, 64, 48, 1, 1, False): Costs(1.07, 5.83, 1.47, 0.35),
-    Tile(128, 128, 64, 32, 64, 1, 1, False): Costs(3.34, 3.25, 0.92, 0.27),
-    Tile(64, 128, 64, 32, 32, 1, 1, True): Costs(3.36, 0.88, 0.77, 0.12),
-    Tile(64, 96, 128, 16, 48, 1, 1, True): Costs(3.10, 1.78, 1.18, 0.32),
-    Tile(64, 64, 128, 32, 16, 1, 1, True): Costs(2.07, 1.74, 0.83, 0.32),
-    Tile(32, 64, 128, 16, 16, 1, 1, True): Costs(2.26, 1.28, 0.66, 0.13),
-    Tile(32, 32, 128, 16, 16, 1, 2, True): Costs(2.58, 0.88, 0.48, 0.09),
-    Tile(32, 32, 64, 16, 16, 1, 2, True): Costs(2.67, 0.46, 0.20, 0.22),
-    Tile(32, 32, 32, 16, 16, 1, 2, True): Costs(2.97, 0.27, 0.12, 0.15),
+    Tile(256, 128, 32, 64, 64, 1, 1, overlapped=True): Costs(4.30, 5.68, 0.66, 0.11),
+    Tile(128, 192, 64, 64, 48, 1, 1, overlapped=True): Costs(5.01, 4.57, 1.06, 0.10),
+    Tile(128, 128, 32, 64, 64, 1, 1, overlapped=True): Costs(5.61, 2.49, 0.38, 0.33),
+    Tile(128, 128, 64, 64, 32, 1, 1, overlapped=True): Costs(4.83, 3.01, 0.86, 0.13),
+    Tile(64, 128, 64, 32, 64, 1, 1, overlapped=True): Costs(5.08, 2.18, 0.61, 0.21),
+    Tile(128, 96, 64, 32, 48, 1, 1, compact=True): Costs(4.67, 2.31, 0.81, 0.15),
+    Tile(128, 64, 64, 32, 32, 1, 1, compact=True): Costs(4.52, 1.54, 0.65, 0.31),
+    Tile(64, 128, 64, 32, 32, 1, 1, compact=True): Costs(4.44, 1.59, 0.64, 0.33),
+    Tile(64, 64, 128, 32, 16, 1, 1, compact=True): Costs(4.34, 1.28, 0.79, 0.61),
+    Tile(32, 64, 128, 16, 16, 1, 1, compact=True): Costs(4.83, 0.47, 0.46, 0.65),
+    Tile(32, 32, 128, 16, 16, 1, 2, compact=True): Costs(4.59, 0.80, 0.60, 0.09),
+    Tile(32, 32, 64, 16, 16, 1, 2, compact=True): Costs(4.37, 0.59, 0.15, 0.37),
+    Tile(32, 32, 32, 16, 16, 1, 2, compact=True): Costs(4.68, 0.19, 0.12, 0.27),
 }
 # A CPU wants few barriers, many sums for each value read, and little code to compile.
 SOFTWARE_TILES = {
@@ -128,16 +136,19 @@ def usable(tiles: dict[Tile, Costs], half: DType | None, info: DeviceInfo) -> di
     return found
 
 
-def _groups(product: Product, tile: Tile) -> int:
-    return product.batches * math.ceil(product.rows / tile.m) * math.ceil(product.columns / tile.n)
+def _grid(product: Product, tile: Tile, splits: int) -> tuple[int, int, int]:
+    return -(-product.rows // tile.m) * -(-product.columns // tile.n), splits, product.batches
+
+
+def _load(product: Product, tile: Tile, splits: int, costs: Costs) -> Load:
+    steps, groups = math.ceil(product.depth / splits / tile.k), math.prod(_grid(product, tile, splits))
+    return Load(groups, costs.start, costs.group, steps * costs.step, steps * costs.latency)
 
 
 def _microseconds(product: Product, tile: Tile, splits: int, costs: Costs, info: DeviceInfo) -> float:
-    groups = _groups(product, tile) * splits
-    steps, each_core = math.ceil(product.depth / splits / tile.k), math.ceil(groups * product.share / info.cores)
-    time = costs.start + each_core * costs.group + steps * math.hypot(each_core * costs.step, costs.latency)
+    time = microseconds([_load(product, tile, splits, costs)], info.cores)
     partial_sums = splits * product.batches * product.rows * product.columns
-    return time + (splits > 1) * (2.8 + product.share * partial_sums / (info.cores * 5e3))
+    return time + (splits > 1) * (2.8 + partial_sums / (info.cores * 5e3))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -153,11 +164,38 @@ def choose(product: Product, info: DeviceInfo, whole_depth: bool = False) -> tup
         options = usable(MATRIX_TILES if product.half else REGISTER_TILES, product.half, info)
         choices = []
         for tile in options:
-            groups = _groups(product, tile)
-            filling = [] if whole_depth else [n * info.cores // (groups * product.share) for n in (1, 2, 3, 4)]
+            groups = math.prod(_grid(product, tile, 1))
+            filling = [] if whole_depth else [n * info.cores // groups for n in (1, 2, 3, 4)]
             most = min(product.depth // max(64, tile.k), info.cores * _PARTIAL_SUMS // math.prod(product[:3]))
             choices += [(tile, n) for n in (1, *filling) if n == 1 or 1 < n <= most]
     return min(choices, key=lambda choice: _microseconds(product, choice[0], choice[1], options[choice[0]], info))
+
+
+def _defines(product: Product, tile: Tile, span: int, info: DeviceInfo) -> dict[str, Any]:
+    whole = not (product.rows % tile.m or product.columns % tile.n or product.depth % tile.k)
+    return {
+        "THREADS": threads(tile, product.half, info), "TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k,
+        "EACH_M": tile.each_m, "EACH_N": tile.each_n, "SLICES": tile.slices, "STAGES": tile.stages,
+        "COMPACT": tile.compact, "OVERLAPPED": tile.overlapped, "WHOLE_TILES": whole and not info.is_software,
+        "ONE_STEP": min(span, product.depth) <= tile.k and not info.is_software,
+    }  # fmt: skip
+
+
+@functools.lru_cache(maxsize=4096)
+def _variants(product: Product, chosen: Tile, splits: int, span: int, info: DeviceInfo) -> Variants:
+    """The tiles that add in the same order as the chosen one, so that a result never depends on its neighbours."""
+    options = usable(MATRIX_TILES if product.half else REGISTER_TILES, product.half, info)
+    alike = [tile for tile in options if tile.slices == chosen.slices and (splits == 1 or span % tile.k == 0)]
+    return Variants(
+        tuple(
+            Variant(
+                _grid(product, tile, splits),
+                tuple(_defines(product, tile, span, info).items()),
+                _load(product, tile, splits, options[tile]),
+            )
+            for tile in sorted(alike, key=chosen.__ne__)
+        )
+    )
 
 
 def matrix_type(a: Tensor, b: Tensor) -> DType | None:
@@ -174,9 +212,10 @@ def launch_product(
     does something else with the sums has no `out`; then the depth is never split, so they are complete.
     """
     info = runtime.current().info
-    batches, rows, columns, depth, half, _ = product
-    covered = columns if row_sums is None else -(-columns // 8) * 8 + 1  # the column of ones starts a pack
-    tile, splits = _forced[-1] if _forced else choose(product._replace(columns=covered), info, out is None)
+    batches, rows, columns, depth, half = product
+    if row_sums is not None:
+        product = product._replace(columns=-(-columns // 8) * 8 + 1)  # the column of ones starts a pack
+    tile, splits = _forced[-1] if _forced else choose(product, info, out is None)
     if shared_bytes(tile, half, info) > info.shared_bytes:  # a driver may answer this by losing the device
         raise LimitError(f"{name}: {tile} needs more shared memory than {info.name} has")
     splits = 1 if out is None else max(1, min(splits, info.binding_bytes // 2 // (4 * out.numel())))
@@ -189,14 +228,12 @@ def launch_product(
     if half:
         arguments |= dict(zip(("MMA_M", "MMA_N", "MMA_K"), info.matrix_shape(half.name) or (), strict=True))
         arguments |= {"HALF": half.name, "IS_BFLOAT16": half is dtypes.bfloat16}
-    grid = -(-rows // tile.m) * -(-covered // tile.n), splits, batches
+    if not (_forced or info.is_software):
+        arguments["VARIANTS"] = _variants(product, tile, splits, span, info)
     launch(
-        shader, name, grid, 2 * batches * rows * columns * depth,
+        shader, name, _grid(product, tile, splits), 2 * batches * rows * columns * depth,
         batches=batches, rows=rows, columns=columns, depth=depth, splits=splits, span=span,
-        THREADS=threads(tile, half, info), TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m,
-        EACH_N=tile.each_n, SLICES=tile.slices, STAGES=tile.stages, COMPACT=tile.compact, MATRIX_UNITS=half is not None,
-        ROW_SUMS=row_sums is not None, ONE_STEP=span == tile.k and not info.is_software,
-        WHOLE_TILES=not (rows % tile.m or covered % tile.n or depth % tile.k or info.is_software),
+        MATRIX_UNITS=half is not None, ROW_SUMS=row_sums is not None, **_defines(product, tile, span, info),
         **results, **arguments,
     )  # fmt: skip
     for key, whole in wholes.items() if splits > 1 else ():

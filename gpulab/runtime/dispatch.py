@@ -9,6 +9,7 @@ from gpulab.runtime.expressions import Apply, Expression, Result, Scalar, as_kin
 from gpulab.runtime.memory import Buffer
 from gpulab.runtime.origin import Origin
 from gpulab.runtime.shaders import Shader, Slot
+from gpulab.runtime.variants import Variants
 from gpulab.runtime.views import POSITIONS, View
 
 ELEMENTWISE = "elementwise/map"
@@ -29,6 +30,7 @@ class Call(NamedTuple):
     flops: int
     function: str | None = None
     kinds: tuple[str, ...] = ()
+    variants: Variants | None = None  # other grids and defines, which a plan may take instead
 
     def written(self) -> list[View]:
         pairs = zip(self.shader.slots, self.operands, strict=False)

@@ -1,4 +1,4 @@
-"""Packs a plan's temporaries into scratch blocks, so that those that never live together share memory."""
+"""Finds memory for a plan's temporaries, so that those that never live together share it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,60 @@ class Lifetime(NamedTuple):
     last_level: int
 
 
+class Vacancy(NamedTuple):
+    """Bytes of a tensor that mean nothing until a level overwrites them, such as a gradient in the forward pass."""
+
+    buffer: int
+    start: int
+    end: int
+    until: int
+
+
+def lodge(temporaries: dict[int, Lifetime], vacancies: list[Vacancy]) -> dict[int, tuple[int, int]]:
+    """A buffer and a start for those of the temporaries at the peak that fit into vacancies."""
+    change = np.zeros(max((each.last_level for each in temporaries.values()), default=0) + 2, np.int64)
+    for nbytes, first, last in temporaries.values():
+        change[[first, last + 1]] += nbytes, -nbytes
+    peak = change.cumsum().argmax()
+    vacancies = sorted(each for each in vacancies if each.until > peak)
+    places = {}
+    for temporary, (nbytes, first, last) in _longest_first(temporaries):
+        if first <= peak <= last and (found := _first_run(vacancies, nbytes, last)):
+            buffer, start = places[temporary] = found
+            vacancies = [
+                each._replace(start=start + nbytes)
+                if each.buffer == buffer and start <= each.start < start + nbytes
+                else each
+                for each in vacancies
+            ]
+            vacancies = [each for each in vacancies if each.start < each.end]
+    return places
+
+
+def _first_run(vacancies: list[Vacancy], nbytes: int, last_level: int) -> tuple[int, int] | None:
+    """Where neighbours that all stay vacant through a level add up to so many bytes."""
+    buffer = start = end = -1
+    for each in vacancies:
+        if each.until > last_level:
+            if (each.buffer, each.start) != (buffer, end):
+                buffer, start = each.buffer, each.start
+            end = each.end
+            if end - start >= nbytes:
+                return buffer, start
+    return None
+
+
+def _longest_first(temporaries: dict[int, Lifetime]) -> list[tuple[int, Lifetime]]:
+    return sorted(temporaries.items(), key=lambda item: (item[1].first_level - item[1].last_level, -item[1].nbytes))
+
+
 def place(temporaries: dict[int, Lifetime], block_bytes: int) -> tuple[list[int], dict[int, tuple[int, int]]]:
     """The sizes of the blocks, and each temporary's block and start.
 
     The longest-lived go first, each to the lowest gap that holds it. Activations then lie as on a stack, and what is
     short-lived goes on top and leaves no holes.
     """
-    order = sorted(temporaries.items(), key=lambda item: (item[1].first_level - item[1].last_level, -item[1].nbytes))
+    order = _longest_first(temporaries)
     firsts, lasts, starts, ends = np.zeros((4, len(order)), np.int64)
     block_bytes = max([block_bytes, *(each.nbytes for each in temporaries.values())])
     sizes: list[int] = []

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpulab.errors import LimitError
-from gpulab.runtime import _native, fusion
+from gpulab.runtime import _native, fusion, variants
 from gpulab.runtime.dispatch import Call, Dispatch, Node, make_node
 from gpulab.runtime.glue import Assembly, assemble
-from gpulab.runtime.memory import Buffer, align, format_bytes
+from gpulab.runtime.memory import ALIGNMENT, Buffer, align, format_bytes
 from gpulab.runtime.pipelines import Pipelines
-from gpulab.runtime.placement import Lifetime, place
+from gpulab.runtime.placement import Lifetime, Vacancy, lodge, place
 from gpulab.runtime.vulkan import DeviceInfo
 
 KEPT, HOST = -1, -2
@@ -72,18 +74,26 @@ class Plan:
         kept = {buffer for buffer, state in enumerate(states) if state < 0}
         nodes = [make_node(position, *call) for position, call in enumerate(signature.calls)]
         nodes = fusion.schedule(nodes, kept, on_host, info.bindings, signature.fuse)
+        if signature.fuse:
+            _pick_variants(nodes, info.cores)
         steps = [_make_step(node, signature, info) for node in nodes]
         built = pipelines.get([(node.call.shader, step.assembly) for node, step in zip(nodes, steps, strict=True)])
 
         bindings = [binding for step in steps for binding in step.assembly.bindings]
         self.external = sorted({binding.view.buffer for binding in bindings} & kept)
         self.written = {binding.view.buffer for binding in bindings if binding.writes}
-        self.scratch_bytes, places = place(_lifetimes(steps, states), info.allocation_bytes)
+        submissions, temporaries = list(_submissions(steps, info)), _lifetimes(steps, states)
+        # An interrupt between two submissions must not leave a temporary in a tensor.
+        lends = signature.specialise and len(submissions) == 1
+        lodged = lodge(temporaries, _vacancies(nodes, states)) if lends else {}
+        homeless = {buffer: lifetime for buffer, lifetime in temporaries.items() if buffer not in lodged}
+        self.scratch_bytes, places = place(homeless, info.allocation_bytes)
         places = {buffer: (len(self.external) + block, start) for buffer, (block, start) in places.items()}
         places |= {buffer: (block, 0) for block, buffer in enumerate(self.external)}
+        places |= {buffer: (places[lender][0], start) for buffer, (lender, start) in lodged.items()}
 
         self.parts = []
-        for first, end in _submissions(steps, info):
+        for first, end in submissions:
             recipe = []
             for i, step in enumerate(steps[first:end], first):
                 ranges = []
@@ -94,6 +104,14 @@ class Plan:
                 barrier = i == first or step.level != steps[i - 1].level
                 recipe.append((built[i], ranges, step.assembly.grid, step.assembly.push, barrier))
             self.parts.append(Part(steps[first:end], _native.Recipe(recipe, not self.written.isdisjoint(on_host))))
+
+
+def _pick_variants(nodes: list[Node], cores: int) -> None:
+    for _, level in itertools.groupby(nodes, lambda node: node.level):
+        offered = {node: node.call.variants for node in level if node.call.variants}
+        for node, variant in zip(offered, variants.pick(tuple(offered.values()), cores), strict=True):
+            values = dict(node.call.values + variant.defines)
+            node.call = node.call._replace(grid=variant.grid, values=tuple(values.items()))
 
 
 def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
@@ -121,6 +139,28 @@ def _lifetimes(steps: list[Step], states: tuple[int, ...]) -> dict[int, Lifetime
             if states[buffer := binding.view.buffer] >= 0:
                 first = found[buffer].first_level if buffer in found else step.level
                 found[buffer] = Lifetime(align(states[buffer]), first, step.level)
+    return found
+
+
+def _vacancies(nodes: list[Node], states: tuple[int, ...]) -> list[Vacancy]:
+    """What a built-in shader overwrites whole in a kept buffer, once, and before anything reads that buffer."""
+    first_reads = {view.buffer: node.level for node in reversed(nodes) for view in node.reads()}
+    writes = [
+        (store.view, node, port.fusible and node.call.shader.glued and not node.call.shader.checked)
+        for node in nodes
+        for port in node.ports
+        for store in port.stores
+        if states[store.view.buffer] == KEPT
+    ]
+    writes.sort(key=lambda write: (write[0].buffer, write[0].span))
+    starts = [(view.buffer, view.span[0]) for view, _, _ in writes] + [(len(states), 0)]
+    found, reached = [], (0, 0)
+    for i, (view, node, is_whole) in enumerate(writes):
+        end = view.buffer, view.span[1]
+        is_alone, reached = reached <= starts[i] and end <= starts[i + 1], max(reached, end)
+        if is_alone and is_whole and view.is_contiguous and node.level < first_reads.get(view.buffer, math.inf):
+            inner = align(view.offset * view.dtype.itemsize), view.end // ALIGNMENT * ALIGNMENT
+            found.append(Vacancy(view.buffer, *inner, node.level))
     return found
 
 

@@ -25,7 +25,7 @@ def launch(shader: str | Shader, name: str, grid: tuple[int, ...], flops: int = 
 
     Each operand is a tensor of any type, shape and strides with the declared number of elements, in row-major order.
     An input may also be a number, and any operand None. Constants go by their names, and names in capitals become
-    defines.
+    defines. Among those, VARIANTS offers the plan other ways to run it.
     """
     device = runtime.current()
     shader = shaders.load(shader) if isinstance(shader, str) else shader
@@ -102,6 +102,7 @@ def _call(
 ) -> Call | int:
     """The call, or the position of a slot whose tensor cannot be indexed as the shader declares."""
     named = dict(values)
+    variants = named.pop("VARIANTS", None)
     declared = {constant for constant, _ in shader.constants}
     if wrong := declared.symmetric_difference(key for key in named if key in declared or not key.isupper()):
         raise ShaderError(f"{name}: {shader.name} and its caller disagree about {sorted(wrong)}")
@@ -127,4 +128,4 @@ def _call(
             return position
         operands.append(view)
     x, y, z = (*grid, 1, 1)[:3]
-    return Call(name, shader, tuple(operands), values, (x, y, z), flops)
+    return Call(name, shader, tuple(operands), tuple(named.items()), (x, y, z), flops, variants=variants)

@@ -22,7 +22,8 @@ float expm1(float x) {
 
 float sigmoid(float x) {
   float e = exp(-abs(x));  // never overflows
-  return is_nan(x) ? x : (x < 0 ? e : 1) / (1 + e);
+  float above = 1 / (1 + e);
+  return is_nan(x) ? x : x < 0 ? e * above : above;
 }
 
 float tanh_anywhere(float x) {

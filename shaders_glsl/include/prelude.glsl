@@ -65,13 +65,23 @@ vec4 unpack4_float16(uvec2 w) { return vec4(unpackHalf2x16(w.x), unpackHalf2x16(
 float element_float16(uint word, uint index) { return unpackHalf2x16(word >> index % 2 * 16).x; }
 
 // bfloat16 is the upper half of a float32. It is rounded by hand, because NVIDIA's conversion truncates.
-uint bits_bfloat16(float x) {
+// Only the upper half of this function's result counts.
+uint rounded_bfloat16(float x) {
   uint bits = floatBitsToUint(x);
-  return is_nan(x) ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16;
+#if defined(MATRIX_UNITS) && MATRIX_UNITS
+  // Matrix units leave no time for integer arithmetic. Adding half a step rounds ties up, and a little less rounds them
+  // down; where the two differ, the even one is kept. Like the sums themselves, this may flush subnormal numbers.
+  float power = uintBitsToFloat(bits & 0xFF800000u);
+  uvec2 ways = floatBitsToUint(fma(vec2(power), vec2(32768, 32767) / (1 << 23), vec2(x)));
+  return ways.x & (ways.y | ~0x10000u);
+#else
+  return is_nan(x) ? 0x7FC00000u : bits + 0x7FFFu + (bits >> 16 & 1u);
+#endif
 }
+uint bits_bfloat16(float x) { return rounded_bfloat16(x) >> 16; }
 uvec2 pack4_bfloat16(vec4 v) {
-  uvec4 bits = EACH1(uvec4, bits_bfloat16, v);
-  return bits.xz | bits.yw << 16;
+  uvec4 bits = EACH1(uvec4, rounded_bfloat16, v);
+  return bits.xz >> 16 | bits.yw & 0xFFFF0000u;
 }
 vec4 unpack4_bfloat16(uvec2 w) { return uintBitsToFloat(uvec4(w << 16, w & 0xFFFF0000u).xzyw); }
 float element_bfloat16(uint word, uint index) { return uintBitsToFloat(word >> index % 2 * 16 << 16); }

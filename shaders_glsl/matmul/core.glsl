@@ -30,22 +30,29 @@ void emit_row_sum(uint batch, uint split, uint row, float sum);
 // Tiles are dealt out in bands of eight rows, so that workgroups that run together share their inputs in the cache.
 uvec2 tile_corner() {
   uint down = ceil_div(rows, TILE_M), across = ceil_div(ROW_SUMS != 0 ? ones_column + 1 : columns, TILE_N);
-  uint band = workgroup.x / (8 * across), within = workgroup.x % (8 * across), height = min(8, down - 8 * band);
+  uint band = workgroup.x / (8 * across), within = workgroup.x % (8 * across);
+  uint height = down < 8 ? down : down % 8 == 0 ? 8 : min(8, down - 8 * band);  // a constant if it can be
   return uvec2((8 * band + within % height) * TILE_M, within / height * TILE_N);
 }
 
-// WHOLE_TILES promises that no tile hangs over an edge.
-bool within_a(uint row, uint k) { return WHOLE_TILES != 0 || (row < rows && k < depth); }
-bool within_b(uint column, uint k) { return WHOLE_TILES != 0 || (column < columns && k < depth); }
+// WHOLE_TILES promises that no tile hangs over an edge. Otherwise the depth is padded with zeros. Rows and columns past
+// the end are never stored, so they repeat the last `run` that exists, which needs no test inside the loop.
+bool within_depth(uint k) { return WHOLE_TILES != 0 || depth % TILE_K == 0 || k < depth; }
+uint existing(uint line, uint lines, uint tile, uint run) {
+  return WHOLE_TILES != 0 || lines % tile == 0 ? line : min(line, (lines - 1) / run * run);
+}
+bool is_ones(uint column) { return ROW_SUMS != 0 && column >= columns; }
 
 vec4 tile_element_a(uint row, uint k) {
-  if (!within_a(row, k)) return vec4(0);
-  return A_ALONG_K != 0 ? fetch_a(workgroup.z, row, k) : fetch_a(workgroup.z, k, row);
+  if (!within_depth(k)) return vec4(0);
+  if (A_ALONG_K != 0) return fetch_a(workgroup.z, existing(row, rows, TILE_M, 1), k);
+  return fetch_a(workgroup.z, k, existing(row, rows, TILE_M, 4));
 }
 
 vec4 tile_element_b(uint column, uint k) {
-  if (!within_b(column, k)) return vec4(ROW_SUMS != 0 && column == ones_column);
-  return B_ALONG_K != 0 ? fetch_b(workgroup.z, column, k) : fetch_b(workgroup.z, k, column);
+  if (is_ones(column) || !within_depth(k)) return vec4(is_ones(column));
+  if (B_ALONG_K != 0) return fetch_b(workgroup.z, existing(column, columns, TILE_N, 1), k);
+  return fetch_b(workgroup.z, k, existing(column, columns, TILE_N, 4));
 }
 
 void finish(uint row, uint column, vec4 sums) {
@@ -74,17 +81,36 @@ void main() {
   uint k = workgroup.y * span, last = k + (min(span, depth - k) - 1) / TILE_K * TILE_K, stage = 0;
   clear_sums();
   prefetch(corner, k);
+#if OVERLAPPED
+  // A large tile has room for one stage. So that the matrix units have work while it is refilled, `multiply` holds the
+  // last operands of each step back in registers. A branch would keep the compiler from interleaving the two, so
+  // there is none, and the last steps fetch the last tiles again.
+  share(stage);
+  prefetch(corner, min(k + TILE_K, last));
+  barrier();
+  [[dont_unroll]] do {
+    multiply(stage);
+    barrier();
+    share(stage);
+    k += TILE_K;
+    prefetch(corner, min(k + TILE_K, last));
+    multiply_operands();
+    barrier();
+  } while (k <= last);
+#else
   // With two STAGES the tiles alternate between two places, and one barrier a step is enough.
   [[dont_unroll]] do {
     if (STAGES == 1) barrier();
     share(stage);
     barrier();
     k += TILE_K;
-    // The branch keeps the compiler from moving the loads behind a long product. A short product is better off without
-    // it, so there the last step fetches its own tiles again.
-    if (ONE_STEP == 0 && (COMPACT != 0 || k <= last)) prefetch(corner, COMPACT != 0 ? min(k, last) : k);
+    // The branch keeps the compiler from moving the loads behind the product. A short product in registers is better off
+    // without it, so there the last step fetches its own tiles again.
+    const bool ALWAYS = COMPACT != 0 && MATRIX_UNITS == 0;
+    if (ONE_STEP == 0 && (ALWAYS || k <= last)) prefetch(corner, ALWAYS ? min(k, last) : k);
     multiply(stage);
     stage = (stage + 1) % STAGES;
   } while (ONE_STEP == 0 && k <= last);
+#endif
   write_sums(corner);
 }

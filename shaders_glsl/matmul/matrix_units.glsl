@@ -12,6 +12,8 @@ const uint LOADS_A = (LINES_A * PACKS_A + THREADS - 1) / THREADS, LOADS_B = (LIN
 const uint PITCH_SUMS = EACH_N / 4 + 2, STRIP = MMA_M * PITCH_SUMS;
 shared uvec4 tiles[max(STAGES * STAGE, THREADS / SUBGROUP_SIZE * STRIP)];
 
+MatrixA left[DOWN];
+MatrixB right[ACROSS];
 MatrixSum sums[DOWN][ACROSS];
 uvec4 next_a[LOADS_A], next_b[LOADS_B];
 
@@ -21,8 +23,9 @@ uvec4 fetch8_b(uint batch, uint outer, uint inner);
 
 uvec4 pack_a(uint row, uint k) {
 #ifdef PACKED_FETCH
-  if (!within_a(row, k)) return uvec4(0);
-  return A_ALONG_K != 0 ? fetch8_a(workgroup.z, row, k) : fetch8_a(workgroup.z, k, row);
+  if (!within_depth(k)) return uvec4(0);
+  if (A_ALONG_K != 0) return fetch8_a(workgroup.z, existing(row, rows, TILE_M, 1), k);
+  return fetch8_a(workgroup.z, k, existing(row, rows, TILE_M, 8));
 #else
   vec4 second = A_ALONG_K != 0 ? tile_element_a(row, k + 4) : tile_element_a(row + 4, k);
   return uvec4(pack4_half(tile_element_a(row, k)), pack4_half(second));
@@ -31,8 +34,9 @@ uvec4 pack_a(uint row, uint k) {
 
 uvec4 pack_b(uint column, uint k) {
 #ifdef PACKED_FETCH
-  if (!within_b(column, k)) return pack4_half(vec4(ROW_SUMS != 0 && column == ones_column)).xxxx;
-  return B_ALONG_K != 0 ? fetch8_b(workgroup.z, column, k) : fetch8_b(workgroup.z, k, column);
+  if (is_ones(column) || !within_depth(k)) return pack4_half(vec4(is_ones(column))).xxxx;
+  if (B_ALONG_K != 0) return fetch8_b(workgroup.z, existing(column, columns, TILE_N, 1), k);
+  return fetch8_b(workgroup.z, k, existing(column, columns, TILE_N, 8));
 #else
   vec4 second = B_ALONG_K != 0 ? tile_element_b(column, k + 4) : tile_element_b(column + 4, k);
   return uvec4(pack4_half(tile_element_b(column, k)), pack4_half(second));
@@ -46,14 +50,21 @@ void clear_sums() {
     [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = MatrixSum(0.0);
 }
 
+// Eight threads write shared memory together. Where that makes two lines, those four apart fall in different banks.
+uvec2 copied_pack(uint n, uint packs) {
+  uvec2 at = copied(n, packs);
+  if (packs == 4) at.x = at.x % 2 * 4 + at.x / 2 % 4 + at.x / 8 * 8;
+  return at;
+}
+
 void prefetch(uvec2 corner, uint k) {
   [[unroll]] for (uint n = 0; n < LOADS_A; n++) {
-    uvec2 at = copied(n, PACKS_A) * uvec2(1, 8);
+    uvec2 at = copied_pack(n, PACKS_A) * uvec2(1, 8);
     at = A_ALONG_K != 0 ? at : at.yx;
     next_a[n] = has_turn(n, LINES_A * PACKS_A) ? pack_a(corner.x + at.x, k + at.y) : uvec4(0);
   }
   [[unroll]] for (uint n = 0; n < LOADS_B; n++) {
-    uvec2 at = copied(n, PACKS_B) * uvec2(1, 8);
+    uvec2 at = copied_pack(n, PACKS_B) * uvec2(1, 8);
     at = B_ALONG_K != 0 ? at : at.yx;
     next_b[n] = has_turn(n, LINES_B * PACKS_B) ? pack_b(corner.y + at.x, k + at.y) : uvec4(0);
   }
@@ -62,29 +73,42 @@ void prefetch(uvec2 corner, uint k) {
 void share(uint stage) {
   uint a = stage * STAGE, b = a + LINES_A * PITCH_A;
   [[unroll]] for (uint n = 0; n < LOADS_A; n++)
-    if (has_turn(n, LINES_A * PACKS_A)) tiles[a + copied(n, PACKS_A).x * PITCH_A + copied(n, PACKS_A).y] = next_a[n];
+    if (has_turn(n, LINES_A * PACKS_A)) tiles[a + copied_pack(n, PACKS_A).x * PITCH_A + copied_pack(n, PACKS_A).y] = next_a[n];
   [[unroll]] for (uint n = 0; n < LOADS_B; n++)
-    if (has_turn(n, LINES_B * PACKS_B)) tiles[b + copied(n, PACKS_B).x * PITCH_B + copied(n, PACKS_B).y] = next_b[n];
+    if (has_turn(n, LINES_B * PACKS_B)) tiles[b + copied_pack(n, PACKS_B).x * PITCH_B + copied_pack(n, PACKS_B).y] = next_b[n];
+}
+
+void multiply_operands() {
+  [[unroll]] for (uint i = 0; i < DOWN; i++)
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = coopMatMulAdd(left[i], right[j], sums[i][j]);
 }
 
 void multiply(uint stage) {
   uint a = stage * STAGE, b = a + LINES_A * PITCH_A;
   uvec2 own = subgroup_corner();
   UNROLLED for (uint k = 0; k < TILE_K; k += MMA_K) {
-    MatrixA left[DOWN];
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
       uint row = own.x + i * MMA_M;
       if (A_ALONG_K != 0) coopMatLoad(left[i], tiles, a + row * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
       else coopMatLoad(left[i], tiles, a + k * PITCH_A + row / 8, PITCH_A, COLUMN_MAJOR);
     }
     [[unroll]] for (uint j = 0; j < ACROSS; j++) {
-      MatrixB right;
       uint column = own.y + j * MMA_N;
-      if (B_ALONG_K != 0) coopMatLoad(right, tiles, b + column * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
-      else coopMatLoad(right, tiles, b + k * PITCH_B + column / 8, PITCH_B, ROW_MAJOR);
-      [[unroll]] for (uint i = 0; i < DOWN; i++) sums[i][j] = coopMatMulAdd(left[i], right, sums[i][j]);
+      if (B_ALONG_K != 0) coopMatLoad(right[j], tiles, b + column * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
+      else coopMatLoad(right[j], tiles, b + k * PITCH_B + column / 8, PITCH_B, ROW_MAJOR);
     }
+    if (OVERLAPPED == 0 || k + MMA_K < TILE_K) multiply_operands();
   }
+}
+
+// Hands on this lane's n-th four sums of a strip. Where no edge is near, nothing stands between one of these and the
+// next, so the loads of a fused formula are in flight together.
+void finish_quad(uint strip, uvec2 corner, uint n, bool is_inside) {
+  n = n * SUBGROUP_SIZE + gl_SubgroupInvocationID;
+  uvec2 at = uvec2(n / (EACH_N / 4), n % (EACH_N / 4));
+  vec4 quad = uintBitsToFloat(tiles[strip + at.x * PITCH_SUMS + at.y]);
+  if (is_inside) emit(workgroup.z, workgroup.y, corner.x + at.x, corner.y + 4 * at.y, quad);
+  else finish(corner.x + at.x, corner.y + 4 * at.y, quad);
 }
 
 // Which lane holds which element of a cooperative matrix is the driver's secret. Shared memory sorts them out.
@@ -92,17 +116,18 @@ void multiply(uint stage) {
 void write_sums(uvec2 corner) {
   uint strip = gl_SubgroupID * STRIP;
   corner += subgroup_corner();
-  barrier();
-  [[dont_unroll]] for (uint i = 0; i < DOWN; i++) {
+  if (OVERLAPPED == 0) barrier();
+  [[dont_unroll]] for (uint i = 0; i < DOWN; i++, corner.x += MMA_M) {
     [[unroll]] for (uint each = 0; each < DOWN; each++)
       [[dont_flatten]] if (each == i)
         [[unroll]] for (uint j = 0; j < ACROSS; j++)
           coopMatStore(sums[each][j], tiles, strip + j * MMA_N / 4, PITCH_SUMS, ROW_MAJOR);
     subgroupBarrier();
-    TILE_LOOP for (uint first = 0; first < MMA_M * EACH_N / 4; first += SUBGROUP_SIZE) {
-      uint n = first + gl_SubgroupInvocationID, row = n / (EACH_N / 4), quad = n % (EACH_N / 4);
-      finish(corner.x + i * MMA_M + row, corner.y + 4 * quad, uintBitsToFloat(tiles[strip + row * PITCH_SUMS + quad]));
-    }
+    const uint QUADS = MMA_M * EACH_N / 4 / SUBGROUP_SIZE;
+    if (WHOLE_TILES != 0 || (OVERLAPPED != 0 && corner.x + MMA_M <= rows && corner.y + EACH_N <= columns))
+      TILE_LOOP for (uint n = 0; n < QUADS; n++) finish_quad(strip, corner, n, true);
+    else
+      [[dont_unroll]] for (uint n = 0; n < QUADS; n++) finish_quad(strip, corner, n, false);
     subgroupBarrier();
   }
 }

@@ -1,11 +1,16 @@
 """Every tile that any device may choose, forced on the device at hand."""
 
+import dataclasses
+
 import numpy as np
 import pytest
+import torch
 
 import gpulab as gl
 from gpulab.ops import tiles
 from gpulab.ops.products import multiply
+from gpulab.runtime import device as runtime
+from gpulab.runtime import variants
 from gpulab.tensors.tensor import allocate
 from tests.helpers import assert_close, poison_free_memory, recorded_steps
 
@@ -56,3 +61,43 @@ def test_a_vector_against_the_lines_of_a_large_matrix_is_a_reduction():
     assert {step.shader for step in steps} == {"reduce/columns"}
     assert_close(results[0], expected)
     assert_close(results[1][..., 0], expected)
+
+
+@pytest.mark.parametrize("dtype", [gl.float32, gl.float16], ids=repr)
+def test_a_plan_may_swap_a_products_tile_without_changing_its_bits(dtype, monkeypatch):
+    def another(level, cores):
+        return [max(each.options[1:], key=lambda variant: variant.grid) for each in level]
+
+    monkeypatch.setattr(runtime.current(), "info", dataclasses.replace(INFO, kind="discrete", cores=1))
+    a, b = gl.randn(64, 40, dtype=dtype), gl.randn(40, 64, dtype=dtype)
+    with recorded_steps() as chosen:
+        expected = multiply(a, b, gl.float32).numpy()
+    monkeypatch.setattr(variants, "pick", another)
+    with recorded_steps() as swapped:
+        products = multiply(a, b, gl.float32), multiply(a, b, gl.float32)
+    assert swapped[0].assembly.source != chosen[0].assembly.source
+    assert np.array_equal(products[0].numpy(), expected)
+
+
+@pytest.mark.parametrize("dtype", [gl.float32, gl.float16], ids=repr)
+def test_tiles_with_as_many_slices_add_in_the_same_order(dtype):
+    a, b = gl.randn(40, 300, dtype=dtype), gl.randn(300, 24, dtype=dtype)
+    kind = dtype if HALF else gl.float32
+    first = {}
+    for tile in [tile for tile, each in CHOICES if each is kind and not (INFO.is_software and tile.m * tile.n > 2048)]:
+        with tiles.forced(tile):
+            product = multiply(a, b, gl.float32).numpy()
+        assert np.array_equal(product, first.setdefault(tile.slices, product)), tile
+
+
+def test_sums_of_matrix_units_round_to_the_nearest_even_bfloat16():
+    rng = np.random.default_rng(0)
+    terms = np.zeros((512, 16), np.float16)
+    terms[:, 0] = rng.integers(128, 256, 512)  # bfloat16 has whole numbers here
+    terms[:, 1] = rng.choice([0, 0.25, 0.5, 0.5, 0.75], 512)
+    terms[:, 2] = rng.choice([0, 0, 2.0**-12, -(2.0**-12)], 512)
+    terms[:3, 0] = np.inf, -np.inf, np.nan
+    scales = np.tile(np.float16([1, -1, 1 / 64, -512] * 2), (16, 1))
+    exact = torch.tensor(terms.astype(np.float32) @ scales.astype(np.float32))
+    product = multiply(gl.tensor(terms), gl.tensor(scales), gl.bfloat16)
+    assert np.array_equal(product.float().numpy(), exact.bfloat16().float().numpy(), equal_nan=True)

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulab.dtypes import float32
-from gpulab.runtime.placement import Lifetime, place
 from gpulab.runtime.ranges import FreeRanges
 from gpulab.runtime.views import View, collapse, extent, positions_within, regroup, select
 
@@ -49,18 +48,3 @@ def test_ranges_never_overlap_and_join_again(requests):
     for block in taken:
         free.give(0, *block)
     assert free.take_region(0, 100)
-
-
-@given(st.lists(st.tuples(st.integers(1, 8), st.integers(0, 6), st.integers(0, 4)), max_size=14))
-def test_temporaries_that_live_together_never_share_memory(drawn):
-    lives = {i: Lifetime(size, first, first + length) for i, (size, first, length) in enumerate(drawn)}
-    sizes, places = place(lives, 10)
-    for level in range(11):
-        used = [
-            (places[i][0], places[i][1] + byte)
-            for i, life in lives.items()
-            if life.first_level <= level <= life.last_level
-            for byte in range(life.nbytes)
-        ]
-        assert len(set(used)) == len(used)
-        assert all(byte < sizes[block] <= 10 for block, byte in used)

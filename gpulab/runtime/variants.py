@@ -1,0 +1,72 @@
+"""Picks between ways to run a dispatch that give the same bits, once it is known what runs beside it.
+
+Alone, a small product wants many small tiles, to reach every core. Four side by side are better off with large ones.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_MOST_TOGETHER = 8  # dispatches, above which searching takes longer than it saves
+
+
+class Load(NamedTuple):
+    """What a dispatch asks of the device, in microseconds."""
+
+    groups: int
+    start: float  # mostly fetching the code
+    serial: float  # of a core's time, for each workgroup
+    busy: float  # likewise, but it can hide latency
+    latency: float  # that one workgroup waits
+
+
+class Variant(NamedTuple):
+    grid: tuple[int, int, int]
+    defines: tuple[tuple[str, Any], ...]
+    load: Load
+
+
+@dataclass(frozen=True, eq=False)  # by identity, because a plain loop hashes its calls at every step
+class Variants:
+    """The first is the best one to run alone."""
+
+    options: tuple[Variant, ...]
+
+
+def microseconds(loads: Sequence[Load], cores: int) -> float:
+    """The time of dispatches that run side by side. Their workgroups are dealt to the cores in turn."""
+    firsts = [0, *itertools.accumulate(load.groups for load in loads)]
+    slowest = 0.0
+    for core in {first % cores for first in firsts[:-1]}:  # the busiest is the first core of some dispatch
+        serial = busy = latency = 0.0
+        for load, first in zip(loads, firsts, strict=False):
+            if count := load.groups // cores + ((core - first) % cores < load.groups % cores):
+                serial += count * load.serial
+                busy += count * load.busy
+                latency = max(latency, load.latency)
+        slowest = max(slowest, serial + math.hypot(busy, latency))
+    return max(load.start for load in loads) + slowest
+
+
+@functools.lru_cache(maxsize=1024)
+def pick(level: tuple[Variants, ...], cores: int) -> tuple[Variant, ...]:
+    """A variant for each dispatch of a level. It starts from each size of workgroup, and changes one at a time."""
+
+    def time(picks: tuple[Variant, ...]) -> float:
+        return microseconds([variant.load for variant in picks], cores)
+
+    best = tuple(each.options[0] for each in level)
+    if 1 < len(level) <= _MOST_TOGETHER:
+        shares = [
+            tuple(min(each.options, key=lambda variant: time((variant,) * share)) for each in level)
+            for share in range(2, len(level) + 1)
+        ]
+        best = min(best, *shares, key=time)
+        for i, each in [*enumerate(level)] * 2:
+            best = min(best, *((*best[:i], variant, *best[i + 1 :]) for variant in each.options), key=time)
+    return best

@@ -1,0 +1,68 @@
+"""Where a plan's temporaries lie."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpulab as gl
+from gpulab.runtime import plan
+from gpulab.runtime.placement import Lifetime, Vacancy, lodge, place
+from tests.helpers import assert_close
+
+LIVES = st.lists(st.tuples(st.integers(1, 8), st.integers(0, 6), st.integers(0, 4)), max_size=14).map(
+    lambda drawn: {i: Lifetime(size, first, first + length) for i, (size, first, length) in enumerate(drawn)}
+)
+
+
+@given(LIVES)
+def test_temporaries_that_live_together_never_share_memory(lives):
+    sizes, places = place(lives, 10)
+    for level in range(11):
+        used = [
+            (places[i][0], places[i][1] + byte)
+            for i, life in lives.items()
+            if life.first_level <= level <= life.last_level
+            for byte in range(life.nbytes)
+        ]
+        assert len(set(used)) == len(used)
+        assert all(byte < sizes[block] <= 10 for block, byte in used)
+
+
+@given(LIVES, st.lists(st.tuples(st.integers(0, 1), st.integers(0, 1), st.integers(1, 9), st.integers(0, 12))))
+def test_lodgers_get_bytes_of_their_own_that_stay_vacant(lives, drawn):
+    vacancies, ends = [], [0, 0]
+    for buffer, gap, size, until in drawn:
+        vacancies.append(Vacancy(buffer, ends[buffer] + gap, ends[buffer] + gap + size, until))
+        ends[buffer] += gap + size
+    vacant = {(each.buffer, byte): each.until for each in vacancies for byte in range(each.start, each.end)}
+    for lodger, (buffer, start) in lodge(lives, vacancies).items():
+        for byte in range(start, start + lives[lodger].nbytes):
+            assert vacant.pop((buffer, byte)) > lives[lodger].last_level
+
+
+@pytest.mark.parametrize("use", ["overwritten", "read first", "added to", "every other row"])
+def test_a_tensor_takes_lodgers_only_while_its_values_do_not_count(use, monkeypatch):
+    lodgers = {}
+    monkeypatch.setattr(plan, "lodge", lambda *arguments: lodgers.update(found := lodge(*arguments)) or found)
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) / 8 for shape in [(64, 64), (64, 8), (256, 8), (256, 64)]]
+
+    def work(square, narrow, tall, kept):
+        small = (square @ square @ square @ square @ narrow).T
+        if use == "read first":
+            small = small @ kept[:64]
+        if use == "added to":
+            kept += tall @ small
+        elif use == "every other row":
+            kept[::2] = tall[::2] @ small
+        else:
+            kept[:] = tall @ small
+
+    tensors = [gl.tensor(array) for array in arrays]
+    captured = gl.capture(lambda: work(*tensors))
+    for _ in range(3):
+        captured()
+        work(*arrays)
+    assert_close(tensors[-1], arrays[-1])
+    assert bool(lodgers) == (use == "overwritten")
