@@ -5,6 +5,7 @@ Small inputs show what a call costs, so neither library captures them. Large one
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -47,9 +48,10 @@ def _started(work: Callable[[], list[Any]]) -> list[Any]:
     return results
 
 
-def _computed(work: Callable[[], list[Any]]) -> list[Any]:
-    """Leaves out a gradient that is only handed on, as add's is. Nothing computes it, but capture would copy it."""
-    return [x for x in work() if x.storage.buffer.address is None]
+def _computed(work: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
+    """Leaves out what is only handed on, such as add's gradient. Nothing computes it, but capture would copy it."""
+    is_new = [x.storage is not again.storage for x, again in zip(work(), work(), strict=True)]
+    return lambda: list(itertools.compress(work(), is_new))
 
 
 def _sample(results: list[Any]) -> list[float]:
@@ -74,7 +76,7 @@ def _rows(case: Case, size: str, specs: Sequence[Input], peer: Any) -> Iterator[
             with gl.fusion(False):
                 expected = _sample(plain())
         check(name, np.nan_to_num(_sample(work())), np.nan_to_num(expected), 5e-3)  # some inputs sit on a ReLU's kink
-        work = gl.capture(partial(_computed, plain)) if size == "large" else work
+        work = gl.capture(_computed(plain)) if size == "large" else work
         yield Row(name, microseconds(work, seconds=_ROUND), peer_time)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-_MOST_TOGETHER = 8  # dispatches, above which searching takes longer than it saves
+_MOST_TOGETHER = 8  # dispatches, above which changing one at a time takes too long
 
 
 class Load(NamedTuple):
@@ -61,12 +61,14 @@ def pick(level: tuple[Variants, ...], cores: int) -> tuple[Variant, ...]:
         return microseconds([variant.load for variant in picks], cores)
 
     best = tuple(each.options[0] for each in level)
+    for share in range(2, min(len(level), _MOST_TOGETHER) + 1):
+        best = min(best, tuple(_best_of_equals(each, share, cores) for each in level), key=time)
     if 1 < len(level) <= _MOST_TOGETHER:
-        shares = [
-            tuple(min(each.options, key=lambda variant: time((variant,) * share)) for each in level)
-            for share in range(2, len(level) + 1)
-        ]
-        best = min(best, *shares, key=time)
         for i, each in [*enumerate(level)] * 2:
             best = min(best, *((*best[:i], variant, *best[i + 1 :]) for variant in each.options), key=time)
     return best
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_of_equals(offer: Variants, count: int, cores: int) -> Variant:
+    return min(offer.options, key=lambda variant: microseconds([variant.load] * count, cores))

@@ -111,10 +111,13 @@ void walk(bool owns_keys, uint head, uint corner) {
     more = other <= last;
     if (more) prefetch(!owns_keys, other, first);
     [[dont_unroll]] for (uint turn = 0; turn < VISITS; turn++) {
-      uint line = (turn * SLICES + slice) * COLUMNS, seen = tile + line, row = corner + first_row();
+      // A visit may hold barriers, so all the slices make it or none does.
+      const uint SPAN = SLICES * COLUMNS;
+      uint seen = tile + turn * SPAN, line = turn * SPAN + slice * COLUMNS, row = corner + first_row();
       // A GPU would rather visit what is all masked than branch, which costs it registers.
-      bool future = IS_SOFTWARE != 0 && CAUSAL != 0 && (owns_keys ? row >= seen + COLUMNS : seen >= start + row + ROWS_TOGETHER);
-      if ((WHOLE_TILES != 0 || seen < end) && !future) visit(owns_keys, query_head, corner, seen, stage * LINES + line, place + line * PITCH);
+      bool future = IS_SOFTWARE != 0 && CAUSAL != 0 && (owns_keys ? row >= seen + SPAN : seen >= start + row + ROWS_TOGETHER);
+      if ((WHOLE_TILES != 0 || seen < end) && !future)
+        visit(owns_keys, query_head, corner, tile + line, stage * LINES + line, place + line * PITCH);
     }
   }
 }

@@ -12,8 +12,8 @@ const uint LOADS_A = (LINES_A * PACKS_A + THREADS - 1) / THREADS, LOADS_B = (LIN
 const uint PITCH_SUMS = EACH_N / 4 + 2, STRIP = MMA_M * PITCH_SUMS;
 shared uvec4 tiles[max(STAGES * STAGE, THREADS / SUBGROUP_SIZE * STRIP)];
 
-MatrixA left[DOWN];
-MatrixB right[ACROSS];
+MatrixA operands_a[DOWN];
+MatrixB operands_b[ACROSS];
 MatrixSum sums[DOWN][ACROSS];
 uvec4 next_a[LOADS_A], next_b[LOADS_B];
 
@@ -80,7 +80,7 @@ void share(uint stage) {
 
 void multiply_operands() {
   [[unroll]] for (uint i = 0; i < DOWN; i++)
-    [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = coopMatMulAdd(left[i], right[j], sums[i][j]);
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[i][j] = coopMatMulAdd(operands_a[i], operands_b[j], sums[i][j]);
 }
 
 void multiply(uint stage) {
@@ -89,13 +89,13 @@ void multiply(uint stage) {
   UNROLLED for (uint k = 0; k < TILE_K; k += MMA_K) {
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
       uint row = own.x + i * MMA_M;
-      if (A_ALONG_K != 0) coopMatLoad(left[i], tiles, a + row * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
-      else coopMatLoad(left[i], tiles, a + k * PITCH_A + row / 8, PITCH_A, COLUMN_MAJOR);
+      if (A_ALONG_K != 0) coopMatLoad(operands_a[i], tiles, a + row * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
+      else coopMatLoad(operands_a[i], tiles, a + k * PITCH_A + row / 8, PITCH_A, COLUMN_MAJOR);
     }
     [[unroll]] for (uint j = 0; j < ACROSS; j++) {
       uint column = own.y + j * MMA_N;
-      if (B_ALONG_K != 0) coopMatLoad(right[j], tiles, b + column * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
-      else coopMatLoad(right[j], tiles, b + k * PITCH_B + column / 8, PITCH_B, ROW_MAJOR);
+      if (B_ALONG_K != 0) coopMatLoad(operands_b[j], tiles, b + column * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
+      else coopMatLoad(operands_b[j], tiles, b + k * PITCH_B + column / 8, PITCH_B, ROW_MAJOR);
     }
     if (OVERLAPPED == 0 || k + MMA_K < TILE_K) multiply_operands();
   }

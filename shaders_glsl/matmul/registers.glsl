@@ -52,9 +52,21 @@ void put(uint start, uint size, bool along_k, uint n, vec4 values) {
   if (has_turn(n, size * TILE_K / 4)) tiles[start + at.x * PITCH(size, along_k) + at.y] = values;
 }
 
+// A thread that has fetched four rows at four steps of k transposes them now. Whoever multiplies can then read one step
+// at a time, which takes fewer registers.
+bool turns_early(uint size, bool along_k) { return along_k && size * TILE_K == 16 * THREADS; }
+
 void share(uint stage) {
-  [[unroll]] for (uint n = 0; n < LOADS_A; n++) put(stage * STAGE, TILE_M, A_ROWS, n, next_a[n]);
-  [[unroll]] for (uint n = 0; n < LOADS_B; n++) put(stage * STAGE + SIZE_A, TILE_N, B_ROWS, n, next_b[n]);
+  [[unroll]] for (uint n = 0; n < LOADS_A; n++) {
+    vec4 values = next_a[n];
+    if (turns_early(TILE_M, A_ROWS)) [[unroll]] for (uint row = 0; row < 4; row++) values[row] = next_a[row][n];
+    put(stage * STAGE, TILE_M, A_ROWS, n, values);
+  }
+  [[unroll]] for (uint n = 0; n < LOADS_B; n++) {
+    vec4 values = next_b[n];
+    if (turns_early(TILE_N, B_ROWS)) [[unroll]] for (uint row = 0; row < 4; row++) values[row] = next_b[row][n];
+    put(stage * STAGE + SIZE_A, TILE_N, B_ROWS, n, values);
+  }
 }
 
 // Four rows at four steps of k, as [k][row]. Transposing only renames registers.
@@ -62,7 +74,7 @@ mat4 block(uint start, uint size, bool along_k, uint row_quad, uint k_quad) {
   uint pitch = PITCH(size, along_k), gap = along_k ? size / 4 * pitch : pitch;
   uint first = start + (along_k ? row_quad * pitch + k_quad : 4 * k_quad * pitch + row_quad);
   mat4 lines = mat4(tiles[first], tiles[first + gap], tiles[first + 2 * gap], tiles[first + 3 * gap]);
-  return along_k ? transpose(lines) : lines;
+  return along_k && !turns_early(size, along_k) ? transpose(lines) : lines;
 }
 
 void multiply(uint stage) {

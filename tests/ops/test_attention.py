@@ -63,6 +63,17 @@ def test_large_scores_do_not_overflow():
     compare(*[(2, 2, 19, 8)] * 3, spread=12.0, tolerance=2e-4, is_causal=True)
 
 
+@pytest.mark.parametrize(
+    "tile", [tiles.REGISTERS["few"][1][1], *tiles.REGISTERS["general"][1][1:4]], ids=lambda tile: str(tuple(tile))
+)
+def test_a_gpus_tile_on_the_device_at_hand(tile):
+    tile = tile._replace(stages=1)
+    mask = np.random.default_rng(1).random((101, 75)) < 0.6
+    mask[4], mask[90, :64] = False, False
+    with tiles.forced(tiles.Plan(tile, tile, 32, False, False)):
+        compare((1, 2, 101, 28), *[(1, 1, 75, 28)] * 2, mask=mask, is_causal=True, enable_gqa=True)
+
+
 def test_the_widest_head():
     compare((1, 2, 9, 256), (1, 2, 11, 256), (1, 2, 11, 256))
 

@@ -98,6 +98,6 @@ def test_sums_of_matrix_units_round_to_the_nearest_even_bfloat16():
     terms[:, 2] = rng.choice([0, 0, 2.0**-12, -(2.0**-12)], 512)
     terms[:3, 0] = np.inf, -np.inf, np.nan
     scales = np.tile(np.float16([1, -1, 1 / 64, -512] * 2), (16, 1))
-    exact = torch.tensor(terms.astype(np.float32) @ scales.astype(np.float32))
+    exact = torch.tensor(terms).float() @ torch.tensor(scales).float()
     product = multiply(gl.tensor(terms), gl.tensor(scales), gl.bfloat16)
     assert np.array_equal(product.float().numpy(), exact.bfloat16().float().numpy(), equal_nan=True)

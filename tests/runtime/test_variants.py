@@ -36,3 +36,4 @@ def test_dispatches_side_by_side_take_fewer_and_larger_workgroups():
     offer = Variants((small, large))
     assert pick((offer,), cores=8) == (small,)
     assert pick((offer,) * 4, cores=8) == (large,) * 4
+    assert pick((offer,) * 100, cores=8) == (large,) * 100

@@ -54,13 +54,13 @@ MATRIX = {
     "general": ([Tile(64, 32, 16), *_WIDE], [Tile(64, 32, 16), *_WIDE]),
 }
 # In registers a tile needs 128 threads or more to hide latency, and then as many rows as shared memory holds.
-_SMALL = Tile(32, 32, 2, 8)
+_SMALL = [Tile(32, 32, 2, 8, slices=2), Tile(32, 16, 2, 8, slices=2), Tile(32, 32, 2, 8)]
 _NARROW = (Tile(32, 32, 1, 4), Tile(16, 16, 1, 8), Tile(8, 8, 1, 8), Tile(8, 4, 1, 4), Tile(2, 4, 1, 4))
 _FORWARD = [Tile(64, 32, 2, 8), Tile(64, 16, 4, 8), Tile(48, 16, 3, 8), Tile(32, 16, 2, 8), *_NARROW]
 _BACKWARD = [Tile(64, 32, 2, 8), Tile(48, 16, 3, 8), Tile(32, 16, 2, 8), Tile(32, 8, 2, 8), *_NARROW]
 REGISTERS = {
     "long": ([Tile(128, 32, 4, 8)], []),
-    "few": ([_SMALL], [_SMALL]),
+    "few": (_SMALL, _SMALL),
     "general": (_FORWARD, _BACKWARD),
 }
 # On a CPU a lane keeps a row to itself, so that all lanes read the same streamed value.
