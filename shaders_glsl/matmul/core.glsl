@@ -37,7 +37,8 @@ uvec2 tile_corner() {
 
 // WHOLE_TILES promises that no tile hangs over an edge. Otherwise the depth is padded with zeros. Rows and columns past
 // the end are never stored, so they repeat the last `run` that exists, which needs no test inside the loop.
-bool within_depth(uint k) { return WHOLE_TILES != 0 || depth % TILE_K == 0 || k < depth; }
+bool may_overhang = true;
+bool within_depth(uint k) { return WHOLE_TILES != 0 || depth % TILE_K == 0 || !may_overhang || k < depth; }
 uint existing(uint line, uint lines, uint tile, uint run) {
   return WHOLE_TILES != 0 || lines % tile == 0 ? line : min(line, (lines - 1) / run * run);
 }
@@ -107,7 +108,11 @@ void main() {
     // The branch keeps the compiler from moving the loads behind the product. A short product in registers is better off
     // without it, so there the last step fetches its own tiles again.
     const bool ALWAYS = COMPACT != 0 && MATRIX_UNITS == 0;
-    if (ONE_STEP == 0 && (ALWAYS || k <= last)) prefetch(corner, ALWAYS ? min(k, last) : k);
+    if (COMPACT == 0 && IS_SOFTWARE == 0 && ONE_STEP == 0 && depth % TILE_K != 0 && k < last) {
+      may_overhang = false;  // only the last step can, so this copy of the loads tests nothing
+      prefetch(corner, k);
+      may_overhang = true;
+    } else if (ONE_STEP == 0 && (ALWAYS || k <= last)) prefetch(corner, ALWAYS ? min(k, last) : k);
     multiply(stage);
     stage = (stage + 1) % STAGES;
   } while (ONE_STEP == 0 && k <= last);
