@@ -99,7 +99,7 @@ HEADLINE = [
     _gpt("gpt_tiny_mixed", 16, 4, 128, 4, 2, 384, 128, mixed=True),
     _gpt("gpt_small_mixed", 64, 6, 384, 6, 2, 1024, 256, mixed=True),
 ]
-# Shapes that nothing was tuned for: odd, skinny, one example, and much larger.
+# Other shapes: odd, skinny, one example, and much larger.
 WIDE = [
     Workload("mlp_odd", lambda lib: mlp(lib, (301, 177, 93, 45, 10)), (77, 301)),
     Workload("mlp_single", mlp, (1, 784)),
