@@ -47,7 +47,11 @@ class Product(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Microseconds on one core, fitted on an H100 to products alone and side by side. Only their ranking counts."""
+    """Microseconds on one core. Only their ranking counts.
+
+    They are fitted on an H100 to products alone and side by side. Those of the five largest float32 tiles and of the
+    smallest are set or adjusted by hand, from timings of forced tiles.
+    """
 
     start: float  # mostly fetching the code
     group: float  # for each workgroup, to begin and to write its sums
