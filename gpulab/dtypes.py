@@ -19,10 +19,12 @@ class DType:
     numpy: np.dtype[Any]
     itemsize: int = field(init=False)
     is_floating_point: builtins.bool = field(init=False)
+    is_integer: builtins.bool = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "itemsize", self.numpy.itemsize)
         object.__setattr__(self, "is_floating_point", self.kind == "float")
+        object.__setattr__(self, "is_integer", self.numpy.kind in "iu")
 
     def __repr__(self) -> str:
         return f"gpulab.{self.name}"

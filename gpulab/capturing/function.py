@@ -114,6 +114,11 @@ def capture(function: Callable[..., Any]) -> CapturedFunction:
     return CapturedFunction(function)
 
 
+def capture_if_possible(function: Callable[..., Any]) -> CapturedFunction:
+    """`capture` for callers whose users did not ask for it."""
+    return CapturedFunction(function)
+
+
 def _is_input(leaf: Any) -> bool:
     """A tensor that gathers gradients is state, and is known by identity like a model."""
     return type(leaf) is Tensor and not leaf.requires_grad

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpulab import dtypes
-from gpulab.capturing import capture
+from gpulab.capturing import capture_if_possible
 from gpulab.dtypes import DType
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
@@ -96,7 +96,7 @@ class Source:
 
         if not captured:
             return step
-        replay, shapes = capture(step), self.captured_shapes
+        replay, shapes = capture_if_possible(step), self.captured_shapes
 
         def choose(*arguments: Any) -> Any:
             if arguments[0] not in shapes:
