@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from gpulab.errors import LimitError, ShaderError
@@ -25,9 +27,24 @@ def shader_files() -> list[str]:
     return sorted(path.relative_to(shaders.ROOT).as_posix() for path in paths)
 
 
-def swapped_shaders() -> list[str]:
-    """The files whose text has been swapped."""
-    return [file for file, _ in shaders.overrides()]
+def swapped_shaders() -> dict[str, str]:
+    """Each file that has been swapped, with its present text."""
+    return dict(shaders.overrides())
+
+
+def apply_swaps(swaps: Mapping[str, str]) -> None:
+    """Makes these the only swaps. They are what `swapped_shaders` gave, as a rule in another process.
+
+    It opens no device, and takes the texts as they are, since `swap_shader` has tried them.
+    """
+    for file in swaps:
+        shaders.read(file)  # an unknown file is refused before anything changes
+    device = runtime.current_if_open()
+    with device.lock if device else contextlib.nullcontext():
+        if device:
+            _settle()
+        for file in swapped_shaders() | dict(swaps):
+            shaders.override(file, swaps.get(file))
 
 
 def matching_files(name: str) -> list[str]:
@@ -79,7 +96,7 @@ def swap_shader(name: str, source: str | Listing) -> int:
     listing = Listing(listing.text, listing.where, listing.first_line, mark=file)
     with device.lock:
         _settle()
-        before, interface = dict(shaders.overrides()).get(file), _interface()
+        before, interface = swapped_shaders().get(file), _interface()
         shaders.override(file, listing.text)
         try:
             now = _interface()
@@ -94,10 +111,7 @@ def swap_shader(name: str, source: str | Listing) -> int:
 def restore_shader(name: str | None = None) -> list[str]:
     """Puts back the original text of a shader, or of all. Returns the files that had been swapped."""
     files = [file for file in swapped_shaders() if name is None or file in matching_files(name)]
-    with runtime.current().lock:
-        _settle()
-        for file in files:
-            shaders.override(file, None)
+    apply_swaps({file: text for file, text in swapped_shaders().items() if file not in files})
     return files
 
 

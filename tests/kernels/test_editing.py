@@ -4,6 +4,7 @@ import pytest
 import gpulab as gl
 from gpulab import nn
 from gpulab.kernels import restore_shader, shader_files, shader_source, swap_shader, swapped_shaders
+from gpulab.kernels.editing import apply_swaps
 from tests.helpers import assert_close
 
 RELU = "float op_relu(float x) { return x > 0 || is_nan(x) ? x : 0; }"
@@ -38,7 +39,7 @@ def test_a_swap_reaches_a_captured_network_and_can_be_put_back():
     own = gl.Kernel('#include "functions/activations.glsl"\ninput float x[n]; output float y[n]; y[i] = op_relu(x[i]);')
     before, pending = step(), gl.relu(x)
     assert swap_shader("relu", edited("relu", RELU, "float op_relu(float x) { return abs(x); }")) > 0
-    assert swapped_shaders() == ["functions/activations.glsl"]
+    assert swapped_shaders() == {"functions/activations.glsl": shader_source("relu")}
     assert_close(step(), np.abs(inner))
     assert_close(own(x), np.abs(x.numpy()))
     assert_close(pending, np.maximum(x.numpy(), 0))
@@ -62,7 +63,7 @@ def test_a_bad_edit_changes_nothing(name, old, new, message):
     before = x.relu().softmax(-1).numpy()
     with pytest.raises(gl.ShaderError, match=message):
         swap_shader(name, edited(name, old, new))
-    assert swapped_shaders() == []
+    assert swapped_shaders() == {}
     assert_close(x.relu().softmax(-1), before)
 
 
@@ -84,3 +85,16 @@ def test_an_edited_function_is_guarded():
     stray = "float op_relu(float x) { float own[2] = float[](1, 2); own[int(x)] = 5; return own[int(x) + 1]; }"
     swap_shader("relu", edited("relu", RELU, stray))
     assert gl.relu(gl.tensor([0.0, 1e9])).tolist() == [2, 5]
+
+
+def test_swaps_can_be_handed_on():
+    x = gl.tensor([-2.0, 3.0])
+    swap_shader("relu", edited("relu", RELU, "float op_relu(float x) { return abs(x); }"))
+    swaps = swapped_shaders()
+    restore_shader()
+    swap_shader("softmax", shader_source("softmax") + "// a remark")
+    with pytest.raises(gl.ShaderError, match="no shader file"):
+        apply_swaps(swaps | {"gone.comp": ""})
+    assert list(swapped_shaders()) == ["norm/softmax.comp"]
+    apply_swaps(swaps)
+    assert swapped_shaders() == swaps and x.relu().tolist() == [2, 3]
