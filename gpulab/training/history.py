@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from gpulab.optim.optimizer import Optimizer
 
 SERIES = ("loss", "accuracy", "validation_loss", "validation_accuracy", "validation_steps", "epoch_ends")
+_FEWEST_STEPS, _MOST_STEPS = 8, 1000  # behind a recent figure
 
 
 @dataclass(repr=False)
 class History:
     """What `fit` returns. The accuracies stay empty unless the targets are class labels.
 
-    `loss` and `accuracy` have one float a step. The `validation_` lists have one entry for each validation, and
+    `loss` and `accuracy` have one float a step, and `loss_weights` and `accuracy_weights` say how much each is a mean
+    of: rows, or the labels that count. The `validation_` lists have one entry for each validation, and
     `validation_steps` says after how many steps it was; `epoch_ends` says the same of each finished epoch.
     To train on, pass `optimizer` to the next `fit`.
     """
@@ -26,15 +28,31 @@ class History:
     epoch_ends: list[int] = field(default_factory=list)
     seconds: float = field(default=0.0, compare=False)
     optimizer: Optimizer | None = field(default=None, compare=False)
+    loss_weights: list[float] = field(default_factory=list, compare=False)
+    accuracy_weights: list[float] = field(default_factory=list, compare=False)
+
+    def recent_loss(self) -> float | None:
+        """The training loss over the last twentieth of the steps, or None before the first step."""
+        return self._recent(self.loss, self.loss_weights)
+
+    def recent_accuracy(self) -> float | None:
+        """The share of the labels that were predicted rightly in the same steps, or None if there were no labels."""
+        return self._recent(self.accuracy, self.accuracy_weights)
+
+    def _recent(self, values: list[float], weights: list[float]) -> float | None:
+        # A short run looks back further, lest a last batch of one row decide; but not at the same rows twice.
+        epoch = self.epoch_ends[0] if self.epoch_ends else _FEWEST_STEPS
+        steps = min(max(len(values) // 20, min(epoch, _FEWEST_STEPS)), _MOST_STEPS)
+        last = values[-steps:]
+        weights = weights[-steps:] if len(weights) == len(values) else [1.0] * len(last)
+        counted = [(value, weight) for value, weight in zip(last, weights, strict=True) if weight]
+        return sum(value * weight for value, weight in counted) / sum(weights) if counted else None
 
     def latest(self) -> dict[str, float]:
-        """The last validation's figures, and the training figures averaged over the last twentieth of the steps."""
-        figures = {}
-        for name in SERIES[:4]:
-            if values := getattr(self, name):
-                last = values[-1 if name.startswith("validation") else -min(max(len(values) // 20, 1), 1000) :]
-                figures[name] = sum(last) / len(last)
-        return figures
+        """The recent training figures and the last validation's, as far as there are any."""
+        figures = {"loss": self.recent_loss(), "accuracy": self.recent_accuracy()}
+        figures |= {name: values[-1] for name in SERIES[2:4] if (values := getattr(self, name))}
+        return {name: value for name, value in figures.items() if value is not None}
 
     def __repr__(self) -> str:
         figures = "".join(f", {name} {value:.4g}" for name, value in self.latest().items())

@@ -223,6 +223,8 @@ class Loop:
         if lines is not None:
             history.loss += lines.loss.tolist()
             if self.log.classifies:
+                history.loss_weights += lines.counted.tolist()
+                history.accuracy_weights += lines.counted.tolist()
                 history.accuracy += (lines.right / np.maximum(lines.counted, 1)).astype(np.float32).tolist()
         history.epoch_ends[:] = [end for end in history.epoch_ends if end <= len(history.loss)]
         progress.step, progress.epoch = len(history.loss), len(history.epoch_ends)
