@@ -7,7 +7,6 @@ import inspect
 import linecache
 import os
 import re
-import symtable
 import sys
 import textwrap
 from pathlib import Path
@@ -20,6 +19,7 @@ from gpulab.building import layers
 from gpulab.building.builder import Built, settings_of
 from gpulab.building.net import Net
 from gpulab.building.parsing import Written
+from gpulab.building.source import global_names
 from gpulab.dtypes import DType
 from gpulab.training.files import save
 
@@ -206,18 +206,9 @@ class _Writer:
             self.definitions += [text, f"{name} = {own_name}"] if alias else [text]
 
     def _define_names_in(self, text: str, variables: dict[str, Any]) -> None:
-        for name in _global_names(text):
+        for name in global_names(text):
             if name in variables:
                 self._define(name, variables[name])
-
-
-def _global_names(text: str) -> list[str]:
-    names, tables = set(), [symtable.symtable(text, "export", "exec")]
-    while tables:
-        table = tables.pop()
-        names |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
-        tables += table.get_children()
-    return sorted(names)
 
 
 def _is_importable(value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import re
+import symtable
 import textwrap
 import traceback
 from collections.abc import Iterator
@@ -63,3 +64,13 @@ class Source:
         except Exception as cause:
             kind = "" if type(cause) in (ValueError, TypeError) else f"{type(cause).__name__}: "
             raise self.error(line, f"{kind}{cause}{context}") from cause
+
+
+def global_names(text: str) -> list[str]:
+    """The variables that a piece of code reads from outside itself."""
+    names, tables = set(), [symtable.symtable(text, "<text>", "exec")]
+    while tables:
+        table = tables.pop()
+        names |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+        tables += table.get_children()
+    return sorted(names)

@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 
 from gpulab.notebook import commands, session
 from gpulab.notebook.commands import Command
+from gpulab.notebook.mistakes import told_briefly
 from gpulab.runtime import device as runtime
 
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|.""", re.DOTALL)
@@ -72,7 +73,8 @@ def run(line: str, cell: str | None, shell: Any) -> Any:
         raise UsageError(f"{name} takes a whole cell: write %%gpulab {name} on the cell's first line")
     if command.form == "line" and cell is not None:
         raise UsageError(f"{name} takes one line: write %gpulab {name}, with a single %")
-    return command.run(arguments, cell, shell)
+    with told_briefly(f"{'%' if cell is None else '%%'}gpulab {line.strip()}", shell):
+        return command.run(arguments, cell, shell)
 
 
 def split_words(line: str) -> list[str]:
@@ -86,7 +88,11 @@ def split_words(line: str) -> list[str]:
             words.append("")
         else:
             words[-1] += piece
-    return ["".join(quoted.groups("")) if (quoted := _QUOTED.fullmatch(word)) else word for word in words if word]
+    return [
+        session.Quoted("".join(quoted.groups(""))) if (quoted := _QUOTED.fullmatch(word)) else word
+        for word in words
+        if word
+    ]
 
 
 def describe_commands() -> str:

@@ -32,7 +32,7 @@ def start_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
     if not name.isidentifier() or keyword.iskeyword(name):
         raise UsageError(f"net: {name!r} cannot be a variable's name")
     if arguments.input is not None:
-        shape, tokens = (text and session.evaluate(text, shell) for text in (arguments.input, arguments.tokens))
+        shape, tokens = (text and session.evaluate(str(text), shell) for text in (arguments.input, arguments.tokens))
         try:
             shell.user_ns[name] = Net(shape, tokens)
         except (TypeError, ValueError) as error:
