@@ -28,10 +28,12 @@ class Curves:
 
     def plot(self, total_steps: int | None = None, height: int = 260, bottom: float = 0.0) -> Plot:
         """The curves side by side, from `bottom` to the top of the figure."""
-        legend = {"x": 1, "xanchor": "right"}
-        plot: Plot = {"data": [], "layout": {"height": height, "annotations": [], "legend": legend}}
-        places = {"loss": [0, 0.47], "accuracy": [0.53, 1]} if self.series["accuracy"].length else {"loss": [0.0, 1]}
-        steps: dict[str, Any] = {"rangemode": "nonnegative"}
+        plot: Plot = {"data": [], "layout": {"height": height, "annotations": []}}
+        if self.series["validation_loss"].length:  # the legend gets a line of its own, above the titles
+            legend = {"x": 1, "xanchor": "right", "yref": "container", "y": 1, "yanchor": "top"}
+            plot["layout"] |= {"legend": legend, "margin": {"t": 48}, "height": height + 12}
+        places = {"loss": [0, 0.44], "accuracy": [0.56, 1]} if self.series["accuracy"].length else {"loss": [0.0, 1]}
+        steps: dict[str, Any] = {"rangemode": "nonnegative", "tickangle": 0}
         if total_steps:  # the whole run, unless that would squeeze what there is of it
             steps["range"] = [0, min(total_steps, 2 << self.series["loss"].length.bit_length())]
         for (name, across), suffix in zip(places.items(), ("", "2"), strict=False):

@@ -50,9 +50,9 @@ def selectable_table(rows: Sequence[DispatchRow], name: str = "", ceilings: Ceil
     packed = base64.b64encode(gzip.compress(payload.encode(), mtime=0)).decode()
     fallback = theme.note("Trust this notebook to sort the table and to see each dispatch's GLSL and buffers.")
     detail = tag("div", fallback, class_="gl-detail", data_packed=packed)
-    script = Markup(f"<script>{theme.asset('dispatches.js')}</script>")
+    behaviour = tag("gl-dispatches"), theme.script("dispatches.js")
     table = _table(rows, shown, sortable=True)
-    return theme.panel(STYLE, table, detail, script, class_="gl-selectable", data_name=name)
+    return theme.panel(STYLE, table, detail, *behaviour, class_="gl-selectable", data_name=name)
 
 
 def _slowest(rows: Sequence[DispatchRow], limit: int) -> list[int]:

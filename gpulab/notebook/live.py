@@ -51,8 +51,8 @@ class LiveView:
             views = above, as_figure(plot), below
             if not self._places:
                 theme.show(*views, text=text)
-            for place, view, plain in zip(self._places, views, (text, "", ""), strict=False):
-                place.update(theme.bundle(view, plain), raw=True)
+            for place, output in zip(self._places, theme.bundles(*views, text=text), strict=False):
+                place.update(output, raw=True)
         finally:
             self.close()
 

@@ -1,4 +1,4 @@
-"""A profile as HTML and a figure: its headline, its timeline beside its roofline, and its table."""
+"""A profile as HTML and a figure: its headline, its timeline, its roofline, and its table."""
 
 from __future__ import annotations
 
@@ -39,11 +39,12 @@ def show_profile(profile: Profile, ceilings: Ceilings | None = None) -> None:
 
 
 def profile_figure(profile: Profile, ceilings: Ceilings | None = None) -> go.Figure:
-    """The timeline, and beside it the roofline."""
-    fig = theme.figure(height=270, showlegend=False, barmode="overlay", hovermode="closest", margin={"b": 36, "t": 30})
-    _draw_timeline(fig, profile, 1.0 if ceilings is None else 0.56)
+    """The timeline, and below it the roofline."""
+    fig = theme.figure(height=210, showlegend=False, barmode="overlay", hovermode="closest", margin={"b": 36, "t": 30})
+    _draw_timeline(fig, profile)
     if ceilings is not None:
-        _draw_roofline(fig, profile.rows, ceilings, 0.645)
+        _draw_roofline(fig, profile.rows, ceilings)
+        fig.update_layout(height=450, yaxis_domain=[0.63, 1])
     return fig
 
 
@@ -74,7 +75,7 @@ def _typical_runs(profile: Profile) -> list[DispatchRecord]:
     return [record for *_, run in sorted(kept, key=lambda entry: entry[1]) for record in run][:_MOST_BARS]
 
 
-def _draw_timeline(fig: go.Figure, profile: Profile, right: float) -> None:
+def _draw_timeline(fig: go.Figure, profile: Profile) -> None:
     records = _typical_runs(profile)
     numbers = {work_key(row.step, row.origin): number for number, row in enumerate(profile.rows)}
     lengths = np.array([record.gpu_us for record in records])
@@ -100,17 +101,17 @@ def _draw_timeline(fig: go.Figure, profile: Profile, right: float) -> None:
     repeats = len(records) < len(profile.dispatches)
     fig.add_annotation(title("<b>Timeline</b> " + ("of a typical run" if repeats else "without the idle gaps"), 0))
     fig.update_layout(
-        xaxis={"domain": [0, right], "ticksuffix": f" {unit}", "rangemode": "nonnegative"},
+        xaxis={"ticksuffix": f" {unit}", "rangemode": "nonnegative"},
         yaxis={"categoryarray": phases[::-1], "showgrid": False, "fixedrange": True, "ticksuffix": " "},
         uniformtext={"mode": "hide", "minsize": 9},
     )
 
 
-def _draw_roofline(fig: go.Figure, rows: list[DispatchRow], ceilings: Ceilings, left: float) -> None:
+def _draw_roofline(fig: go.Figure, rows: list[DispatchRow], ceilings: Ceilings) -> None:
     points = [(number, row) for number, row in enumerate(rows) if row.flops and row.bytes and row.gpu_us]
     points = sorted(points, key=lambda point: -point[1].total_us)[:MOST_ROWS]
     intensity = [row.flops / row.bytes for _, row in points]
-    draw_roofs(fig, intensity, ceilings, left)
+    draw_roofs(fig, intensity, ceilings, 0, 0.47)
     if points:
         fig.add_scatter(
             x=intensity,
@@ -130,7 +131,7 @@ def _draw_roofline(fig: go.Figure, rows: list[DispatchRow], ceilings: Ceilings, 
         )
 
 
-def draw_roofs(fig: go.Figure, intensity: list[float], ceilings: Ceilings, left: float) -> None:
+def draw_roofs(fig: go.Figure, intensity: list[float], ceilings: Ceilings, left: float, top: float = 1) -> None:
     """A roofline without its points, on the second axes, wide enough for these FLOPs a byte."""
     roofs = {"float32": ceilings.flops} | ({"matrix units": ceilings.matrix_flops} if ceilings.matrix_flops else {})
     ridges = [peak / ceilings.bandwidth for peak in roofs.values()]
@@ -146,11 +147,12 @@ def draw_roofs(fig: go.Figure, intensity: list[float], ceilings: Ceilings, left:
     slope = math.sqrt(low * min(ridges))
     text = format_count(ceilings.bandwidth, "B/s")
     fig.add_annotation(_remark(text, slope, slope * ceilings.bandwidth), xanchor="right", yanchor="bottom")
-    fig.add_annotation(title("<b>Roofline</b> FLOP/s against FLOPs a byte", left))
+    fig.add_annotation(title("<b>Roofline</b> FLOP/s", left, top))
     logarithmic = {"type": "log", "dtick": 1}
     fig.update_layout(
         xaxis2=logarithmic | {"domain": [left, 1], "anchor": "y2", "range": [math.log10(low), math.log10(high)]},
-        yaxis2=logarithmic | {"anchor": "x2", "tickformat": "~s"},
+        xaxis2_title={"text": "FLOPs a byte", "font": {"size": 12}},
+        yaxis2=logarithmic | {"domain": [0, top], "anchor": "x2", "tickformat": "~s"},
     )
 
 
@@ -182,7 +184,7 @@ def comparison_figure(comparison: Comparison) -> go.Figure:
     """The ops whose time changed the most."""
     changes = comparison.changes[:_MOST_CHANGES]
     size, unit = time_unit(max(max(change.before_us, change.after_us) for change in changes))
-    names = [theme.label(shorten(" · ".join(filter(None, change[:3])), 50)) + " " for change in changes]
+    names = [theme.label(shorten(" · ".join(filter(None, change[:3])), 36)) + " " for change in changes]
     fig = theme.figure(height=80 + 24 * len(changes), bargap=0.25)
     fig.add_bar(name="before", x=[change.before_us / size for change in changes], marker_color=theme.GREY)
     fig.add_bar(name="after", x=[change.after_us / size for change in changes], marker_color=theme.BLUE)

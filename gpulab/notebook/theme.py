@@ -22,7 +22,8 @@ BLUE, ORANGE, GREEN, PURPLE, TEAL, PINK = COLORS = ("#3b82f6", "#ea8a1e", "#22a5
 RED, GREY, GRID = "#e5484d", "#78808b", "rgba(128,128,128,0.18)"
 PHASE_COLORS = {"forward": BLUE, "backward": ORANGE, "optimizer": GREEN, "transfer": PURPLE}
 # Not "responsive": JupyterLab resizes its outputs itself, and such a figure collapses when the theme is switched.
-CONFIG = {"displaylogo": False, "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"]}
+CONFIG = {"displaylogo": False, "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]]}
+NARROWEST_PLOT = 400  # pixels between a figure's margins in a window of 600, which every layout must suit
 
 _AXIS = {"gridcolor": GRID, "linecolor": GRID, "zerolinecolor": GRID, "automargin": True, "title": {"standoff": 6}}
 _AXIS |= {"ticklabelstandoff": 4}
@@ -32,11 +33,11 @@ TEMPLATE = {
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"family": "system-ui, -apple-system, 'Segoe UI', Helvetica, sans-serif", "size": 12, "color": GREY},
         "colorway": COLORS,
-        "margin": {"l": 50, "r": 16, "t": 36, "b": 40},
+        "margin": {"l": 50, "r": 30, "t": 36, "b": 40},
         "title": {"x": 0.0, "xref": "paper", "font": {"size": 13}},
         "legend": {"orientation": "h", "x": 0, "y": 1.0, "yanchor": "bottom"},
         "hoverlabel": {"bgcolor": "#24292f", "bordercolor": GREY, "font": {"color": "#f6f8fa"}, "align": "left"},
-        "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": GREY, "activecolor": BLUE},
+        "modebar": {"orientation": "v", "bgcolor": "rgba(0,0,0,0)", "color": GREY, "activecolor": BLUE},
         "xaxis": _AXIS,
         "yaxis": _AXIS,
     }
@@ -56,6 +57,10 @@ def asset(name: str) -> str:
 
 def style_sheet(name: str) -> Markup:
     return Markup("<style>" + re.sub(r"\s+", " ", asset(name)) + "</style>")
+
+
+def script(name: str) -> Markup:
+    return Markup(f"<script>{asset(name)}</script>")
 
 
 STYLE = style_sheet("theme.css")
@@ -148,10 +153,19 @@ def bundle(view: go.Figure | str, text: str = "") -> dict[str, Any]:
     return {"application/vnd.plotly.v1+json": json.loads(view.to_json()) | {"config": CONFIG}, "text/plain": text}
 
 
+def bundles(*views: go.Figure | str, text: str = "") -> list[dict[str, Any]]:
+    """The outputs that show figures and HTML together. The first has `text`, for a terminal."""
+    outputs = [bundle(view, "" if i else text) for i, view in enumerate(views)]
+    pages = [output for output in outputs if output.get("text/html")]
+    if pages and not all(isinstance(view, str) for view in views):
+        pages[0]["text/html"] += "<gl-figures></gl-figures>" + script("figures.js")
+    return outputs
+
+
 def show(*views: go.Figure | str, text: str = "") -> None:
     """Leaves figures and HTML in the cell's output. A terminal shows `text` instead."""
-    for i, view in enumerate(views):
-        display(bundle(view, "" if i else text), raw=True)
+    for output in bundles(*views, text=text):
+        display(output, raw=True)
 
 
 def has_audience() -> bool:

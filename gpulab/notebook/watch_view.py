@@ -20,7 +20,7 @@ from gpulab.notebook.timing_summary import summary
 
 LIVE_ROWS = 40
 _MOST_BARS = 1100
-_NAMED_BARS = 36
+_NAME_SPACING, _LETTER_REACH = 16, 4.2  # pixels across, of names that are set at 45 degrees
 
 
 def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None:
@@ -33,23 +33,30 @@ def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None
     bars |= {"marker": {"color": [phase_color(row.phase) for row in rows], "line": {"width": 0}}}
     plot["data"].append(bars | {"customdata": snapshot.row_numbers[: len(rows)]})
     named = _worth_naming(times)
-    ticks = {"tickvals": [i + 1 for i in named], "ticktext": [theme.label(shorten(rows[i].name, 20)) for i in named]}
-    look = {"tickfont": {"size": 10}, "tickangle": -30, "showgrid": False, "automargin": False}
+    names = [theme.label(shorten(rows[i].name, _room_for_name((i + 0.5) / len(rows)))) for i in named]
+    ticks = {"tickvals": [i + 1 for i in named], "ticktext": names}
+    look = {"tickfont": {"size": 10}, "tickangle": -45, "showgrid": False, "automargin": False}
     plot["layout"][f"xaxis{axis}"] = {"anchor": f"y{axis}"} | ticks | look
-    plot["layout"]["margin"] = {"b": 74}
+    plot["layout"]["margin"] = plot["layout"].get("margin", {}) | {"b": 124}
+    plot["layout"]["height"] += 50
     heights = {"domain": [0, top], "ticksuffix": f" {unit}", "rangemode": "tozero", "nticks": 4}
     plot["layout"][f"yaxis{axis}"] = {"anchor": f"x{axis}"} | heights
     phases = dict.fromkeys(phase for phase in theme.PHASE_COLORS for row in rows if row.phase == phase)
     key = "   ".join(f'<span style="color:{phase_color(phase)}">■</span> {phase}' for phase in phases)
     plot["layout"]["annotations"] += [
         title("<b>Every dispatch of the step</b> in order", 0, top),
-        title(key, 1, top) | {"xanchor": "right"},
+        title(key, 0.5, 0) | {"xanchor": "center", "yshift": -124},
     ]
+
+
+def _room_for_name(across: float) -> int:
+    """How many letters fit below and to the left of a bar that is this share of the way across."""
+    return min(22, int((48 + across * theme.NARROWEST_PLOT) / _LETTER_REACH))
 
 
 def _worth_naming(times: np.ndarray) -> list[int]:
     """The positions of as many bars as have room for a name, the tallest first."""
-    apart, named = len(times) / _NAMED_BARS, list[int]()
+    apart, named = len(times) * _NAME_SPACING / theme.NARROWEST_PLOT, list[int]()
     for i in np.argsort(-times, kind="stable").tolist():
         if all(abs(i - other) >= apart for other in named):
             named.append(i)
@@ -65,19 +72,20 @@ def watch_plot(snapshot: Snapshot) -> Plot:
         return np.concatenate([rates[:1], rates])
 
     curves: list[tuple[str, np.ndarray, dict[str, Any], str]] = []
-    curves.append(("Dispatches a second", rate(dispatches), {"tickformat": "~s"}, theme.BLUE))
+    curves.append(("Dispatches/s", rate(dispatches), {"tickformat": "~s"}, theme.BLUE))
     timed = "timestamps" in snapshot.device.features
     if timed:
         busy = np.minimum(1, rate(compute))
         curves.append(("Device busy", busy, {"tickformat": ".0%", "range": [0, 1.05]}, theme.GREEN))
-    curves.append(("Live memory", live / 2**20, {"ticksuffix": " MiB"}, theme.PURPLE))
+    curves.append(("Live MiB", live / 2**20, {"tickformat": ".4~r"}, theme.PURPLE))
     plot: Plot = {"data": [], "layout": {"height": 370 if timed else 190, "showlegend": False, "annotations": []}}
     for i, (name, values, axis, color) in enumerate(curves):
-        suffix, left = str(i + 1) if i else "", i * 1.07 / len(curves)
+        suffix, left = str(i + 1) if i else "", i * 1.11 / len(curves)
         line = {"type": "scatter", "mode": "lines", "line": {"color": color, "width": 1.5, "shape": "vh"}, "name": ""}
         plot["data"].append(line | {"x": seconds, "y": values, "xaxis": f"x{suffix}", "yaxis": f"y{suffix}"})
-        across = [left, min(1.0, left + 1.07 / len(curves) - 0.07)]
-        plot["layout"][f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}", "ticksuffix": " s", "nticks": 6}
+        across = [left, min(1.0, left + 1.11 / len(curves) - 0.11)]
+        clock = {"ticksuffix": " s", "tickangle": 0, "nticks": 4}
+        plot["layout"][f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}"} | clock
         upward = {"domain": [0.62 * timed, 1], "anchor": f"x{suffix}", "rangemode": "tozero", "nticks": 4}
         plot["layout"][f"yaxis{suffix}"] = upward | axis
         plot["layout"]["annotations"].append(title(f"<b>{name}</b>", left))

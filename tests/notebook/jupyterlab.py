@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import nbformat
 from playwright.sync_api import expect, sync_playwright
@@ -23,6 +24,29 @@ _SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},  # cells out of sight are drawn too
 }
 _PANEL = "window.jupyterapp.shell.currentWidget"
+WIDTHS = (600, 960, 1400)
+_LAYOUT_FAULTS = Path(__file__).with_name("layout_faults.js").read_text(encoding="utf-8")
+_FIGURES_ARE_DRAWN = """view => [...view.querySelectorAll(".js-plotly-plot, .jp-RenderedPlotly")].every(plot =>
+    plot.layout?.width || Math.abs(plot.querySelector(".main-svg")?.clientWidth - plot.clientWidth) < 2)"""
+
+
+def layout_faults(view, width):
+    """What is cut off or printed over something else in `view`, a locator in any page, in a window this wide."""
+    page = view.page
+    page.set_viewport_size(page.viewport_size | {"width": width})
+    page.evaluate("async () => { for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame) }")
+    page.wait_for_function(_FIGURES_ARE_DRAWN, arg=view.element_handle(), timeout=30_000)
+    return view.evaluate(_LAYOUT_FAULTS)
+
+
+def assert_readable(view, widths=WIDTHS):
+    """Fails if `view`, such as `lab.output(2)` or a report's body, overflows or overlaps at one of these widths."""
+    size = view.page.viewport_size
+    try:
+        faults = [f"at {width} px, {fault}" for width in widths for fault in layout_faults(view, width)]
+    finally:
+        view.page.set_viewport_size(size)
+    assert not faults, "\n".join(faults)
 
 
 class Lab:
