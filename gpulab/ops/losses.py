@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.graph import needs_gradient, record
@@ -16,10 +19,51 @@ from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.tensor import Tensor, allocate
 
 
-def _reduce(op: str, losses: Tensor, reduction: str) -> Tensor:
+class Labelled(NamedTuple):
+    """Logits with their classes last, a label for each row of them, and the label that stands for none."""
+
+    logits: Tensor
+    labels: Tensor
+    ignore_index: int
+
+
+class LossTerm(NamedTuple):
+    """One call of a loss function. `denominator` is what a mean was divided by, and otherwise None."""
+
+    value: Tensor
+    reduction: str
+    denominator: Tensor | int | None
+    labelled: Labelled | None
+
+
+class _Observer(threading.local):
+    terms: list[LossTerm] | None = None
+
+
+_observer = _Observer()
+
+
+@contextmanager
+def observe_losses() -> Iterator[list[LossTerm]]:
+    """Lists the losses that this thread computes inside, so that metrics can count just what they counted."""
+    terms: list[LossTerm] = []
+    outer, _observer.terms = _observer.terms, terms
+    try:
+        yield terms
+    finally:
+        _observer.terms = outer
+
+
+def _report(value: Tensor, reduction: str, denominator: Tensor | int | None, labelled: Labelled | None) -> Tensor:
+    if _observer.terms is not None:
+        _observer.terms.append(LossTerm(value, reduction, denominator if reduction == "mean" else None, labelled))
+    return value
+
+
+def _reduce(op: str, losses: Tensor, reduction: str, labelled: Labelled | None = None) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    return losses if reduction == "none" else getattr(losses, reduction)()
+    return _report(losses if reduction == "none" else getattr(losses, reduction)(), reduction, losses.numel(), labelled)
 
 
 def _same_shape(op: str, prediction: Tensor, target: Any) -> tuple[Tensor, Tensor]:
@@ -83,23 +127,30 @@ def cross_entropy(
     if target.dtype.is_floating_point and target.shape == input.shape:
         wanted = (target if input.ndim <= 2 else target.movedim(1, -1)) * (1 - label_smoothing)
         return _reduce("cross_entropy", _against(logits, wanted + label_smoothing / classes, weight), reduction)
-    if target.dtype is not dtypes.int32 or target.shape != logits.shape[:-1]:
+    if not target.dtype.is_integer or target.shape != logits.shape[:-1]:
         raise ValueError(
-            f"cross_entropy: logits of shape {input.shape} need int32 labels of shape {logits.shape[:-1]}, "
+            f"cross_entropy: logits of shape {input.shape} need integer labels of shape {logits.shape[:-1]}, "
             f"got {target.dtype} {target.shape}"
         )
+    target = target if target.dtype.itemsize >= 4 else target.int()  # a byte cannot be compared with -100
+    labelled = Labelled(logits, target, ignore_index)
     if weight is None:
         count = allocate((), dtypes.int32) if reduction == "mean" else None
         losses = _from_labels(logits, target, ignore_index, label_smoothing, count)
-        return _reduce("cross_entropy", losses, reduction) if count is None else losses / count
+        if count is not None:
+            return _report(losses / count, reduction, count, labelled)
+        return _reduce("cross_entropy", losses, reduction, labelled)
     counted = target != ignore_index
-    shares = weight[target.clamp(0, classes - 1)] * counted
+    shares = weight[target.clamp(0, classes - 1)].float().where(counted, 0.0)
     losses = (1 - label_smoothing) * shares * _from_labels(logits, target, ignore_index, 0.0)
     if label_smoothing:
-        losses = losses + counted * _against(logits, label_smoothing / classes, weight)
+        # Ignored rows may hold anything, so they are replaced: NaN times zero would be NaN, forward and backward.
+        smoothed = _against(logits.where(counted.unsqueeze(-1), 0.0), label_smoothing / classes, weight)
+        losses = losses + smoothed.where(counted, 0.0)
     if reduction == "mean":
-        return losses.sum() / shares.sum()
-    return _reduce("cross_entropy", losses, reduction)
+        total = shares.sum()
+        return _report(losses.sum() / total, reduction, total, labelled)
+    return _reduce("cross_entropy", losses, reduction, labelled)
 
 
 def _against(logits: Tensor, probabilities: Tensor | float, weight: Tensor | None) -> Tensor:
