@@ -11,6 +11,7 @@ from typing import Any
 
 from gpulab import dtypes, nn
 from gpulab.building import shapes
+from gpulab.building.arguments import complete
 from gpulab.building.layers import Apply, Chain
 from gpulab.building.parsing import Spec, Written
 from gpulab.building.shapes import Flow
@@ -87,9 +88,9 @@ class Builder:
             return self._make(spec, kind, [], layers, partners.get(spec), flow)
 
         args, kwargs = spec.args, spec.kwargs
-        with source.blaming(spec.line, _context(spec, flow)), _made_at(source, spec.line):
+        with source.blaming(spec.line, f"\nIts input is {flow}."), _made_at(source, spec.line):
             if spec.make is not None:
-                args, kwargs = shapes.complete(spec.make, args, kwargs, flow)
+                args, kwargs = complete(spec, flow)
             args, kwargs = [inner(value) for value in args], {name: inner(value) for name, value in kwargs.items()}
             built = self._make(spec, spec.make, args, kwargs, partners.get(spec), flow)
             if flow is self.input and any(isinstance(each.module, nn.Embedding) for each in built.walk()):
@@ -164,12 +165,6 @@ def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> dict[int, int]:
     return pairs
 
 
-def _context(spec: Spec, flow: Flow) -> str:
-    sizes = {flow.tokens, *flow.shape[1:2], *flow.shape[-1:]}
-    doubled = len(spec.args) > 1 and type(spec.args[0]) is int and spec.args[0] in sizes
-    return f"\nIts input is {flow}." + (" The input size is inferred: leave it out." if doubled else "")
-
-
 def _value(argument: Any) -> Any:
     if isinstance(argument, Built):
         return argument.module
@@ -190,7 +185,7 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, Spec):
         return Spec
     if isinstance(value, Written) and inspect.isfunction(value.value):
-        return Written, value.text
+        return Written, value.text, _key(value.value.__defaults__), _key(value.value.__kwdefaults__)
     if isinstance(value, (tuple, list)):
         return tuple(map(_key, value))
     if isinstance(value, dict):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpulab import nn
 from gpulab.building.builder import Built
 from gpulab.building.layers import Apply, Chain
 from gpulab.building.net import Net
-from gpulab.building.parsing import Written
+from gpulab.building.parsing import spelled
 from gpulab.inspect.text import shorten
 
 COLUMNS = ("layer", "built as", "output", "parameters", "weights")
@@ -40,6 +42,11 @@ def describe_block(net: Net, name: str) -> list[LayerRow]:
     return [row for child in (built.children() if built else ()) for row in _rows(child, 0)]
 
 
+def describe_order(net: Net) -> str:
+    """Such as `input → body (failed, left out) → head`."""
+    return " → ".join(["input", *(f"{name} ({fault})" if fault else name for name, fault in net.block_order().items())])
+
+
 def _rows(built: Built, depth: int) -> Iterator[LayerRow]:
     inner = {id(parameter) for child in built.children() for parameter in child.module.parameters()}
     own = sum(parameter.numel() for parameter in built.module.parameters() if id(parameter) not in inner)
@@ -53,15 +60,11 @@ def _rows(built: Built, depth: int) -> Iterator[LayerRow]:
 
 def _call_text(built: Built) -> str:
     if built.make is None or built.make is Apply:
-        return _spelled(built.args[0])
-    parts = [_spelled(value) for value in built.args if not isinstance(value, Built)]
-    parts += [f"{name}={_spelled(value)}" for name, value in built.kwargs.items() if not isinstance(value, Built)]
+        return spelled(built.args[0])
+    # Options are named, so that a number which was taken for a stride or a count of layers shows as that.
+    parameters = inspect.signature(built.make).parameters.values() if built.args else ()
+    labels = [f"{each.name}=" if each.default is not each.empty and i else "" for i, each in enumerate(parameters)]
+    given = [*zip(itertools.chain(labels, itertools.repeat("")), built.args, strict=False)]
+    given += [(f"{name}=", value) for name, value in built.kwargs.items()]
+    parts = [label + shorten(spelled(value), 40) for label, value in given if not isinstance(value, Built)]
     return built.make.__name__ + (f"({', '.join(parts)})" if parts or not built.children() else "")
-
-
-def _spelled(value: Any) -> str:
-    if isinstance(value, Written):
-        return value.text
-    if isinstance(value, (int, float, str, tuple, list, dict, type(None))):
-        return shorten(repr(value), 40)
-    return getattr(value, "__name__", None) or getattr(value, "name", None) or f"<{type(value).__name__}>"

@@ -120,7 +120,7 @@ class _Writer:
             raise ValueError(f"export: layer {built.module.path} was changed by hand; write the change in its cell")
         make = self.value(built.make)
         if built.make in (nn.Sequential, layers.Chain):
-            if all(name.isdigit() for name in built.kwargs):
+            if list(built.kwargs) == list(map(str, range(len(built.kwargs)))):
                 return f"{make}({_lines([self.value(each) for each in built.kwargs.values()])})"
             return f"{make}({{{_lines([f'{self.value(k)}: {self.value(v)}' for k, v in built.kwargs.items()])}}})"
         parts = [*map(self.value, built.args), *(f"{name}={self.value(each)}" for name, each in built.kwargs.items())]

@@ -51,6 +51,8 @@ class Net(nn.Sequential):
             raise ValueError(f"Net: sizes must be at least 1, got input_shape {self.input_shape} and tokens {tokens}")
         self.input_dtype = dtypes.float32 if tokens is None else dtypes.int32
         self._blocks: dict[str, Block] = {}
+        self._places: list[str] = []  # the order of all that were ever tried, with those that failed or were removed
+        self._failed: set[str] = set()
 
     def block(
         self,
@@ -61,11 +63,12 @@ class Net(nn.Sequential):
         before: str | None = None,
         origin: tuple[str, int] | None = None,
     ) -> nn.Module:
-        """Adds a block at the end, or `before` another, or replaces the block of that name where it stands.
+        """Adds a block, or replaces the block of that name. Blocks stand in the order in which they were first tried.
 
-        Each line is a layer of `nn` or of `variables` (such as `globals()`), written without its input size. Layers
+        Each line is a layer of `nn` or of `variables` (such as `globals()`), with or without its input size. Layers
         that did not change keep their weights, and the later blocks are fitted to the new shapes. On a BlockError,
-        which names the line, nothing changes. `origin` is the file and the first line to name in profiles.
+        which names the line, no layer changes, and the block's place is kept for it. `before` puts it in front of
+        another block. `origin` is the file and the first line to name in profiles.
         """
         blocks = self.blocks()
         if not name.isidentifier() or keyword.iskeyword(name):
@@ -75,20 +78,43 @@ class Net(nn.Sequential):
                 check_name(name, blocks, self)
             except ValueError as error:
                 raise BlockError(f"block: {error}", name) from None
-        source = Source.of(name, text, origin)
-        blocks[name] = Block(source, parse(source, {} if variables is None else variables))
-        order = list(blocks)
+        self.hold_place(name)
+        order = list(self._places)
         if before is not None and before != name:
             self._check_exists(before)
             order.remove(name)
             order.insert(order.index(before), name)
-        self._rebuild({each: blocks[each] for each in order}, name)
+            if name not in blocks:
+                self._places[:] = order
+        source = Source.of(name, text, origin)
+        blocks[name] = Block(source, parse(source, {} if variables is None else variables))
+        self._rebuild({each: blocks[each] for each in order if each in blocks}, name)
+        self._places[:] = order
+        self._failed.remove(name)
         return getattr(self, name)
 
+    def hold_place(self, name: str, instead_of: str | None = None) -> None:
+        """Counts a block as tried, and as failed until it is built. It may take over from one that was never built."""
+        places = self._all_places()
+        if instead_of in self._failed and instead_of not in self.blocks():
+            self._failed.remove(instead_of)
+            if name not in places:
+                places[places.index(instead_of)] = name
+        self._places[:] = dict.fromkeys([*places, name])
+        self._failed.add(name)
+
     def remove_block(self, name: str) -> None:
-        """Takes a block out, and fits the later ones to the new shapes."""
+        """Takes a block out, and fits the later ones to the new shapes. Written again, it returns to its place."""
         self._check_exists(name)
+        self._places[:] = self._all_places()
         self._rebuild({each: block for each, block in self.blocks().items() if each != name}, name)
+        self._failed.discard(name)
+
+    def block_order(self) -> dict[str, str]:
+        """Every block in order, with what is amiss if its last try failed, and otherwise with an empty string."""
+        built = dict(self.named_children())
+        faults = {name: "its last change failed" if name in built else "failed, left out" for name in self._failed}
+        return {name: faults.get(name, "") for name in self._all_places() if name in built or name in faults}
 
     def blocks(self) -> dict[str, Block]:
         """How each block was written. One that was attached or changed by hand is taken as it now is."""
@@ -114,9 +140,17 @@ class Net(nn.Sequential):
     def extra_repr(self) -> str:
         return f"input_shape={self.input_shape}" + (f", tokens={self.tokens}" if self.tokens else "")
 
+    def _all_places(self) -> list[str]:
+        """The children, which may have been changed by hand, and each absent block after the one that it followed."""
+        order = [name for name, _ in self.named_children()]
+        for i, name in enumerate(self._places):
+            if name not in order:
+                order.insert(order.index(self._places[i - 1]) + 1 if i else 0, name)
+        return order
+
     def _check_exists(self, name: str) -> None:
-        if name not in (blocks := self.blocks()):
-            raise BlockError(f"block: there is no block {name!r}; there are: {', '.join(blocks) or 'none'}", name)
+        if name not in (order := self.block_order()):
+            raise BlockError(f"block: there is no block {name!r}; there are: {', '.join(order) or 'none'}", name)
 
     def _rebuild(self, blocks: dict[str, Block], changed: str) -> None:
         flow = Flow((BATCH, *self.input_shape), dtypes.float32 if self.tokens is None else dtypes.int32, self.tokens)
@@ -132,7 +166,8 @@ class Net(nn.Sequential):
                 if isinstance(error, BlockError) and error.block != changed:
                     error.add_note(
                         f"Block {error.block} does not fit after this change to {changed}, so nothing was changed. "
-                        f"To rewrite both, first remove it: %gpulab block {error.block} --remove"
+                        f"Mend it first, or take it out and run its cell again after this one: "
+                        f"%gpulab block {error.block} --remove"
                     )
                 raise
             for name in old:

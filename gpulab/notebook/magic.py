@@ -69,6 +69,10 @@ def run(line: str, cell: str | None, shell: Any) -> Any:
         )
     except _HelpShown:
         return None
+    except UsageError:
+        if cell is not None:
+            command.refused(words, shell)
+        raise
     if command.form == "cell" and cell is None:
         raise UsageError(f"{name} takes a whole cell: write %%gpulab {name} on the cell's first line")
     if command.form == "line" and cell is not None:

@@ -118,7 +118,7 @@ def test_line_endings_and_indentation_do_not_matter(text):
         ("Liner(3)", "did you mean Linear"),
         ("Linear(3", "never closed"),
         ("Linear()", "missing a required argument: 'out_features'"),
-        ("Linear(4, 3)", "input size is inferred"),
+        ("Linear(5, 3)", r"the input has 4.*: Linear\(3\)"),
         ("Linear(2.5)", "out_features must be a whole number"),
         ("Linear(0)", "is empty"),
         ("Linear(width)", "'width' is not defined"),

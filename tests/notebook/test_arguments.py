@@ -1,6 +1,8 @@
 """What a magic's words stand for, and how a mistake in any magic is shown."""
 
+import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from IPython.core.error import UsageError
@@ -96,3 +98,15 @@ def test_recursion_and_a_cause_are_told_in_a_few_lines(shell):
     )
     assert re.search(r"in again\n    again\(\)\nRecursionError.*led to.*line 5\n.*\nOSError$", text, re.DOTALL)
     assert len(text.splitlines()) <= 12
+
+
+@pytest.mark.parametrize("command", ["profile", "watch", "debug"])
+def test_a_cell_may_await_while_the_kernels_loop_runs(shell, command):
+    async def as_a_kernel_does():
+        loop = asyncio.get_running_loop()
+        body = "import asyncio\nz = await asyncio.sleep(0.001, gl.ones(2))\nawait asyncio.sleep(0, z.tolist())"
+        assert shell.run(f"%%gpulab {command}\n{body}") == [1, 1]
+        assert asyncio.get_running_loop() is loop
+
+    with ThreadPoolExecutor() as pool:  # Playwright may have a loop in this thread
+        pool.submit(asyncio.run, as_a_kernel_does()).result()

@@ -18,3 +18,4 @@ class Command:
     configure: Callable[[argparse.ArgumentParser], object] = lambda parser: None
     form: Literal["line", "cell", "either"] = "line"
     completions: Callable[[], list[str]] = list  # for its arguments, beyond options and the user's variables
+    refused: Callable[[list[str], Any], object] = lambda words, shell: None  # told of a cell whose words do not parse

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import argparse
 import keyword
+import weakref
 from typing import Any
 
 from IPython.core.error import UsageError
 
-from gpulab.building.description import COLUMNS, describe_block
+from gpulab.building.description import describe_order
 from gpulab.building.export import export, to_source
 from gpulab.building.net import Net
-from gpulab.inspect.text import text_table
+from gpulab.building.source import BlockError
 from gpulab.nn.module import Module
 from gpulab.notebook import session, theme
+from gpulab.notebook.block_view import block_text, block_view
 from gpulab.notebook.commands import Command
+
+_names_of_cells: weakref.WeakKeyDictionary[Net, dict[str | None, str]] = weakref.WeakKeyDictionary()
 
 
 def configure_net(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +36,8 @@ def start_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
     if not name.isidentifier() or keyword.iskeyword(name):
         raise UsageError(f"net: {name!r} cannot be a variable's name")
     if arguments.input is not None:
+        if not isinstance(held := shell.user_ns.get(name), Module | None):
+            raise UsageError(f"net: {name} holds a {type(held).__name__}; choose another name, or first: del {name}")
         shape, tokens = (text and session.evaluate(str(text), shell) for text in (arguments.input, arguments.tokens))
         try:
             shell.user_ns[name] = Net(shape, tokens)
@@ -45,14 +51,20 @@ def start_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
 def configure_block(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the block; if it exists, it is replaced where it stands")
     parser.add_argument("--net", help="the network, if not the current one")
-    parser.add_argument("--before", metavar="BLOCK", help="put it before this block, not at the end")
+    parser.add_argument("--before", metavar="BLOCK", help="put it before this block, not where it was first tried")
     parser.add_argument(
         "--remove", action="store_true", help="take the block out (as a line: %%gpulab block NAME --remove)"
     )
 
 
 def write_block(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
-    net, name = _find_blocks(arguments.net, shell), arguments.name
+    name = str(arguments.name)
+    try:
+        net = _find_blocks(arguments.net, shell)
+    except UsageError:
+        if cell is not None:
+            _hold_refused_place([name], shell)
+        raise
     if arguments.remove == (cell is not None):
         raise UsageError(f"block: write %%gpulab block {name} above its layers, or %gpulab block {name} --remove")
     if cell is None:
@@ -61,29 +73,28 @@ def write_block(arguments: argparse.Namespace, cell: str | None, shell: Any) -> 
     else:
         # IPython files a magic's cell as one line of Python. Filed as typed, its lines can be shown beside dispatches.
         file = shell.compile.cache(f"%%gpulab block {arguments.line}\n{cell}", shell.displayhook.prompt_count)
-        net.block(name, cell, shell.user_ns, before=arguments.before, origin=(file, 2))
-    _show_block(net, name)
+        _hold_place(net, name, shell)
+        try:
+            net.block(name, cell, shell.user_ns, before=arguments.before, origin=(file, 2))
+        except BlockError as error:
+            error.add_note(f"Blocks: {describe_order(net)}")
+            raise
+    theme.show(block_view(net, name), text=block_text(net, name))
 
 
-def _show_block(net: Net, name: str) -> None:
-    rows = describe_block(net, name) if name in net.blocks() else []
-    renewed = [row.path for other in net.blocks() if other != name for row in describe_block(net, other) if row.is_new]
-    remarks = [f"New weights, for the new input size: {', '.join(renewed)}"] if renewed else []
-    cells = [
-        [
-            row.path,
-            theme.tag("code", row.call, style=f"margin-left:{row.depth}em", title=row.call),
-            *row.cells()[2:-1],
-            theme.dot(theme.BLUE if row.is_new else theme.GREEN, row.weights) if row.weights else "",
-        ]
-        for row in rows
-    ]
-    table = theme.table(COLUMNS, cells, numeric=["parameters"]) if rows else ""
-    text = [text_table(COLUMNS, [row.cells() for row in rows], ["parameters"])] if rows else []
-    if rows or remarks:
-        wide = theme.tag("style", theme.Markup(".gl-view.gl-block .gl-table td { max-width: 40em }"))
-        notes = [theme.note(remark, kind="warning") for remark in remarks]
-        theme.show(theme.panel(wide, table, *notes, class_="gl-block"), text="\n".join(text + remarks))
+def _hold_place(net: Net, name: str, shell: Any) -> None:
+    """Where the front end tells which cell this is, a failed cell keeps its place even if it is renamed."""
+    running = shell.displayhook.exec_result
+    cell_id, names = running and running.info.cell_id, _names_of_cells.setdefault(net, {})
+    net.hold_place(name, instead_of=names.get(cell_id))
+    if cell_id:
+        names[cell_id] = name
+
+
+def _hold_refused_place(words: list[str], shell: Any) -> None:
+    net = shell.user_ns.get(session.current_name(shell))
+    if isinstance(net, Net):
+        _hold_place(net, str(words[0]) if words and words[0][:1] != "-" else "unnamed", shell)
 
 
 def configure_export(parser: argparse.ArgumentParser) -> None:
@@ -122,6 +133,7 @@ COMMANDS = [
         write_block,
         configure_block,
         "either",
+        refused=_hold_refused_place,
     ),
     Command("export", "the network as a plain Python module", export_net, configure_export),
 ]

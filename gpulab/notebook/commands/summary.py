@@ -7,9 +7,12 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from gpulab.building.description import describe_order
+from gpulab.building.net import Net
 from gpulab.inspect.summary import summary
 from gpulab.inspect.trial import Recipe
 from gpulab.notebook import session, theme
+from gpulab.notebook.block_view import order_view
 from gpulab.notebook.commands import Command
 from gpulab.notebook.summary_view import summary_view
 
@@ -35,6 +38,8 @@ def show_summary(arguments: argparse.Namespace, cell: str | None, shell: Any) ->
         recorder = getattr(net, "gradient_history", None)  # its batch is of full size, and the last may be short
         inputs = list((recorder and recorder.recipe.inputs) or Recipe.of(net).inputs)
     found = summary(net, *inputs, depth=arguments.depth, timed=not arguments.no_time)
+    if isinstance(net, Net) and any(net.block_order().values()):
+        theme.show(theme.panel(order_view(net)), text=f"Blocks: {describe_order(net)}")
     theme.show(summary_view(found), text=repr(found))
 
 

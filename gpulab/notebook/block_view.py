@@ -1,0 +1,50 @@
+"""What a block's cell shows: the order of all blocks, and what became of this one's lines."""
+
+from __future__ import annotations
+
+from gpulab.building.description import COLUMNS, LayerRow, describe_block, describe_order
+from gpulab.building.net import Net
+from gpulab.inspect.text import text_table
+from gpulab.notebook import theme
+from gpulab.notebook.theme import Markup, tag
+
+
+def block_view(net: Net, name: str) -> Markup:
+    cells = [
+        [
+            row.path,
+            # A call wraps, where the table would cut it off.
+            tag("div", tag("code", row.call, style="white-space:normal"), style=f"margin-left:{row.depth}em"),
+            *row.cells()[2:-1],
+            theme.dot(theme.BLUE if row.is_new else theme.GREEN, row.weights) if row.weights else "",
+        ]
+        for row in _rows(net, name)
+    ]
+    return theme.panel(
+        order_view(net, name),
+        theme.table(COLUMNS, cells, numeric=["parameters"]) if cells else "",
+        *(theme.note(remark, kind="warning") for remark in _remarks(net, name)),
+    )
+
+
+def block_text(net: Net, name: str) -> str:
+    rows = [row.cells() for row in _rows(net, name)]
+    table = [text_table(COLUMNS, rows, ["parameters"])] if rows else []
+    return "\n".join([f"Blocks: {describe_order(net)}", *table, *_remarks(net, name)])
+
+
+def order_view(net: Net, current: str = "") -> Markup:
+    parts: list[object] = ["Blocks: input"]
+    for name, fault in net.block_order().items():
+        failed = tag("span", f"{name} ({fault})", class_="gl-bad")
+        parts += [" → ", failed if fault else tag("b", name) if name == current else name]
+    return tag("div", *parts, class_="gl-heading")
+
+
+def _rows(net: Net, name: str) -> list[LayerRow]:
+    return describe_block(net, name) if name in net.blocks() else []
+
+
+def _remarks(net: Net, name: str) -> list[str]:
+    renewed = [row.path for other in net.blocks() if other != name for row in describe_block(net, other) if row.is_new]
+    return [f"New weights, for the new input size: {', '.join(renewed)}"] if renewed else []
