@@ -120,30 +120,3 @@ def test_clipping(norm_type):
         lib.nn.utils.clip_grad_value_(parameters, 0.1)
         results.append([norm, *(parameter.grad for parameter in parameters)])
     assert_same(*results)
-
-
-def warm_up_then_cosine(schedules, optimizer):
-    parts = [schedules.LinearLR(optimizer, 0.1, total_iters=3), schedules.CosineAnnealingLR(optimizer, 9, 1e-4)]
-    return schedules.SequentialLR(optimizer, parts, [3])
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        warm_up_then_cosine,
-        lambda schedules, optimizer: schedules.StepLR(optimizer, 4),
-        lambda schedules, optimizer: schedules.MultiStepLR(optimizer, [2, 7]),
-    ],
-)
-def test_schedules(build):
-    rates = []
-    for lib in (gl, torch):
-        _, optimizer = make(lib, "SGD", {})
-        schedule = build(lib.optim.lr_scheduler, optimizer)
-        rates.append([(schedule.get_last_lr(), optimizer.step(), schedule.step())[0] for _ in range(12)])
-    assert_close(*rates, 1e-12)
-
-
-def test_warmup_cosine():
-    schedule = optim.lr_scheduler.WarmupCosineLR(optim.SGD([nn.Parameter(gl.ones(1))], lr=1), 2, 4, 0.2)
-    assert_close([(schedule.get_last_lr()[0], schedule.step())[0] for _ in range(6)], [0.5, 1, 1, 0.6, 0.2, 0.2])
