@@ -78,6 +78,15 @@ class Lab:
         self.path = path
         self.command("docmanager:open", path=path.name, kernelPreference={"shouldStart": False, "canStart": False})
 
+    def reload(self):
+        """Loads the page again, as F5 does, and returns when the notebook is back."""
+        self.page.reload()
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("async () => { await window.jupyterapp.restored }")
+        self.command("docmanager:open", path=self.path.name)
+        self.page.wait_for_function(f"{_PANEL}?.sessionContext?.session?.kernel")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
     def command(self, name, **arguments):
         """Runs one of JupyterLab's own commands to its end."""
         self.page.evaluate(
@@ -152,6 +161,7 @@ def running_lab(folder, width=1280, height=1400, scale=1):
         browser = playwright.chromium.launch(executable_path=chromium, args=_CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
         page.set_default_timeout(PATIENCE_MS)
+        page.on("dialog", lambda dialog: dialog.accept())  # a reload asks about changes that were not saved
         page.goto(url)
         page.wait_for_function("window.jupyterapp")
         page.evaluate("async () => { await window.jupyterapp.restored; window.jupyterapp.shell.collapseLeft() }")

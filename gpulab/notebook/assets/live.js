@@ -24,7 +24,7 @@ function render({ model, el }) {
     const frame = JSON.parse(model.get("frame"));
     above.innerHTML = frame.above;
     plot.style.height = `${frame.plot.layout.height}px`;
-    plotly?.react(plot, frame.plot);
+    plotly?.react(plot, { ...frame.plot, config: { ...frame.plot.config, responsive: true } });
     replaceKeepingScroll(below, frame.below);
   }
 
@@ -35,7 +35,8 @@ function render({ model, el }) {
 
   model.on("change:frame", queue);
   queue();
-  (window.gpulabPlotly ??= loadPlotly(model.get("library"))).then((loaded) => {
+  if (!model.get("final")) window.gpulabPlotly ??= loadPlotly(model.get("library")); // an ended view has none
+  window.gpulabPlotly?.then((loaded) => {
     plotly = loaded;
     queue();
   });
@@ -45,4 +46,4 @@ function render({ model, el }) {
   };
 }
 
-export default { render };
+export default { initialize, render };

@@ -1,0 +1,73 @@
+// JupyterLab gives a cell's outputs only to the page that ran it. In any other page, as after a reload, this code
+// listens to the kernel and puts a LiveView's frames into the notebook itself, as plain outputs.
+
+const REDRAW_MS = 1000; // plotly's output takes a picture of every figure that it draws
+const isOfView = (request) => (output) => output.metadata?.gpulab?.view === request.view;
+const isOfRun = (request) => (output) => output.metadata?.gpulab?.message === request.message;
+
+class Follower {
+  // The one for a widget's notebook. There is none in the page that ran the cell, or in another front end.
+  static of(model) {
+    const manager = model.widget_manager;
+    if (!manager.context || manager.kernel.clientId === model.get("request").page) return null;
+    return (manager.kernel.gpulabFollower ??= new Follower(manager.context.model, manager.kernel));
+  }
+
+  constructor(notebook, kernel) {
+    Object.assign(this, { notebook, requests: new Map(), drawnAt: 0 });
+    kernel.iopubMessage.connect((_, message) => this.hear(message));
+  }
+
+  follow(request) {
+    this.requests.set(request.view, request);
+  }
+
+  hear({ header, parent_header, content }) {
+    const request = this.requests.get(content.comm_id), { frame, final } = content.data?.state ?? {};
+    if (request && final) this.place(request, JSON.parse(final), "final");
+    else if (request && frame && Date.now() > this.drawnAt + REDRAW_MS) {
+      const { above, plot, below } = JSON.parse(frame);
+      this.drawnAt = Date.now();
+      this.place(request, [{ "text/html": above }, { "application/vnd.plotly.v1+json": plot }, { "text/html": below }], "frame");
+    } else if (["stream", "error", "execute_result"].includes(header.msg_type)) {
+      this.cellWith(isOfRun({ message: parent_header.msg_id }))?.outputs.add({ output_type: header.msg_type, ...content });
+    }
+  }
+
+  cellWith(test) {
+    return [...this.notebook.cells].find((cell) => cell.outputs?.toJSON().some(test));
+  }
+
+  // A notebook that was not saved during the run has no trace of the view, and then its cell is found by its id.
+  place(request, bundles, stage, mayAdd = true) {
+    const holder = this.cellWith(isOfView(request));
+    const cell = holder ?? (mayAdd && [...this.notebook.cells].find(({ id }) => id === request.cell));
+    if (!cell?.outputs) return;
+    const old = cell.outputs.toJSON(), first = old.findIndex(isOfView(request)), before = old[first]?.metadata.gpulab.stage;
+    if (before === "final") return;
+    if (before === stage && cell.trusted) return bundles.forEach((data, i) => cell.outputs.get(first + i).setData({ data }));
+    const outputs = old.some(isOfRun(request)) ? old.filter((output) => !isOfView(request)(output)) : [];
+    const added = bundles.map((data) => ({ output_type: "display_data", data, metadata: { gpulab: { ...request, stage } } }));
+    outputs.splice(holder ? first : outputs.length, 0, ...added);
+    cell.outputs.clear();
+    cell.trusted = true; // as running it made it: all that it now holds came from this run
+    cell.outputs.fromJSON(outputs);
+  }
+}
+
+function initialize({ model }) {
+  const follower = Follower.of(model), request = model.get("request");
+  const noteDelivery = () => {
+    model.set("delivered", true);
+    model.save_changes();
+  };
+  if (model.get("final")) {
+    // Once they were delivered, outputs that are missing have been cleared or replaced on purpose.
+    follower?.place(request, JSON.parse(model.get("final")), "final", !model.get("delivered"));
+    noteDelivery();
+  } else {
+    follower?.follow(request);
+    model.on("change:final", noteDelivery);
+  }
+}
+
