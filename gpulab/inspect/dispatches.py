@@ -4,26 +4,32 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
 
+from gpulab.inspect.buffer_names import is_general, role
 from gpulab.inspect.text import ABSENT, code_at, counted, format_count, format_time, place_label, shorten, text_table
+from gpulab.runtime.accessors import Binding
 from gpulab.runtime.origin import Origin
 from gpulab.runtime.plan import Step
 from gpulab.runtime.queue import Execution
+from gpulab.tensors.packing import CHUNK
+
+_PLAIN_NAMES = {"pick_rows": "next batch", "log_step": "record loss"}
 
 
 class BufferUse(NamedTuple):
     """A dispatch's use of a buffer. Equal `buffer` numbers within one run are the same memory."""
 
-    name: str  # in the GLSL
+    name: str  # such as "weight of body.0"
     access: str  # read, write or read and write
     dtype: str
-    shape: tuple[int, ...]  # as the shader indexes it
+    shape: tuple[int, ...]  # as the shader indexes it, or of the distinct values that are broadcast
     contiguous: bool
     bytes: int
     buffer: int
+    glsl_name: str
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -33,6 +39,7 @@ class TimedDispatch:
     step: Step
     execution: Execution  # the submission that it was part of
     gpu_us: float | None
+    file_lines: Sequence[str] | None = field(default=None, kw_only=True)  # of the user's file when it ran, if kept
 
     @property
     def origin(self) -> Origin:
@@ -41,6 +48,12 @@ class TimedDispatch:
     @property
     def name(self) -> str:
         return self.step.name
+
+    @property
+    def label(self) -> str:
+        """Its name in tables and charts: work that no op of the user's stands for is called by what it is for."""
+        is_padding = self.name == "fill" and self.phase == "optimizer" and self.bytes < 4 * CHUNK and not self.fused
+        return "padding" if is_padding else _PLAIN_NAMES.get(self.name, self.name)
 
     @property
     def fused(self) -> tuple[str, ...]:
@@ -68,7 +81,7 @@ class TimedDispatch:
     @property
     def code(self) -> str:
         """The text of the user's line."""
-        return code_at(self.origin.file, self.origin.line)
+        return code_at(self.origin.file, self.origin.line, self.file_lines)
 
     @property
     def shader(self) -> str:
@@ -116,12 +129,22 @@ class TimedDispatch:
         for binding in self.step.assembly.bindings:
             view = binding.view
             access = " and ".join(["read"] * binding.reads + ["write"] * binding.writes)
-            shape = binding.sizes or (view.count,)
+            distinct = tuple(size for size, stride in view.dims if stride)
+            shape = (binding.sizes or (view.count,)) if len(distinct) == len(view.dims) else distinct or (1,)
             nbytes = min(view.span[1] - view.span[0], view.count * view.dtype.itemsize)
-            uses.append(
-                BufferUse(binding.name, access, view.dtype.name, shape, view.is_contiguous, nbytes, view.buffer)
-            )
+            facts = access, view.dtype.name, shape, view.is_contiguous, nbytes, view.buffer
+            uses.append(BufferUse(self._name_of(binding), *facts, binding.name))
         return uses
+
+    def _name_of(self, binding: Binding) -> str:
+        """By its part in this op; or, where that does not show, as the dispatch that made it calls it."""
+        piece = f"{self.label} in {self.layer}" if self.layer else self.label
+        if part := role(self.step, binding):
+            return f"{part} of {piece if is_general(self.step) else self.layer or self.label}"
+        if writer := self.writer_of(binding.view.buffer):
+            made = (b for b in writer.step.assembly.bindings if b.writes and b.view.buffer == binding.view.buffer)
+            return writer._name_of(next(made))
+        return f"operand of {piece}"
 
     def writer_of(self, buffer: int) -> TimedDispatch | None:
         """The dispatch that last wrote one of its `buffers`, if that was in the same submission."""
@@ -206,7 +229,7 @@ def row_cells(row: DispatchRow, total_us: float) -> list[str]:
     rate = (row.bytes_per_second or 0) / 1e9
     gigabytes = ABSENT if not rate else "<0.01" if rate < 0.01 else f"{rate:,.{(rate < 100) + (rate < 10)}f}"
     return [
-        *(row.name, row.layer, row.phase, row.line, row.grid_text, f"{row.calls:,}", format_time(row.gpu_us), share),
+        *(row.label, row.layer, row.phase, row.line, row.grid_text, f"{row.calls:,}", format_time(row.gpu_us), share),
         *(format_count(row.flops_per_second), gigabytes, row.fused_text),
     ]
 

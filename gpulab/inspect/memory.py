@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
+import gc
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from gpulab.inspect.holders import find_holders
 from gpulab.inspect.text import ABSENT, code_at, place_label, shorten, text_table
-from gpulab.nn.module import Module
-from gpulab.optim.optimizer import Optimizer
 from gpulab.runtime import device as runtime
 from gpulab.runtime import vulkan
-from gpulab.runtime.memory import align, format_bytes
+from gpulab.runtime.memory import Buffer, align, format_bytes
 from gpulab.runtime.origin import Origin
 from gpulab.runtime.usage import Usage
 from gpulab.runtime.vulkan import DeviceInfo
-from gpulab.tensors.tensor import Tensor
 
 COLUMNS = ("size", "buffers", "largest", "held by", "layer", "phase", "made at", "code")
 
@@ -77,7 +75,7 @@ def reset_peak_memory_stats() -> None:
 
 
 class Allocations(NamedTuple):
-    """The live buffers that were first written at one place. Without an origin, they are the runtime's own."""
+    """The live buffers that were first written at one place, if any, and their `holders`, the greatest first."""
 
     origin: Origin | None
     bytes: int
@@ -90,10 +88,10 @@ class Allocations(NamedTuple):
             format_bytes(self.bytes),
             f"{self.buffers:,}",
             format_bytes(self.largest),
-            shorten(", ".join(self.holders), 40),
+            shorten(", ".join(self.holders), 60),
         ]
         if self.origin is None:
-            return [*sizes, "", "", ABSENT, "scratch memory and results of captured steps; empty tensors"]
+            return [*sizes, "", "", ABSENT, "a captured step's scratch memory or result, or an empty tensor"]
         file, line, layer, phase = self.origin
         return [*sizes, layer, phase, place_label(file, line), shorten(code_at(file, line), 70)]
 
@@ -140,40 +138,30 @@ class MemoryReport:
 def memory_report(baseline: MemoryStats | None = None, variables: Mapping[str, object] | None = None) -> MemoryReport:
     """`memory_stats()` with its history, and the live buffers by the line and layer that made them.
 
-    With `variables`, such as `globals()`, it also says which tensors and models hold them.
+    With `variables`, such as `globals()`, it also says which of them hold each buffer, however indirectly.
     """
     if not isinstance(baseline, MemoryStats | None):
         raise TypeError(f"memory_report: the baseline must come from memory_stats(), not be {type(baseline).__name__}")
     device = runtime.current()
-    sizes: dict[Origin | None, list[int]] = defaultdict(list)
-    holders: dict[Origin | None, dict[str, None]] = defaultdict(dict)
     with device.lock:
+        if variables is not None:
+            gc.collect()  # so that whatever is live has a holder
         stats = memory_stats()
-        for buffer in list(device.pool.buffers):
-            sizes[buffer.origin].append(align(buffer.nbytes))
-        for name, tensor in _named_tensors(variables or {}):
-            if tensor.storage.buffer in device.pool.buffers:
-                holders[tensor.storage.buffer.origin][name] = None
+        holders = {} if variables is None else find_holders(variables)
+        places = sorted(_places(list(device.pool.buffers), holders), key=lambda place: -place.bytes)
         history = device.pool.usage.spans()
-    places = [Allocations(at, sum(each), len(each), max(each), tuple(holders[at])) for at, each in sizes.items()]
-    places.sort(key=lambda place: -place.bytes)
     return MemoryReport(device.info, stats, baseline, places, history, device.staging.reserved)
 
 
-def _named_tensors(variables: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]:
-    for name, value in sorted(variables.items(), key=lambda item: item[0].startswith("_")):
-        if isinstance(value, Tensor):
-            yield name, value
-        elif isinstance(value, Module):
-            yield from ((name, tensor) for tensor in (*value.parameters(), *value.buffers()))
-            yield from ((f"gradients of {name}", x.grad) for x in value.parameters() if x.grad is not None)
-            if isinstance(optimizer := getattr(value, "optimizer", None), Optimizer):
-                yield from _named_tensors({f"{name}.optimizer": optimizer})
-        elif isinstance(value, Optimizer):
-            yield from ((name, x) for state in value.state.values() for x in state.values())
-        elif type(value) in (list, tuple, dict):
-            items: Any = value.values() if isinstance(value, dict) else value
-            yield from ((f"{name}[…]", x) for x in itertools.islice(items, 10_000) if isinstance(x, Tensor))
+def _places(buffers: list[Buffer], holders: Mapping[Buffer, list[str]]) -> Iterator[Allocations]:
+    groups: dict[object, list[Buffer]] = defaultdict(list)
+    for buffer in buffers:  # those without an origin have nothing in common but their holders
+        groups[buffer.origin or tuple(holders.get(buffer, ()))].append(buffer)
+    for group in groups.values():
+        sizes, held = [align(buffer.nbytes) for buffer in group], Counter[str]()
+        for buffer, size in zip(group, sizes, strict=True):
+            held.update(dict.fromkeys(holders.get(buffer, ()), size))
+        yield Allocations(group[0].origin, sum(sizes), len(sizes), max(sizes), tuple(dict(held.most_common())))
 
 
 def _signed(nbytes: int) -> str:

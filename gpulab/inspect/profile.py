@@ -16,7 +16,7 @@ from gpulab.inspect import trace
 from gpulab.inspect.comparison import Comparison
 from gpulab.inspect.dispatches import DispatchRecord, DispatchRow, StepTime, rows_table, typical_times, work_key
 from gpulab.inspect.observing import attach, detach
-from gpulab.inspect.text import device_label, format_time
+from gpulab.inspect.text import device_label, format_time, read_code
 from gpulab.inspect.wall_time import WallTime
 from gpulab.runtime import device as runtime
 from gpulab.runtime.counters import Counters
@@ -70,10 +70,13 @@ class Profile:
         self.started_at = time.perf_counter()
         self.executions: list[Execution] = []
         self._layouts: dict[int, _Layout] = {}
+        self._code: dict[str, list[str]] = {}  # each file as it was, since a profile is kept while its code is edited
 
     def _fill(self, recorder: _Recorder, counters: Counters) -> None:
         self.counters, self.wall = counters, WallTime.of(time.perf_counter() - self.started_at, counters)
         self.executions, self._layouts = recorder.executions, recorder.layouts
+        distinct = {id(execution.origins): execution.origins for execution in self.executions}.values()
+        self._code = {file: read_code(file) for file in {origin.file for origins in distinct for origin in origins}}
         for name in ("dispatches", "rows", "steps"):
             self.__dict__.pop(name, None)
 
@@ -91,7 +94,8 @@ class Profile:
                 scale = execution.gpu_us / (sum(shares) or 1)
                 times = [share * scale for share in shares]
             for step, gpu_us in zip(execution.steps, times, strict=True):
-                records.append(DispatchRecord(step, execution, gpu_us, start, run, execution.step_us is not None))
+                stamped, code = execution.step_us is not None, self._code[execution.origins[step.sources[0]].file]
+                records.append(DispatchRecord(step, execution, gpu_us, start, run, stamped, file_lines=code))
                 start = None if start is None else start + gpu_us
         return records
 
@@ -121,7 +125,8 @@ class Profile:
         for group in groups.values():
             timed = [record for record in group if record.stamped] or group
             gpu_us = _median([record.gpu_us for record in timed])
-            rows.append(DispatchRow(group[0].step, group[0].execution, gpu_us, len(group)))
+            first = group[0]
+            rows.append(DispatchRow(first.step, first.execution, gpu_us, len(group), file_lines=first.file_lines))
         return rows
 
     @functools.cached_property
@@ -161,7 +166,7 @@ class Profile:
         return "\n".join([*lines, "", rows_table(self.rows, limit)] if self.rows else lines)
 
     def compare(self, before: Profile) -> Comparison:
-        """How this profile differs from an earlier one, op by op."""
+        """How this profile differs from an earlier one, op by op; for one step, if they ran unequal numbers."""
         return Comparison.of(before, self)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:

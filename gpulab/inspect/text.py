@@ -59,18 +59,28 @@ def place_label(file: str, line: int) -> str:
     return f"{cell[1] if cell else os.path.basename(file)}:{line}"
 
 
-def code_lines(file: str, first: int, last: int) -> list[str]:
-    """Lines of the user's code as they were typed: IPython files a magic as the call that it stands for."""
+def read_code(file: str) -> list[str]:
+    """The lines of a cell, or of a file as it is now."""
+    linecache.checkcache(file)
+    return linecache.getlines(file)
+
+
+def code_lines(file: str, first: int, last: int, lines: Sequence[str] | None = None) -> list[str]:
+    """Lines of the user's code as they were typed: IPython files a magic as the call that it stands for.
+
+    `lines` are the file's, if they were read earlier.
+    """
 
     def typed(call: re.Match[str]) -> str:
         name, line, *cell = ast.literal_eval(call[1])
         return f"{'%%' if cell else '%'}{name} {line}"
 
-    return [_MAGIC_CALL.sub(typed, text.rstrip()) for text in linecache.getlines(file)[max(first - 1, 0) : last]]
+    lines = read_code(file) if lines is None else lines
+    return [_MAGIC_CALL.sub(typed, text.rstrip()) for text in lines[max(first - 1, 0) : last]]
 
 
-def code_at(file: str, line: int) -> str:
-    return "".join(code_lines(file, line, line)).strip()
+def code_at(file: str, line: int, lines: Sequence[str] | None = None) -> str:
+    return "".join(code_lines(file, line, line, lines)).strip()
 
 
 def shorten(text: str, width: int) -> str:

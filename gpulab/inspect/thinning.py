@@ -16,12 +16,17 @@ class Thinned:
     """
 
     def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
         self.length, self.width = 0, 1
         self.first_not_finite: int | None = None
         self._sums, self._counts, self.low, self.high = (np.zeros(0) for _ in range(4))
 
     def follow(self, series: Sequence[float]) -> Thinned:
         """Takes in what the series has gained, and reads nothing else of it."""
+        if len(series) < self.length:  # a run went back to an earlier step
+            self._clear()
         new = np.array(series[self.length :], float)
         if not new.size:
             return self

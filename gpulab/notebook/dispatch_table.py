@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
-from gpulab.inspect.dispatches import COLUMNS, NUMERIC_COLUMNS, DispatchRow, row_cells, work_key
+from gpulab.inspect.dispatches import COLUMNS, NUMERIC_COLUMNS, BufferUse, DispatchRow, row_cells, work_key
 from gpulab.inspect.roofline import Ceilings
 from gpulab.inspect.sources import source_files
 from gpulab.inspect.text import code_lines, format_count, format_time
@@ -90,9 +90,9 @@ class _Writers:
             return Markup()
         number = self.numbers.get(work_key(writer.step, writer.origin))
         return (
-            theme.escape(writer.name)
+            theme.escape(writer.label)
             if number is None
-            else tag("span", f"#{number + 1} {writer.name}", data_row=number)
+            else tag("span", f"#{number + 1} {writer.label}", data_row=number)
         )
 
 
@@ -106,8 +106,8 @@ def _detail(number: int, row: DispatchRow, files: dict[str, int], writers: _Writ
     facts += [f"Fused into it: {row.fused_text}."] if row.fused else []
     buffers = [
         (
-            *(use.name, use.access, f"{use.dtype}{list(use.shape)}{'' if use.contiguous else ' strided'}"),
-            *(format_bytes(use.bytes), writers.link(row, use.buffer) if "read" in use.access else ""),
+            *(use.name, use.access, _type_text(use), format_bytes(use.bytes)),
+            *(writers.link(row, use.buffer) if "read" in use.access else "", tag("code", use.glsl_name)),
         )
         for use in row.buffers
     ]
@@ -117,18 +117,24 @@ def _detail(number: int, row: DispatchRow, files: dict[str, int], writers: _Writ
     )
     about = tag(
         "section",
-        theme.heading(f"#{number + 1} {row.name}", where),
+        theme.heading(f"#{number + 1} {row.label}", where),
         theme.note(" ".join(facts)),
-        users_code(row.origin.file, row.origin.line),
+        users_code(row.origin.file, row.origin.line, row.file_lines),
     )
-    operands = tag("section", theme.table(("buffer", "access", "type", "size", "made by"), buffers, ["size"]))
+    header = "buffer", "access", "type", "size", "made by", "in GLSL"
+    operands = tag("section", theme.table(header, buffers, ["size"]))
     return about + operands + tag("div", tag("div", *tabs, class_="gl-tabs"), tag("pre", class_="gl-glsl"))
 
 
-def users_code(file: str, line: int) -> Markup:
+def _type_text(use: BufferUse) -> str:
+    shape = list(itertools.dropwhile(lambda size: size == 1, use.shape)) or [1]  # shaders have axes for batches
+    return f"{use.dtype}{shape}{'' if use.contiguous else ' strided'}"
+
+
+def users_code(file: str, line: int, file_lines: Sequence[str] | None = None) -> Markup:
     """A line of the user's, marked among its neighbours."""
     first = max(1, line - 1)
-    text = textwrap.dedent("\n".join(code_lines(file, first, line + 1)))
+    text = textwrap.dedent("\n".join(code_lines(file, first, line + 1, file_lines)))
     lines = [(n, f"{n:>3}  {code[:200]}") for n, code in enumerate(text.splitlines(), first)]
     marked = (theme.join([tag("mark", code) if n == line else code, "\n"]) for n, code in lines)
     return tag("pre", *marked, class_="gl-line") if lines else Markup()

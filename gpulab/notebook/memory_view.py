@@ -6,6 +6,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from gpulab.inspect.memory import COLUMNS, MemoryReport
+from gpulab.inspect.text import shorten
 from gpulab.notebook import theme
 from gpulab.runtime.memory import format_bytes
 
@@ -16,9 +17,11 @@ def memory_parts(report: MemoryReport, limit: int = 15) -> list[go.Figure | str]
     heading = theme.heading("Memory", remark if report.device.is_software else report.device.name)
     rows = []
     for place in report.places[:limit]:
-        size, *cells, code = place.cells()
+        size, buffers, largest, _, *cells, code = place.cells()
+        holders = theme.tag("div", shorten(", ".join(place.holders), 200), class_="gl-wrapped")
         bar = theme.bar(place.bytes / report.places[0].bytes, theme.BLUE, size)
-        rows.append([bar, *cells, theme.tag("code" if place.origin else "span", code, title=code)])
+        line = theme.tag("code" if place.origin else "span", code, title=code)
+        rows.append([bar, buffers, largest, holders, *cells, line])
     rest = report.places[limit:]
     more = f"{format_bytes(sum(place.bytes for place in rest))} more were made at {len(rest)} other places."
     table = theme.table(COLUMNS, rows, COLUMNS[:3]) if rows else theme.note("No buffer is live.")

@@ -51,11 +51,11 @@ def profile_figure(profile: Profile, ceilings: Ceilings | None = None) -> go.Fig
 def hover_text(dispatch: TimedDispatch) -> str:
     lines = [" ".join(filter(None, (dispatch.layer, dispatch.line))), dispatch.fused and f"+ {dispatch.fused_text}"]
     details = "<br>".join(theme.label(shorten(line, 60)) for line in lines if line)
-    return f"<b>{theme.label(dispatch.name)}</b> {format_time(dispatch.gpu_us)}<br>{details}"
+    return f"<b>{theme.label(dispatch.label)}</b> {format_time(dispatch.gpu_us)}<br>{details}"
 
 
 def _bar_text(dispatch: TimedDispatch) -> str:
-    op, _, rest = theme.label(dispatch.name).partition("_grad_")
+    op, _, rest = theme.label(dispatch.label).partition("_grad_")
     return f"{op}<br>grad_{rest}" if rest else op + (f" + {len(dispatch.fused)}" if dispatch.fused else "")
 
 
@@ -172,9 +172,10 @@ def comparison_parts(comparison: Comparison) -> list[go.Figure | str]:
     tiles: dict[str, object] = {
         theme.join([f"{name} ", _signed(change)]): f"{old} → {new}" for name, old, new, change in totals
     }
+    heading = theme.heading("Before and after", comparison.devices)
     rows = ([*cells[:-1], _signed(cells[-1])] for cells in (c.cells() for c in comparison.changes[:MOST_ROWS]))
     return [
-        theme.panel(theme.heading("Before and after", comparison.devices), theme.tiles(tiles)),
+        theme.panel(heading, theme.tiles(tiles), theme.note(comparison.basis)),
         *([comparison_figure(comparison)] if comparison.speedup else []),
         theme.panel(theme.table(comparing.COLUMNS, rows, comparing.COLUMNS[3:])),
     ]

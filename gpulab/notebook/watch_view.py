@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulab.inspect.sampling import Snapshot
-from gpulab.inspect.text import shorten
+from gpulab.inspect.text import format_time, shorten
 from gpulab.inspect.watching import Watch, watch
 from gpulab.notebook import theme
 from gpulab.notebook.dispatch_table import phase_color, plain_table, selectable_table
@@ -23,15 +24,38 @@ _MOST_BARS = 1100
 _NAME_SPACING, _LETTER_REACH = 16, 4.2  # pixels across, of names that are set at 45 degrees
 
 
+class _Bar(NamedTuple):
+    name: str
+    phase: str
+    gpu_us: float
+    hover: str
+    row: int
+
+
+def _step_bars(snapshot: Snapshot) -> list[_Bar]:
+    """The step's dispatches in order. Those that only pad or move data share one bar for each kind, at the end."""
+    bars, chores = [], defaultdict(list)
+    for row, number in zip(snapshot.step_rows[:_MOST_BARS], snapshot.row_numbers, strict=False):
+        bar = _Bar(row.label, row.phase, row.gpu_us or 0.0, hover_text(row), number)
+        is_chore = row.phase == "transfer" or (row.name == "fill" and not row.fused)
+        (chores[bar.name] if is_chore else bars).append(bar)
+    for kind, parts in chores.items():
+        bar, total = max(parts, key=lambda part: part.gpu_us), sum(part.gpu_us for part in parts)
+        name = f"{kind} ×{len(parts)}"
+        hover = f"<b>{theme.label(name)}</b> {format_time(total)} together"
+        bars.append(bar._replace(name=name, gpu_us=total, hover=hover) if len(parts) > 1 else bar)
+    return bars
+
+
 def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None:
     """Fills the figure below `top` with a bar for each dispatch of the step. A bar's `customdata` is its row."""
-    rows = snapshot.step_rows[:_MOST_BARS]
-    times = np.array([row.gpu_us or 0.0 for row in rows])
+    rows = _step_bars(snapshot)
+    times = np.array([row.gpu_us for row in rows])
     size, unit = time_unit(times.max(initial=0))
     bars: dict[str, Any] = {"type": "bar", "xaxis": f"x{axis}", "yaxis": f"y{axis}", "showlegend": False}
-    bars |= {"x0": 1, "y": times / size, "hovertext": [hover_text(row) for row in rows], "hoverinfo": "text"}
+    bars |= {"x0": 1, "y": times / size, "hovertext": [row.hover for row in rows], "hoverinfo": "text"}
     bars |= {"marker": {"color": [phase_color(row.phase) for row in rows], "line": {"width": 0}}}
-    plot["data"].append(bars | {"customdata": snapshot.row_numbers[: len(rows)]})
+    plot["data"].append(bars | {"customdata": [row.row for row in rows]})
     named = _worth_naming(times)
     names = [theme.label(shorten(rows[i].name, _room_for_name((i + 0.5) / len(rows)))) for i in named]
     ticks = {"tickvals": [i + 1 for i in named], "ticktext": names}
@@ -44,7 +68,7 @@ def add_step_bars(plot: Plot, snapshot: Snapshot, axis: int, top: float) -> None
     phases = dict.fromkeys(phase for phase in theme.PHASE_COLORS for row in rows if row.phase == phase)
     key = "   ".join(f'<span style="color:{phase_color(phase)}">■</span> {phase}' for phase in phases)
     plot["layout"]["annotations"] += [
-        title("<b>Every dispatch of the step</b> in order", 0, top),
+        title("<b>The step's dispatches</b> in order; fills and transfers last", 0, top),
         title(key, 0.5, 0) | {"xanchor": "center", "yshift": -124},
     ]
 

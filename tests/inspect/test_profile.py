@@ -1,6 +1,8 @@
 import gc
 import itertools
 import json
+import math
+import runpy
 
 import numpy as np
 import pytest
@@ -176,3 +178,62 @@ def test_each_dispatch_has_its_nearest_ceiling():
     assert bounds["matmul"] == ("arithmetic", pytest.approx(2 * 512**3 / 1e6, rel=0.02))
     assert bounds["sin"] == ("memory", pytest.approx(2**24 / 1e5))
     assert bounds["cos"] == ("latency", 2.0)
+
+
+def names_by_size(dispatch):
+    return {(use.name, math.prod(use.shape)) for use in dispatch.buffers}
+
+
+# Each way that a matmul can run: in tiles, as few rows, transposed for few columns, and as a single line of either.
+@pytest.mark.parametrize(("rows", "outputs"), [(16, 20), (3, 20), (16, 3), (1, 20), (16, 1)])
+def test_a_linear_layers_buffers_are_named_for_what_they_hold(rows, outputs):
+    model, x = nn.Sequential(nn.Linear(12, outputs)), gl.ones(rows, 12, requires_grad=True)
+    gradient = gl.ones(rows, outputs)
+    profile = profiled(lambda: (y := model(x), y.backward(gradient), y.numpy()))
+    sizes = {"input": rows * 12, "weight": 12 * outputs, "bias": outputs, "output": rows * outputs}
+    forward = next(each for each in profile.dispatches if each.name == "linear")
+    assert names_by_size(forward) == {(f"{part} of 0", size) for part, size in sizes.items()}
+    for each in profile.dispatches:
+        for name, size in names_by_size(each):
+            assert size == sizes.get(name.split()[0], size) or " in " in name, (each, name)
+
+
+def test_a_convolutions_buffers_are_named_for_what_they_hold():
+    model, x = nn.Sequential(nn.Conv2d(2, 5, 3), nn.ReLU()), gl.ones(3, 2, 6, 6)
+    (forward,) = (each for each in profiled(lambda: model(x).numpy()).dispatches if each.name == "conv2d")
+    sizes = {"input": 3 * 2 * 36, "weight": 5 * 2 * 9, "bias": 5, "output": 3 * 5 * 16}
+    assert names_by_size(forward) == {(f"{part} of 0", size) for part, size in sizes.items()}
+    assert all(use.glsl_name in forward.source for use in forward.buffers)
+
+
+def test_each_profile_shows_the_line_that_it_ran(tmp_path):
+    path, profiles = tmp_path / "work.py", []
+    for text in ("def work(x):\n    return x.sin()\n", "\ndef work(x):\n    return x.cos()  # größer\n"):
+        path.write_text(text, encoding="utf-8")
+        work, x = runpy.run_path(str(path))["work"], gl.ones(4)
+        profiles.append(profiled(lambda: work(x)))  # noqa: B023
+    assert [profile.rows[0].code for profile in profiles] == ["return x.sin()", "return x.cos()  # größer"]
+
+
+def changes_of(comparison):
+    return {name: change for name, _, _, change in comparison.totals()}
+
+
+@pytest.mark.parametrize("prepare", [gl.capture, lambda step: step])
+def test_unequal_numbers_of_steps_are_compared_step_for_step(prepare):
+    step = prepare(training_step())
+    step(), step(), step()
+    few, many = profiled(step, 2), profiled(step, 8)
+    comparison = many.compare(few)
+    assert (comparison.steps, few.compare(many).steps) == ((2, 8), (8, 2))
+    assert changes_of(comparison)["dispatches"] == changes_of(comparison)["bytes moved"] == "+0%"
+    assert sum(change.after_us for change in comparison.changes) == pytest.approx(
+        sum(r.total_us for r in many.rows) / 8
+    )
+    assert "for one step: 2 steps ran before and 8 after" in str(comparison)
+
+
+def test_a_loop_that_was_batched_is_not_taken_for_fewer_steps():
+    x, weight = gl.ones(8, 16, 16), gl.ones(16, 16)
+    looped, batched = profiled(lambda: [(each @ weight).numpy() for each in x]), profiled(lambda: (x @ weight).numpy())
+    assert batched.compare(looped).steps == (1, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import keyword
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,12 +19,12 @@ from gpulab.notebook.commands import Command
 from gpulab.runtime import device as runtime
 
 T = TypeVar("T")
-_BASELINE = "memory baseline"
+_BASELINE, _UNNAMED = "memory baseline", "_profile"
 
 
 def _configure_profile(parser: argparse.ArgumentParser) -> None:
     about = "the variable that gets the cell's profile (default: _profile); on a single line, the profile to show"
-    parser.add_argument("name", nargs="?", default="_profile", help=about)
+    parser.add_argument("name", nargs="?", default=_UNNAMED, help=about)
     parser.add_argument("--compare", metavar="PROFILE", help="show how it differs from this earlier profile")
     parser.add_argument("--trace", metavar="FILE", type=Path, help="also write a trace that Perfetto opens")
     parser.add_argument("--no-roofline", action="store_true", help="do not measure the device's ceilings")
@@ -36,18 +37,38 @@ def _profile(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Any
     if cell is None:
         _present(_find(arguments.name, Profile, "%%gpulab profile NAME", shell), before, arguments)
         return None
-    if not arguments.name.isidentifier() or keyword.iskeyword(arguments.name):
-        raise UsageError(f"profile: {arguments.name!r} cannot be the name of a variable")
-    run = compile_cell(shell, cell)
+    name = arguments.name
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"profile: {name!r} cannot be the name of a variable")
+    if not _is_free(name, shell):
+        raise UsageError(f"profile: {name} is in use, and the profile would replace it. Try {name}_profile.")
+    run, result = compile_cell(shell, cell), None
     try:
         with profile() as result:
-            shell.user_ns[arguments.name] = result
             value = run()
     except KeyboardInterrupt:
-        _present(result, before, arguments)
+        if result is not None:
+            _keep(result, name, shell, is_whole=False)
+            _present(result, before, arguments)
         raise
+    _keep(result, name, shell, is_whole=True)
     _present(result, before, arguments)
     return value
+
+
+def _is_free(name: str, shell: Any) -> bool:
+    """Whether a profile may go into this variable."""
+    if name in shell.user_ns:
+        return name == _UNNAMED or isinstance(shell.user_ns[name], Profile | None)
+    return not hasattr(builtins, name)
+
+
+def _keep(result: Profile, name: str, shell: Any, is_whole: bool) -> None:
+    """The cell itself may have taken the name, and part of a profile does not replace a whole one."""
+    if name != _UNNAMED and name in shell.user_ns and not (is_whole and _is_free(name, shell)):
+        print(f"{name} keeps its value, and this profile is in {_UNNAMED}.")
+        name = _UNNAMED
+    shell.user_ns[name] = result
 
 
 def _present(result: Profile, before: Profile | None, arguments: argparse.Namespace) -> None:
@@ -79,7 +100,7 @@ def _configure_memory(parser: argparse.ArgumentParser) -> None:
 
 
 def _memory(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
-    from gpulab.notebook import memory_view, theme
+    from gpulab.notebook import inspector, memory_view, theme
 
     if arguments.top < 1:
         raise UsageError(f"memory: --top must be at least 1, not {arguments.top}")
@@ -87,7 +108,8 @@ def _memory(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None
     if arguments.baseline:
         residents[_BASELINE] = memory_stats()
     since = arguments.since and _find(arguments.since, MemoryStats, "gl.memory_stats()", shell)
-    report = memory_report(since or residents.get(_BASELINE), shell.user_ns)
+    variables = shell.user_ns | {"an open inspector": list(vars(inspector).values())}  # that module keeps them
+    report = memory_report(since or residents.get(_BASELINE), variables)
     theme.show(*memory_view.memory_parts(report, arguments.top), text=report.table(arguments.top))
 
 

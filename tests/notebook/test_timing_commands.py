@@ -1,0 +1,57 @@
+"""`%%gpulab profile`, `%%gpulab watch`, `%gpulab memory` and the dashboard, in an IPython with no front end."""
+
+import re
+
+import pytest
+from IPython.core.error import UsageError
+
+from gpulab.inspect.profile import Profile
+from tests.notebook import test_magics
+
+show = test_magics.show
+PROFILE = "%%gpulab profile {} --no-roofline\n{}".format
+
+
+@pytest.mark.parametrize("ending", ["1 / 0", "raise KeyboardInterrupt", "z = ("])
+def test_a_profile_that_fails_leaves_the_earlier_one(shell, show, ending):
+    show(PROFILE("before", "z = gl.ones(4)"))
+    earlier = shell.user_ns["before"]
+    with pytest.raises((ZeroDivisionError, KeyboardInterrupt, UsageError)):
+        show(PROFILE("before", f"z = z.sin()\n{ending}"))
+    assert shell.user_ns["before"] is earlier
+    show(PROFILE("before", "z = z.cos()"))
+    assert [each.name for each in shell.user_ns["before"].dispatches] == ["cos"]
+
+
+def test_an_interrupted_profile_is_kept_where_it_replaces_nothing(shell, show):
+    with pytest.raises(KeyboardInterrupt):
+        show(PROFILE("part", "z = gl.ones(4)\nraise KeyboardInterrupt"))
+    assert [each.name for each in shell.user_ns["part"].dispatches] == ["fill"]
+
+
+def test_a_profile_replaces_nothing_but_a_profile(shell, show):
+    show("calls = []\ndef step(): calls.append(1)")
+    for name in ("step", "sum"):
+        with pytest.raises(UsageError, match=f"{name} is in use"):
+            show(PROFILE(name, "step()"))
+    assert shell.run("step(); calls") == [1]
+    assert "this profile is in _profile" in show(PROFILE("loss", "loss = gl.ones(1)")).text
+    assert shell.user_ns["loss"].item() == 1
+    assert isinstance(shell.user_ns["_profile"], Profile)
+
+
+def test_fills_and_transfers_share_a_bar_for_each_kind(show):
+    show("%%gpulab block head\nLinear(3)\nLinear(2)")
+    (plot,) = show("%gpulab train x y --steps 30 --batch-size 16").plots
+    names = plot["layout"]["xaxis3"]["ticktext"]
+    chores = [name.partition(" ×")[0] for name in names if re.match("fill|padding|upload|next batch", name)]
+    assert len(chores) == len(set(chores)) >= 2
+    assert [name.partition(" ×")[0] for name in names[-len(chores) :]] == chores
+    assert names.count("linear") == 4
+
+
+def test_the_headline_counts_every_row_alike(show):
+    show("from gpulab.notebook.train import train\nmodel = nn.Linear(1, 2)")
+    show("model.load_state_dict({'weight': gl.zeros(2, 1), 'bias': gl.tensor([1.0, 0.0])})")
+    labels = "np.array([0] * 32 + [1] * 97)"  # the last batch is one row, which is wrong
+    assert "accuracy 24.8%" in show(f"train(model, np.zeros((129, 1)), {labels}, lr=0.0, shuffle=False);").text
