@@ -12,9 +12,11 @@ from gpulab.runtime.memory import align
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.storage import Storage
-from gpulab.tensors.tensor import Shape, Tensor, allocate, lies_in_order, strided
+from gpulab.tensors.tensor import Shape, Tensor, allocate, contiguous_strides, lies_in_order, strided
 
 CHUNK = 128  # elements. Each tensor starts on a chunk, so no two share a binding's first bytes.
+_AT_ONCE = 256  # tensors, whose copies and fills stay within one plan
+_MANY, _SMALL = 64, 1024  # tensors, and their mean size, for which one fill of everything beats a fill of each gap
 
 
 def owns_storage(x: Tensor) -> bool:
@@ -67,24 +69,41 @@ def pack(tensors: Sequence[Tensor]) -> Tensor:
     """
     if (flat := packed_view(tensors)) is not None:
         return flat
-    offsets = starts(tensors)
-    flat = allocate((offsets[-1],), tensors[0].dtype)
-    _copy_into(flat, *tensors)
-    for x, start in zip(tensors, offsets, strict=False):
+    flat = gather(tensors)
+    for x, start in zip(tensors, starts(tensors), strict=False):
         x.storage.move(flat.storage.buffer, start * x.dtype.itemsize)
     return flat
 
 
+def gather(tensors: Sequence[Tensor]) -> Tensor:
+    """A packed copy of tensors, which stay where they are."""
+    offsets = starts(tensors)
+    flat = allocate((offsets[-1],), tensors[0].dtype)
+    for first in range(0, len(tensors), _AT_ONCE):
+        _copy_into(strided(flat, flat.shape, (1,), offsets[first]), *tensors[first : first + _AT_ONCE])
+    return flat
+
+
+def scatter(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Copies changes back from what `gather` or `pack_gradients` gave, unless the tensors lie there."""
+    for x, start in zip(tensors, starts(tensors), strict=False):
+        if x.storage.buffer is not flat.storage.buffer:
+            copy(strided(flat, x.shape, contiguous_strides(x.shape), start), out=x, name="unpack")
+
+
 @repeatable
 def _copy_into(flat: Tensor, *tensors: Tensor) -> None:
-    for x, (start, end) in zip(tensors, itertools.pairwise(starts(tensors)), strict=True):
-        if gap := end - start - x.numel():
+    offsets = starts(tensors)
+    if all_zeroed := len(tensors) >= _MANY and offsets[-1] <= len(tensors) * _SMALL:
+        fill(strided(flat, (offsets[-1],), (1,)), 0)
+    for x, (start, end) in zip(tensors, itertools.pairwise(offsets), strict=True):
+        if not all_zeroed and (gap := end - start - x.numel()):
             fill(strided(flat, (gap,), (1,), end - gap), 0)
-        copy(x, out=strided(flat, x.shape, x.strides, start), name="pack")
+        copy(x, out=strided(flat, x.shape, contiguous_strides(x.shape), start), name="pack")
 
 
 def pack_gradients(parameters: Sequence[Tensor]) -> Tensor:
-    """Packs the gradients of parameters that all have one."""
+    """Packs the gradients of parameters that all have one. Those that a captured function writes are only copied."""
     gradients, seen = [], set()
     for parameter in parameters:
         gradient = parameter.grad
@@ -93,4 +112,6 @@ def pack_gradients(parameters: Sequence[Tensor]) -> Tensor:
             gradient = parameter.grad = copy(gradient)
         seen.add(gradient.storage)
         gradients.append(gradient)
+    if any(gradient.storage.buffer.replayed for gradient in gradients) and packed_view(gradients) is None:
+        return gather(gradients)
     return pack(gradients)

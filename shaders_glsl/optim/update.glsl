@@ -2,6 +2,7 @@
 //
 // One thread handles four weights. Each chunk counts its own steps, so a parameter that sat some out stays right.
 // Nothing changes while the device has a fault, or when scaled gradients have overflowed.
+// Settings 0 and 1 are the learning rate and the weight decay, which is added to the gradient unless it is DECOUPLED.
 layout(local_size_x = THREADS) in;
 
 constant uint count, chunks;
@@ -12,8 +13,15 @@ input bool overflowed;
 inout float weights[count];
 inout int steps[chunks];
 
-// The new values of the four weights from `first` on, at their `step`-th update.
-vec4 update(uint first, vec4 weight, vec4 gradient, int step);
+// What to take from the four weights from `first` on, at their `step`-th update.
+vec4 change(uint first, vec4 gradient, float lr, int step);
+
+// State that a NaN or an overflow has spoiled starts afresh. Otherwise it would spoil restored weights for ever.
+bvec4 spoiled(vec4 state) { return not(EACH1(bvec4, is_finite, state)); }
+vec4 afresh(vec4 state, bvec4 is_spoiled) { return mix(state, vec4(0), is_spoiled); }
+
+// The padding stays zero even if eps is.
+vec4 quotient(vec4 a, vec4 b) { return mix(a / b, vec4(0), equal(a, vec4(0))); }
 
 void main() {
   uint first = 4 * (workgroup.x * THREADS + thread), safe = min(first, count - 4);
@@ -24,5 +32,10 @@ void main() {
   barrier();  // the whole chunk has read its count before one thread raises it
   if (first >= count || halted) return;
   if (first % CHUNK == 0) store_steps(first / CHUNK, step);
-  store4_weights(first, update(first, weight, gradient, step));
+
+  float lr = load_settings(0), decay = load_settings(1);
+  if (MAXIMIZE != 0) gradient = -gradient;
+  if (DECOUPLED != 0) weight *= 1 - lr * decay;
+  else if (decay != 0) gradient += decay * weight;
+  store4_weights(first, weight - change(first, gradient, lr, step));
 }

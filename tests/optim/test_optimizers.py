@@ -13,7 +13,14 @@ SETTINGS = [
     ("SGD", {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.01}),
     ("SGD", {"momentum": 0.9, "nesterov": True}),
     ("Adam", {"weight_decay": 0.1, "betas": (0.8, 0.99)}),
+    ("SGD", {"weight_decay": 0.1, "maximize": True, "foreach": False}),
+    ("Adam", {"amsgrad": True, "betas": (0.8, 0.5), "maximize": True, "weight_decay": 0.1}),
+    ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     ("AdamW", {}),
+    ("RMSprop", {}),
+    ("RMSprop", {"centered": True, "momentum": 0.5, "alpha": 0.9, "weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+    ("Adadelta", {"rho": 0.8, "eps": 0.01, "maximize": True}),
 ]
 
 
@@ -50,6 +57,79 @@ def test_follows_pytorch_and_takes_over_its_state(name, options):
     train(gl, ours, resumed, range(6, 9))
     train(torch, theirs, reference, range(6, 9))
     assert_same(ours, theirs)
+    for mine, other in zip(ours, theirs, strict=True):
+        for key, value in reference.state[other].items():
+            assert_close(resumed.state[mine][key], value, what=key)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
+def test_defaults_are_pytorchs(name):
+    ours, theirs = (getattr(lib.optim, name)([lib.nn.Parameter(lib.ones(1))]).defaults for lib in (gl, torch))
+    assert ours == {key: theirs[key] for key in theirs.keys() - {"foreach", "fused", "capturable", "differentiable"}}
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "target", "message"),
+    [
+        ("NAdam", {}, "Adam", "no option momentum_decay"),
+        ("SGD", {"momentum": 0.9}, "RMSprop", "no option dampening, nesterov"),
+        ("Adamax", {}, "Adam", "lacks exp_avg_sq"),
+        ("Adam", {"weight_decay": 0.1}, "AdamW", "decoupled_weight_decay=False"),
+    ],
+)
+def test_a_state_that_cannot_be_obeyed_is_refused_by_name(source, options, target, message):
+    (theirs, reference), (ours, optimizer) = make(torch, source, options), make(gl, target, {})
+    train(torch, theirs, reference, range(1))
+    train(gl, ours, optimizer, range(2))
+    before = repr(optimizer)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(reference.state_dict())
+    assert repr(optimizer) == before and optimizer.state[ours[0]]["step"].item() == 2
+
+
+def test_bad_arguments_are_named():
+    x = nn.Parameter(gl.ones(2))
+    for message, params, options in [
+        ("lr must be at least 0", [x], {"lr": -1}),
+        ("out of range", [x], {"eps": float("nan")}),
+        ("no option momentum", [x], {"momentum": 0.9}),
+        ("differentiable", [x], {"differentiable": True}),
+        ("not a set", {x}, {}),
+        ("appears twice", [{"params": x}, {"params": x}], {}),
+        ("leaf tensors", [x * 2], {}),
+        ("torch.Tensor", [torch.ones(2)], {}),
+        ("repeats its elements", [gl.ones(1).expand(3)], {}),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            optim.Adam(params, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [each for each in SETTINGS if not each[1].get("lr_decay")] + [("Adagrad", {})]
+)
+def test_restored_weights_train_on_after_a_nan(name, options):
+    (ours, optimizer), (fresh, reference) = make(gl, name, options), make(gl, name, options)
+    train(gl, ours, optimizer, range(2))
+    for parameter in ours:
+        parameter.grad = gl.full_like(parameter, float("nan"))
+    optimizer.step()
+    assert all(np.isnan(parameter.numpy()).all() for parameter in ours)
+    for parameter, good in zip(ours, fresh, strict=True):
+        parameter.data.copy_(good.data)
+    train(gl, ours, optimizer, range(1))
+    train(gl, fresh, reference, range(1))
+    assert_same(ours, fresh)
+
+
+def test_dispatches_grow_with_the_number_of_tensors_and_no_faster():
+    parameters = [nn.Parameter(gl.ones(3)) for _ in range(300)]
+    optimizer = optim.Adam(parameters, lr=0.5)
+    for i, parameter in enumerate(parameters):
+        parameter.grad = gl.full((3,), (-1.0) ** i)
+    with recorded_steps() as steps:
+        optimizer.step()
+    assert [step.name for step in steps].count("adam") == 1 and len(steps) < 300 + 100
+    assert_close(gl.stack(parameters)[:, 2], [0.5, 1.5] * 150)
 
 
 def test_parameters_past_the_binding_limit():
