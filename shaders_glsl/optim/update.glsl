@@ -17,7 +17,7 @@ inout int steps[chunks];
 vec4 change(uint first, vec4 gradient, float lr, int step);
 
 // State that a NaN or an overflow has spoiled starts afresh. Otherwise it would spoil restored weights for ever.
-bvec4 spoiled(vec4 state) { return not(EACH1(bvec4, is_finite, state)); }
+bvec4 spoiled(vec4 state) { return equal(floatBitsToUint(state) & 0x7F800000u, uvec4(0x7F800000u)); }
 vec4 afresh(vec4 state, bvec4 is_spoiled) { return mix(state, vec4(0), is_spoiled); }
 
 // The padding stays zero even if eps is.
@@ -36,6 +36,6 @@ void main() {
   float lr = load_settings(0), decay = load_settings(1);
   if (MAXIMIZE != 0) gradient = -gradient;
   if (DECOUPLED != 0) weight *= 1 - lr * decay;
-  else if (decay != 0) gradient += decay * weight;
+  else gradient += decay * weight;
   store4_weights(first, weight - change(first, gradient, lr, step));
 }

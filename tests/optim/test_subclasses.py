@@ -5,7 +5,8 @@ import torch
 
 import gpulab as gl
 from gpulab import nn
-from tests.helpers import assert_close, recorded_steps
+from gpulab.runtime import device as runtime
+from tests.helpers import assert_close
 
 
 def lion(lib):
@@ -74,7 +75,7 @@ def test_an_overflow_in_float16_skips_the_step():
 def test_its_work_is_in_the_optimisers_phase():
     x = nn.Parameter(gl.ones(3))
     optimizer, x.grad = lion(gl)([x]), gl.ones(3)
-    with recorded_steps() as steps:
-        optimizer.step()
-    assert steps and x.tolist() != [1, 1, 1]
-    assert {step.origin.phase for step in steps} == {"optimizer"}
+    gl.synchronize()
+    optimizer.step()
+    origins = [dispatch.origin for dispatch in runtime.current().stream.pending]
+    assert {origin.phase for origin in origins} == {"optimizer"} and len({origin.line for origin in origins}) == 3
