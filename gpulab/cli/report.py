@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
     runs, first = open_runs(*arguments.folders), arguments.folders[0]
     home = first.parent if first.is_file() else first
     path = arguments.out or (home / record.REPORT if len(arguments.folders) == 1 else Path("comparison.html"))
+    if path.expanduser().is_file() and path.suffix.lower() not in (".html", ".htm"):
+        raise FileExistsError(f"{path} is there already, and is no report; give --out a name that ends in .html")
     print(runs)
     write_report(runs, path := path.expanduser().resolve())
     tell(f"report: {path}")

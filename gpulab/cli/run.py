@@ -12,11 +12,13 @@ import time
 from pathlib import Path
 
 from gpulab.runs import record
-from gpulab.runs.comparing import headline
-from gpulab.runs.job import Program
-from gpulab.runs.launching import launch
-from gpulab.runs.parameters import parse_value, split_setting
+from gpulab.runs.attempts import TakenBackError
+from gpulab.runs.comparing import headline, open_runs
+from gpulab.runs.job import Job, Program
+from gpulab.runs.launching import Start, launch
+from gpulab.runs.record import Run
 from gpulab.runs.terminal import RunDisplay, command, tell
+from gpulab.runs.values import parse_value, split_setting
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,27 +38,46 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @command
 def run(arguments: argparse.Namespace) -> int:
-    program = Program(arguments.target)
     if arguments.resume and arguments.out is None:
         raise ValueError("--resume needs --out, the folder of the run to go on with")
-    folder = arguments.out and arguments.out.expanduser().resolve()
-    earlier = record.read(folder) if arguments.resume and (folder / record.FILE).exists() else {}
-    if earlier and Path(earlier["target"]).name != Path(program.name).name:
-        raise ValueError(f"{folder} has a run of {earlier['target']}, not of {program.name}")
-    given = {name: parse_value(text) for name, text in map(split_setting, arguments.parameter)}
-    seed = earlier.get("first_seed", secrets.randbits(32)) if arguments.seed is None else arguments.seed
-    job = program.job(earlier.get("parameters", {}) | given, seed, arguments.args or earlier.get("arguments", ()))
-    folder = folder or _new_folder(Path(arguments.target).stem)
-    with RunDisplay(folder, arguments.quiet) as display:
-        ended = launch(job, folder, resume=arguments.resume, device=arguments.device, watch=display.update)
+    folder = arguments.out.expanduser().resolve() if arguments.out else _new_folder(Path(arguments.target).stem)
+    job = _job(arguments, record.open_run(folder) if arguments.resume and (folder / record.FILE).exists() else None)
+    try:
+        with RunDisplay(folder, arguments.quiet) as display:
+            start: Start = "resume" if arguments.resume else "new"
+            ended = launch(job, folder, start=start, device=arguments.device, watch=display.update)
+    except TakenBackError as futile:
+        tell(f"not resumed: {futile.attempt.error or futile.attempt.status}".partition("\n")[0])
+        kept = f" This attempt's record is in {futile.kept_in}." if futile.kept_in else ""
+        tell(f"The run in {folder} is as it was.{kept}")
+        return futile.attempt.record["exit_code"] if futile.kept_in else 2
 
     from gpulab.notebook.report import write_report  # late: the other commands need no plotly
 
     write_report([ended], folder / record.REPORT)
+    if (folder.parent / record.SWEEP).exists():
+        write_report(open_runs(folder.parent), folder.parent / record.REPORT)
     outcome = headline(ended.error) if ended.error else ended.position
     tell(f"{ended.status} after {ended.record['seconds']:.1f} s: {outcome}".rstrip(": "))
     tell(f"report: {folder / record.REPORT}")
     return ended.record["exit_code"]
+
+
+def _job(arguments: argparse.Namespace, earlier: Run | None) -> Job:
+    """What the command asks for, and for the rest what the earlier run had."""
+    before = earlier.record if earlier else {}
+    program = Program(arguments.target, before.get("shaders"))
+    if earlier and Path(before["target"]).name != Path(program.name).name:
+        raise ValueError(f"{earlier.folder} has a run of {before['target']}, not of {program.name}")
+    parameters = dict(earlier.parameters) if earlier else {}
+    for name, text in map(split_setting, arguments.parameter):
+        parameters[name] = parse_value(name, text, program.default(name))
+    seed = before.get("first_seed", secrets.randbits(32))
+    if arguments.seed is not None:
+        if before.get("fits") and arguments.seed != seed:
+            raise ValueError(f"{arguments.out} was trained from seed {seed}; for another seed, name another folder")
+        seed = arguments.seed
+    return program.job(parameters, seed, arguments.args or before.get("arguments", ()))
 
 
 def _new_folder(stem: str) -> Path:

@@ -15,6 +15,7 @@ from gpulab.notebook import theme
 from gpulab.notebook.plots import as_figure
 from gpulab.notebook.run_comparison import comparison_frame
 from gpulab.notebook.run_view import run_parts
+from gpulab.notebook.static_figures import static_figure
 from gpulab.notebook.theme import Markup, tag
 from gpulab.runs import record
 from gpulab.runs.comparing import Runs
@@ -23,20 +24,27 @@ from gpulab.training.files import replacing
 
 _FIGURE = "application/vnd.plotly.v1+json"
 _LOG_BYTES = 20_000
+_NO_SCRIPTS = 'Scripts are off here, so figures cannot be zoomed. In JupyterLab, "Trust HTML" above turns them on.'
+_NEEDS_SCRIPTS = "This figure is drawn when the page's scripts run."
+
+
+def is_one_run(runs: Sequence[Run]) -> bool:
+    return len(runs) == 1 and not (isinstance(runs, Runs) and runs.waiting)
 
 
 def report_parts(runs: Sequence[Run]) -> list[go.Figure | str]:
     """The views of one run, or the comparison of several."""
-    if len(runs) == 1:
+    if is_one_run(runs):
         return run_parts(runs[0])
-    above, plot, below = comparison_frame(Runs(runs))
+    above, plot, below = comparison_frame(runs if isinstance(runs, Runs) else Runs(runs))
     return [above, *([as_figure(plot)] if plot["data"] else []), below]
 
 
 def write_report(runs: Sequence[Run], path: str | os.PathLike[str]) -> None:
     """Writes the report on one run, with its notebook's outputs or its log, or the comparison of several."""
     body = [_output(theme.bundle(part)) for part in report_parts(runs)]
-    if len(runs) == 1:
+    body.insert(0, tag("noscript", theme.panel(theme.note(_NO_SCRIPTS))))
+    if is_one_run(runs):
         notebook = runs[0].folder / record.NOTEBOOK
         body += _notebook(notebook) if notebook.is_file() else _log(runs[0].folder / record.LOG)
     head = tag(
@@ -46,7 +54,7 @@ def write_report(runs: Sequence[Run], path: str | os.PathLike[str]) -> None:
         theme.style_sheet("report.css"),
         tag("script", Markup(plotly.offline.get_plotlyjs())),
     )
-    page = tag("html", head, tag("body", *body, tag("script", Markup(theme.asset("report.js")))), lang="en")
+    page = tag("html", head, tag("body", *body, theme.script("report.js")), lang="en")
     with replacing(Path(path)) as partial:
         partial.write_text(f"<!doctype html>\n{page}", encoding="utf-8", errors="replace")
 
@@ -54,10 +62,11 @@ def write_report(runs: Sequence[Run], path: str | os.PathLike[str]) -> None:
 def _output(data: dict[str, Any]) -> Markup:
     """The richest form of an output that needs no kernel."""
     if _FIGURE in data:
-        return tag("div", class_="figure", data_figure=json.dumps(data[_FIGURE], separators=(",", ":")))
+        static = static_figure(data[_FIGURE]) or theme.panel(theme.note(_NEEDS_SCRIPTS))
+        return tag("div", static, class_="figure", data_figure=json.dumps(data[_FIGURE], separators=(",", ":")))
     for kind in ("text/html", "image/svg+xml"):
         if kind in data:
-            return tag("div", Markup("".join(data[kind])))
+            return tag("div", Markup("".join(data[kind])), class_="output")
     for kind in ("image/png", "image/jpeg"):
         if kind in data:
             return tag("img", src=f"data:{kind};base64,{''.join(data[kind])}")

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import colorsys
 import math
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import plotly.colors
 
-from gpulab.inspect.text import format_time
+from gpulab.inspect.text import counted, format_time, shorten
 from gpulab.notebook import theme
 from gpulab.notebook.dispatch_table import phase_color
 from gpulab.notebook.plots import Plot
-from gpulab.notebook.run_view import fit_curves, small_plots, status_color
+from gpulab.notebook.run_view import RUNS_STYLE, fit_curves, recorded_curves, small_plots, status_color
 from gpulab.notebook.theme import Markup, tag
-from gpulab.runs.comparing import Runs, headline
-from gpulab.runs.curves import StoredCurve
+from gpulab.runs.comparing import LONGEST_LABEL, Runs, headline, higher_is_better
 from gpulab.runs.record import Run
 
-_COLORS = (*theme.COLORS, *plotly.colors.qualitative.Dark2, *plotly.colors.qualitative.Safe)
-_MOST_DISPATCHES, _MOST_COLUMNS = 60, 12
+_MOST_DISPATCHES = 60
+_GOLDEN_TURN = 0.381966  # hues this far apart never come close to repeating
+_LEGEND_ROWS, _LEGEND_ROW_HEIGHT = 8, 20
 
 
 def comparison_frame(runs: Runs) -> tuple[str, Plot, str]:
@@ -29,27 +29,37 @@ def comparison_frame(runs: Runs) -> tuple[str, Plot, str]:
 
 
 def _color(position: int) -> str:
-    return _COLORS[position % len(_COLORS)]
+    """Of middling lightness, and another for every run."""
+    if position < len(theme.COLORS):
+        return theme.COLORS[position]
+    channels = colorsys.hls_to_rgb(position * _GOLDEN_TURN % 1, (0.42, 0.52, 0.62)[position % 3], 0.55)
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
+
+
+def _named(position: int, label: str) -> Markup:
+    return tag("span", theme.dot(_color(position), label), title=label)
 
 
 def _table(runs: Runs) -> Markup:
     columns: dict[str, list[Any]] = runs.columns()
-    columns["run"] = [theme.dot(_color(i), label) for i, label in enumerate(runs.labels)]
+    columns["run"] = [_named(i, label) for i, label in enumerate(runs.labels)]
     columns["status"] = [tag("span", run.status, style=f"color:{status_color(run)}") for run in runs]
     for name in runs.metric_names:
-        finished = [run.metrics.get(name, math.nan) for run in runs if run.status == "finished"]
-        if name.endswith(("loss", "accuracy")) and name not in runs[0].parameters and not np.isnan(finished).all():
-            best = runs.best(name).metrics[name]
-            cells = zip(runs, columns[name], strict=True)
-            columns[name] = [tag("b", cell) if run.metrics.get(name) == best else cell for run, cell in cells]
+        finished = [run.metrics.get(name, math.nan) if run.status == "finished" else math.nan for run in runs]
+        if higher_is_better(name) is not None and not np.isnan(finished).all():
+            best, cells = runs.best(name).metrics[name], zip(finished, columns[name], strict=True)
+            columns[name] = [tag("b", cell) if value == best else cell for value, cell in cells]
     header = [name.replace("_", " ") if name in runs.metric_names else name for name in columns]
-    errors = [
-        theme.note(f"{label}: {headline(run.error)}", kind="bad")
-        for label, run in zip(runs.labels, runs, strict=True)
-        if run.error
-    ]
-    heading = theme.heading(f"{len(runs)} runs", f"{len(runs) - len(runs.unfinished)} finished")
-    return theme.panel(heading, theme.table(header, zip(*columns.values(), strict=True), header[2:]), *errors)
+    shared = ", ".join(f"{name} = {shorten(cell, 200)}" for name, cell in runs.shared_settings.items())
+    notes = [theme.note(f"The same in every run: {shared}.")] if shared else []
+    notes += [theme.note(runs.waiting_text, kind="warning")] if runs.waiting else []
+    for label, run in zip(runs.labels, runs, strict=True):
+        notes += [theme.note(f"{label}: {headline(run.error)}", kind="bad")] if run.error else []
+    heading = theme.heading(
+        counted(len(runs) + len(runs.waiting), "run"), f"{len(runs) - len(runs.unfinished)} finished"
+    )
+    table = theme.table(header, zip(*columns.values(), strict=True), header[2:])
+    return theme.panel(RUNS_STYLE, heading, table, *notes, class_="gl-runs gl-every-run")
 
 
 def _curves(run: Run) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -60,11 +70,8 @@ def _curves(run: Run) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         for name in ("loss", "validation_loss", "accuracy", "validation_accuracy"):
             steps = series["validation_steps"].mean if name.startswith("validation") else series[name].steps
             if series[name].length:
-                found[f"<b>{name.replace('_', ' ').capitalize()}</b> by step"] = steps, series[name].mean
-    for name, stored in run.record["recorded"].items():
-        if (curve := StoredCurve(stored)).length > 1:
-            found[f"<b>{theme.label(name)}</b>"] = curve.steps, curve.mean
-    return found
+                found[name.replace("_", " ").capitalize()] = steps, series[name].mean
+    return found | {name: (curve.steps, curve.mean) for name, curve in recorded_curves(run).items()}
 
 
 def _plot(runs: Runs) -> Plot:
@@ -72,29 +79,37 @@ def _plot(runs: Runs) -> Plot:
     for position, (label, run) in enumerate(zip(runs.labels, runs, strict=True)):
         for i, (name, (x, y)) in enumerate(_curves(run).items()):
             line: dict[str, Any] = {"x": x, "y": y, "mode": "lines" if len(y) > 20 else "lines+markers"}
-            line |= {"name": theme.label(label), "legendgroup": str(position), "showlegend": not i}
+            line |= {
+                "name": theme.label(shorten(label, LONGEST_LABEL)),
+                "legendgroup": str(position),
+                "showlegend": not i,
+            }
             line |= {"line": {"color": _color(position), "width": 1.5}, "marker": {"size": 4}}
-            traces[name].append(line | {"hoverlabel": {"namelength": -1}})
-    plot = small_plots(traces, 2)
+            traces[name].append(line | {"hovertemplate": f"%{{x:,.0f}}: %{{y:.4g}}<extra>{theme.label(label)}</extra>"})
+    # With more runs than a legend has room for, the table's dots and the pointer name the curves.
+    entry_width = 45 + 7 * min(max(map(len, runs.labels)), LONGEST_LABEL)
+    legend_rows = math.ceil(len(runs) / max(1, theme.NARROWEST_PLOT // entry_width))
+    has_legend = legend_rows <= _LEGEND_ROWS
+    plot = small_plots(traces, has_legend * legend_rows * _LEGEND_ROW_HEIGHT)
     for i, (name, lines) in enumerate(traces.items()):
         axis, values = plot["layout"][f"yaxis{i + 1 if i else ''}"], np.concatenate([line["y"] for line in lines])
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        if "accuracy<" in name.lower() and high <= 1:
+        if name.lower().endswith("accuracy") and high <= 1:
             axis["tickformat"] = ".0%"
         elif low > 0 and high > 30 * low:
             axis |= {"type": "log", "dtick": max(1, round(np.log10(high / low) / 5)), "tickformat": "~g"}
-    plot["layout"]["legend"] = {"orientation": "v", "x": 1.01, "y": 1, "yanchor": "top", "tracegroupgap": 0}
+    under_ticks = -30 / max(1, plot["layout"]["height"] - sum(plot["layout"]["margin"].values()))
+    plot["layout"] |= {"showlegend": has_legend, "legend": {"y": under_ticks, "yanchor": "top", "tracegroupgap": 0}}
     return plot
 
 
 def _dispatches(runs: Runs) -> Markup:
     timed = [(i, run) for i, run in enumerate(runs) if run.record["step"] and run.record["step"]["serial_us"]]
-    timed, labels = timed[:_MOST_COLUMNS], runs.labels
     times: dict[tuple[str, str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for position, run in timed:
         for row in run.record["dispatches"]:
             if row["in_step"]:
-                times[row["name"], row["layer"], row["phase"]][position] += row["gpu_us"]
+                times[row["name"], row["layer"], row["phase"]][position] += row["gpu_us"] or 0
     if not times:
         return Markup()
     slowest = sorted(times, key=lambda key: -max(times[key].values()))[:_MOST_DISPATCHES]
@@ -112,6 +127,11 @@ def _dispatches(runs: Runs) -> Markup:
         ]
         for name, layer, phase in slowest
     ]
+    labels = runs.labels
     header = ["dispatch", "layer", "phase", *(labels[i] for i, _ in timed)]
     heading = theme.heading("Dispatches of the step", "GPU time, the slowest first")
-    return theme.panel(heading, theme.table(header, rows, header[3:]))
+    quicker, untimed = len(times) - len(slowest), len(runs) - len(timed)
+    notes = [f"{counted(quicker, 'quicker dispatch')} not listed."] * bool(quicker)
+    notes += [f"No step was timed in {counted(untimed, 'run')}."] * bool(untimed)
+    table = theme.table(header, rows, header[3:])
+    return theme.panel(RUNS_STYLE, heading, table, *map(theme.note, notes), class_="gl-runs")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from types import SimpleNamespace
 from typing import Any
 
 import plotly.graph_objects as go
 
-from gpulab.inspect.text import device_label, format_count, format_time
+from gpulab.inspect.sampling import Snapshot
+from gpulab.inspect.text import device_label, format_count, format_time, shorten
 from gpulab.notebook import theme
 from gpulab.notebook.curves import Curves
 from gpulab.notebook.dispatch_table import MOST_ROWS, STYLE, plain_table
@@ -21,7 +25,10 @@ from gpulab.runtime.memory import format_bytes
 
 STATUS_COLORS = {"running": theme.BLUE, "finished": theme.GREEN, "interrupted": theme.ORANGE}
 _MOST_FITS = 8
-_ACROSS = 3
+_ACROSS = 2
+_GAP_ACROSS, _ROW_HEIGHT, _GAP_HEIGHT = 0.14, 174, 66  # a share of the width; pixels
+_LETTER_WIDTH = 7.5  # pixels, in a title
+RUNS_STYLE = theme.style_sheet("runs.css")
 
 
 def status_color(run: Run) -> str:
@@ -32,6 +39,9 @@ def run_parts(run: Run) -> list[go.Figure | str]:
     """The outputs that show a run: its numbers, the curves of each `fit`, and its dispatches."""
     parts: list[go.Figure | str] = [overview(run)]
     fits = list(enumerate(run.record["fits"], 1))
+    if len(fits) > _MOST_FITS:
+        left_out = f"The curves of the first {len(fits) - _MOST_FITS} calls of fit are in the run's `histories`."
+        parts.append(theme.panel(theme.note(left_out)))
     for number, fit in fits[-_MOST_FITS:]:
         name = "Training" if len(fits) == 1 else f"Training {number} of {len(fits)}"
         remark = f"{fit['model']}, {fit['step']:,} steps in {format_time(1e6 * fit['seconds'])}"
@@ -40,7 +50,9 @@ def run_parts(run: Run) -> list[go.Figure | str]:
         parts += [theme.panel(theme.heading("Recorded values")), as_figure(plot)]
     if (timings := run.timings) is not None:
         remark = theme.note("Times are medians of a sample of the steps, and calls are estimated from it.")
-        parts += [summary("Dispatches", timings, timings.step, remark), as_figure(watch_plot(timings))]
+        if fits and timings.step is None:
+            remark = theme.note("No training step was timed in this run, so these dispatches are its other work.")
+        parts += [summary("Dispatches", timings, timings.step, remark), as_figure(_timings_plot(timings))]
         parts.append(plain_table(timings.rows, MOST_ROWS))
     return parts
 
@@ -50,13 +62,25 @@ def run_frame(run: Run) -> tuple[str, Plot, str]:
     fit, timings = (run.record["fits"] or [None])[-1], run.timings
     if fit is None:
         plot = _recorded_plot(run)
-        plot = plot if plot["data"] or timings is None else watch_plot(timings)
-    elif timings is None or "timestamps" not in timings.device.features:
+        plot = plot if plot["data"] or timings is None else _timings_plot(timings)
+    elif timings is None or not _has_timed_step(timings):
         plot = fit_curves(fit).plot(fit["total_steps"])
     else:
         plot = fit_curves(fit).plot(fit["total_steps"], height=400, bottom=0.46)
         add_step_bars(plot, timings, 3, 0.27)
     return overview(run), plot, "" if timings is None else plain_table(timings.rows, LIVE_ROWS)
+
+
+def _has_timed_step(timings: Snapshot) -> bool:
+    return any(row.gpu_us for row in timings.step_rows)
+
+
+def _timings_plot(timings: Snapshot) -> Plot:
+    """With no chart of the step where it would be empty."""
+    if not _has_timed_step(timings):
+        untimed: Any = SimpleNamespace(**vars(timings.device) | {"features": ()})
+        timings = dataclasses.replace(timings, device=untimed)
+    return watch_plot(timings)
 
 
 def fit_curves(fit: dict[str, Any]) -> Curves:
@@ -75,8 +99,11 @@ def overview(run: Run) -> Markup:
     tiles |= {"peak memory": format_bytes(record["memory"]["peak"])} if record["memory"] else {}
     state = f"{run.status} {'for' if run.status == 'running' else 'after'} {format_time(1e6 * record['seconds'])}"
     filled = tag("i", style=f"width:{100 * done:.1f}%;background:{status_color(run)}")
-    settings = ", ".join(f"{name} = {value!r}" for name, value in (run.parameters | {"seed": record["seed"]}).items())
-    facts = [f"Started {record['started'][:16].replace('T', ' ')} UTC with {settings}."]
+    settings = [f"{name} = {shorten(repr(value), 200)}" for name, value in run.parameters.items()]
+    settings += [f"seed {record['seed']}", *(f"a swapped {file}" for file in record.get("shaders", ()))]
+    facts = [f"Started {record['started'][:16].replace('T', ' ')} UTC with {', '.join(settings)}."]
+    if rest := [f"{name} = {code}" for name, code in record.get("defaults", {}).items() if name not in run.parameters]:
+        facts.append(f"At their defaults: {', '.join(rest)}.")
     if (timings := run.timings) is not None:
         facts.append(f"{device_label(timings.device)}, driver {timings.device.driver}.")
     parts = [
@@ -93,28 +120,34 @@ def overview(run: Run) -> Markup:
     if run.error:
         details = run.error.partition("\n")[2].strip()
         parts += [theme.note(headline(run.error), kind="bad"), tag("pre", details) if details else Markup()]
-    return theme.panel(STYLE, *parts)
+    return theme.panel(STYLE, RUNS_STYLE, *parts, class_="gl-runs")
 
 
-def small_plots(traces: dict[str, list[dict[str, Any]]], across: int) -> Plot:
-    """A plot for each name, in rows. The names are HTML."""
-    across = max(1, min(across, len(traces)))
-    rows = max(1, -(-len(traces) // across))
-    plot: Plot = {"data": [], "layout": {"height": 250 * rows if traces else 10, "annotations": []}}
+def small_plots(traces: dict[str, list[dict[str, Any]]], below: int = 0) -> Plot:
+    """A plot for each name, in rows, and `below` more pixels under them."""
+    across = max(1, min(_ACROSS, len(traces)))
+    rows, width = math.ceil(len(traces) / across), (1 + _GAP_ACROSS) / across - _GAP_ACROSS
+    height, margin = rows * (_ROW_HEIGHT + _GAP_HEIGHT) - _GAP_HEIGHT, {"t": 36, "b": 40 + below}
+    layout = {"height": height + sum(margin.values()) if traces else 10, "margin": margin, "annotations": []}
+    plot: Plot = {"data": [], "layout": layout}
     for i, (name, lines) in enumerate(traces.items()):
         suffix, (row, column) = str(i + 1) if i else "", divmod(i, across)
-        left, top = column * 1.06 / across, 1 - row * (1 + 0.3 / rows) / rows
+        left, top = column * (width + _GAP_ACROSS), 1 - row * (_ROW_HEIGHT + _GAP_HEIGHT) / height
         plot["data"] += [line | {"type": "scatter", "xaxis": f"x{suffix}", "yaxis": f"y{suffix}"} for line in lines]
-        sideways = [left, min(1.0, left + 1.06 / across - 0.06)]
-        upward = [max(0.0, top - (0.7 + 0.3 / rows) / rows), top]
-        plot["layout"][f"xaxis{suffix}"] = {"domain": sideways, "anchor": f"y{suffix}", "rangemode": "nonnegative"}
-        plot["layout"][f"yaxis{suffix}"] = {"domain": upward, "anchor": f"x{suffix}", "nticks": 6}
-        plot["layout"]["annotations"].append(title(name, left, top))
+        sideways = {"domain": [left, min(1.0, left + width)], "rangemode": "nonnegative", "tickangle": 0}
+        upward = {"domain": [max(0.0, top - _ROW_HEIGHT / height), top], "nticks": 6}
+        plot["layout"][f"xaxis{suffix}"] = sideways | {"anchor": f"y{suffix}"}
+        plot["layout"][f"yaxis{suffix}"] = upward | {"anchor": f"x{suffix}"}
+        letters = int((width * theme.NARROWEST_PLOT + 25) / _LETTER_WIDTH)
+        plot["layout"]["annotations"].append(title(f"<b>{theme.label(shorten(name, letters))}</b>", left, top))
     return plot
 
 
+def recorded_curves(run: Run) -> dict[str, StoredCurve]:
+    """What `gl.record` was given more than once."""
+    return {name: StoredCurve(stored) for name, stored in run.record["recorded"].items() if stored["length"] > 1}
+
+
 def _recorded_plot(run: Run) -> Plot:
-    curves = {name: StoredCurve(stored) for name, stored in run.record["recorded"].items() if stored["length"] > 1}
     look = {"mode": "lines", "line": {"color": theme.BLUE, "width": 1.5}, "showlegend": False, "name": ""}
-    traces = {f"<b>{theme.label(name)}</b>": [look | {"x": c.steps, "y": c.mean}] for name, c in curves.items()}
-    return small_plots(traces, _ACROSS)
+    return small_plots({name: [look | {"x": c.steps, "y": c.mean}] for name, c in recorded_curves(run).items()})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import itertools
 import os
 import pickle
 import platform
@@ -14,16 +13,20 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import filelock
 
-from gpulab.runs import curves, record, recorder, tracing
+from gpulab.runs import attempts, record, recorder, tracing
 from gpulab.runs.job import Job
 from gpulab.runs.record import Run
+from gpulab.runs.values import as_code, as_json
 from gpulab.training.files import remove_partials
 
-ATTEMPTS = "attempts"
-_OURS = (record.TRACE, record.REPORT, record.LOG, record.NOTEBOOK, curves.FOLDER, record.FILE)
+# What becomes of a run that the folder has. "resume" takes the new run back if it comes to nothing, and "retry" keeps
+# it even so. Both leave a checkpoint in its place, which "restart" puts aside too.
+Start = Literal["new", "resume", "retry", "restart"]
+
 _WORKER = "import sys; from gpulab.runs.worker import main; sys.exit(main())"
 _POLL_SECONDS = 0.1
 _INTERRUPTS_TO_KILL = 3
@@ -36,41 +39,49 @@ def claimed(folder: Path, by: str) -> Iterator[None]:
         raise FileExistsError(f"{folder} is a file, and a {by} needs a folder")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / f".{by}.lock").acquire(timeout=0)
+        lock = filelock.FileLock(folder / record.lock_name(by)).acquire(timeout=0)
     except filelock.Timeout:
         raise FileExistsError(f"another {by} is at work in {folder}") from None
     with lock:
         yield
 
 
-def begin(job: Job, folder: Path, resume: bool) -> None:
-    """Writes the first record. With `resume`, the earlier one moves to `attempts/`, and all other files stay."""
+def _check_folder(folder: Path, start: Start) -> None:
+    if (folder / record.SWEEP).exists():
+        raise FileExistsError(
+            f"{folder} has a sweep. `gpulab sweep` goes on with that, and `gpulab run` with one trial's folder."
+        )
+    if not (folder / record.FILE).exists() and any(folder.glob(f"*/{record.FILE}")):
+        raise FileExistsError(f"{folder} has the folders of other runs. Name one of them, or a new one inside it.")
+    if start == "new" and (earlier := [name for name in attempts.RECORD_FILES if (folder / name).exists()]):
+        raise FileExistsError(
+            f"{folder} already has {earlier[-1]}. Name another folder, or pass --resume to go on there."
+        )
+
+
+def begin(job: Job, folder: Path, start: Start) -> Path | None:
+    """Writes the first record, and returns the folder in `attempts/` to which an earlier one has moved."""
     from importlib.metadata import version  # late: it is slow to import
 
-    if earlier := [name for name in _OURS if (folder / name).exists()]:
-        if not resume:
-            raise FileExistsError(
-                f"{folder} already has {earlier[-1]}. Name another folder, or pass --resume to go on there."
-            )
-        shelf = next(path for n in itertools.count(1) if not (path := folder / ATTEMPTS / str(n)).exists())
-        shelf.mkdir(parents=True)
-        for name in earlier:
-            (folder / name).rename(shelf / name)
+    shelf = attempts.shelve(folder, everything=start == "restart")
     about = {"format": "gpulab run", "version": record.VERSION, "status": "running", "exit_code": None, "error": None}
-    about |= {name: getattr(job, name) for name in ("kind", "target", "checksum", "parameters", "arguments", "seed")}
+    about |= {name: getattr(job, name) for name in ("kind", "target", "checksum", "fingerprint", "arguments", "seed")}
+    about |= {"parameters": as_json(job.parameters), "defaults": job.defaults, "shaders": job.shaders, "modules": {}}
+    about |= {"parameter_code": {name: as_code(value) for name, value in job.parameters.items()}}
     about |= {"first_seed": job.seed, "started": record.now(), "updated": None, "seconds": 0}
     about |= {"host": platform.node(), "python": platform.python_version()}
     about |= {"gpulab": version("gpulab"), "device": None, "metrics": {}, "memory": None}
     about |= {"step": None, "counters": None, "fits": [], "recorded": {}, "dispatches": [], "readings": []}
     tracing.write_empty_trace(folder / record.TRACE)
     record.write(folder, about)
+    return shelf
 
 
 def launch(
     job: Job,
     folder: Path,
     *,
-    resume: bool = False,
+    start: Start = "new",
     device: str | int | None = None,
     watch: Callable[[str], None] = lambda output: None,
     stop: threading.Event | None = None,
@@ -81,8 +92,10 @@ def launch(
     """
     environment = os.environ | {recorder.FOLDER_VARIABLE: str(folder), "PYTHONIOENCODING": "utf-8:backslashreplace"}
     environment |= {} if device is None else {"GPULAB_DEVICE": str(device)}
+    _check_folder(folder, start)  # before the lock's file is made, so that a refusal leaves no trace
     with claimed(folder, "run"):
-        begin(job, folder, resume)
+        _check_folder(folder, start)
+        shelf = begin(job, folder, start)
         with (folder / record.LOG).open("ab") as log:
             # In a session of its own, or a terminal's Ctrl-C would reach it twice.
             process = subprocess.Popen(
@@ -97,7 +110,10 @@ def launch(
         for name in (record.FILE, record.TRACE, record.NOTEBOOK):
             remove_partials(folder / name)
         record.conclude(folder, *_outcome(process.returncode, interrupted, folder / record.LOG))
-        return Run(folder)
+        run = Run(folder)
+        if start == "resume" and shelf is not None:
+            attempts.take_back_if_futile(run, shelf)
+        return run
 
 
 def _wait(process: subprocess.Popen[bytes], log: Path, watch: Callable[[str], None], stop: threading.Event) -> bool:

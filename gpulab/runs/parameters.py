@@ -1,83 +1,123 @@
-"""Parameters: the values of plain assignments in a script or a notebook's cell, which a run may replace."""
+"""Parameters: the values of plain assignments in a script or a notebook's cells, which a run may replace."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
+from gpulab.runs.values import UNKNOWN, as_code, from_code
 
-
-def parse_value(text: str) -> Any:
-    """A Python literal, or else the text itself."""
-    with contextlib.suppress(ValueError, SyntaxError, TypeError):
-        return plain("", ast.literal_eval(text.strip()))
-    return text
+_MAGIC = re.compile(r"(?m)^([ \t]*)(?:\w+ *= *)?[%!](?=[%!\w./]).*")
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop)
 
 
-def parse_values(text: str) -> list[Any]:
-    """Values with commas between them: `1e-3,1e-2`, `relu,gelu` or `[64,64],[128]`."""
+class _Place(NamedTuple):
+    cell: int
+    value: ast.expr
+
+
+class Assignments:
+    """The top-level assignments of some cells, of which a script has one. Those in `declaring` cells are parameters.
+
+    A parameter's value is in its first assignment; or in a later one, if that overwrites it before anything read it.
+    """
+
+    def __init__(self, cells: Sequence[str], declaring: Collection[int], where: str, magics: bool = False) -> None:
+        self.cells, self.where = cells, where
+        self._places: dict[str, _Place] = {}
+        self._syntax_error: str | None = None
+        read: set[str] = set()
+        for number, code in enumerate(cells):
+            try:
+                statements = _statements(code, magics)
+            except SyntaxError as error:
+                read |= _words(code)
+                if number in declaring:
+                    self._syntax_error = f"{where} has a syntax error in line {error.lineno}: {error.msg}"
+                continue
+            for statement in statements:
+                read |= _names_read(statement, code if magics else None)
+                for name, value in _assigned_by(statement):
+                    if name not in read if name in self._places else number in declaring:
+                        self._places[name] = _Place(number, value)
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        """The code of each value that is a literal, or arithmetic such as `10**6` or `2 * width`."""
+        found = {}
+        for name, (_, value) in self._places.items():
+            if (literal := from_code(code := ast.unparse(value))) is not UNKNOWN:
+                found[name] = as_code(literal)
+            elif isinstance(value, ast.BinOp) and _is_made_of(value, (ast.Constant, ast.Name, ast.Load)):
+                found[name] = code
+        return found
+
+    def default(self, name: str) -> Any:
+        """A value of the kind that the parameter has, or UNKNOWN."""
+        if name not in self._places:
+            return UNKNOWN
+        value = self._places[name].value
+        if isinstance(value, ast.BinOp) and _is_made_of(value, (ast.Constant,)):
+            return next(node.value for node in ast.walk(value) if isinstance(node, ast.Constant))
+        return from_code(ast.unparse(value))
+
+    def replaced(self, parameters: Mapping[str, Any]) -> list[str]:
+        """The cells with new values in them. Every line keeps its number."""
+        if parameters and self._syntax_error:
+            raise ValueError(self._syntax_error)
+        if unknown := [name for name in parameters if name not in self._places]:
+            known = ", ".join(self._places) or "nothing"
+            raise ValueError(f"{self.where} has no parameter {', '.join(unknown)}; it assigns {known}")
+        cells = [code.encode().splitlines(keepends=True) for code in self.cells]  # a tree's columns count bytes
+        changes = [(*self._places[name], as_code(value)) for name, value in parameters.items()]
+        for cell, old, new in sorted(changes, key=lambda change: (-change[1].lineno, -change[1].col_offset)):
+            lines, first, last = cells[cell], old.lineno - 1, (old.end_lineno or 0) - 1
+            new = new if first == last else f"({new}" + "\n" * (last - first) + ")"
+            before, after = lines[first][: old.col_offset], lines[last][old.end_col_offset :]
+            lines[first : last + 1] = [before + new.encode() + after]
+        return [b"".join(lines).decode() for lines in cells]
+
+
+def _statements(code: str, magics: bool) -> list[ast.stmt]:
+    """A line magic stands there as `pass`."""
     try:
-        elements = ast.parse(f"[{text}]", mode="eval").body.elts  # type: ignore[attr-defined]
-        pieces = [ast.get_source_segment(f"[{text}]", element) or "" for element in elements]
-    except (SyntaxError, AttributeError):
-        pieces = text.split(",")
-    return [parse_value(piece) for piece in pieces]
+        return ast.parse(code).body
+    except SyntaxError:
+        if not magics or re.match(r"\s*%%(?!time\b|capture\b)", code):  # the rest of such a cell is not its code
+            raise
+        return ast.parse(_MAGIC.sub(r"\1pass", code)).body
 
 
-def split_setting(setting: str) -> tuple[str, str]:
-    name, equals, text = setting.partition("=")
-    if not equals or not name.strip().isidentifier():
-        raise ValueError(f"a parameter is given as NAME=VALUE, got {setting!r}")
-    return name.strip(), text
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))
 
 
-def plain(name: str, value: Any) -> Any:
-    """The value as one that both source code and JSON can hold."""
-    if isinstance(value, (np.generic, np.ndarray)):
-        value = value.tolist()
-    if type(value) in (list, tuple):
-        return type(value)(plain(name, item) for item in value)
-    if type(value) is dict and all(type(key) is str for key in value):
-        return {key: plain(name, item) for key, item in value.items()}
-    if value is None or type(value) in (bool, int, str) or (type(value) is float and np.isfinite(value)):
-        return value
-    raise TypeError(
-        f"the parameter {name} must be a finite number, text, a boolean, None, or a list or dict of them; got {value!r}"
-    )
+def _names_read(statement: ast.stmt, with_magics: str | None) -> set[str]:
+    names = set()
+    for node in ast.walk(statement):
+        match node:
+            case ast.Name(name, ast.Load()) | ast.AugAssign(ast.Name(name)):
+                names.add(name)
+            case ast.Pass() if with_magics is not None:
+                names |= _words(with_magics.split("\n")[node.lineno - 1])
+    return names
 
 
-def substitute(code: str, parameters: Mapping[str, Any], where: str, magics: bool = False) -> str:
-    """The code with new values in the first top-level assignment of each name. Every line keeps its number."""
-    if not parameters:
-        return code
-    try:
-        tree = ast.parse(re.sub(r"(?m)^[%!].*", "", code) if magics else code)
-    except SyntaxError as error:
-        raise ValueError(f"{where} has a syntax error in line {error.lineno}: {error.msg}") from None
-    values: dict[str, ast.expr] = {}
-    for statement in tree.body:
-        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            for name, value in _assigned(targets[0], statement.value) if len(targets) == 1 else ():
-                values.setdefault(name, value)
-    if unknown := [name for name in parameters if name not in values]:
-        raise ValueError(f"{where} has no parameter {', '.join(unknown)}; it assigns {', '.join(values) or 'nothing'}")
-    lines = code.encode().splitlines(keepends=True)  # the tree's columns count bytes
-    for name in sorted(parameters, key=lambda name: (-values[name].lineno, -values[name].col_offset)):
-        old = values[name]
-        first, last = old.lineno - 1, (old.end_lineno or 0) - 1
-        new = repr(parameters[name]) if first == last else f"({parameters[name]!r}" + "\n" * (last - first) + ")"
-        lines[first : last + 1] = [lines[first][: old.col_offset] + new.encode() + lines[last][old.end_col_offset :]]
-    return b"".join(lines).decode()
+def _is_made_of(value: ast.expr, leaves: tuple[type, ...]) -> bool:
+    return all(isinstance(node, _ARITHMETIC + leaves) for node in ast.walk(value))
 
 
-def _assigned(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+def _assigned_by(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
+    match statement:
+        case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+            yield from _paired(target, value)
+
+
+def _paired(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
     if isinstance(target, ast.Name):
         yield target.id, value
     elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
         for pair in zip(target.elts, value.elts, strict=True):
-            yield from _assigned(*pair)
+            yield from _paired(*pair)

@@ -14,13 +14,19 @@ import numpy as np
 
 from gpulab.inspect.sampling import Snapshot
 from gpulab.runs import curves, timings
+from gpulab.runs.values import UNKNOWN, from_code
 from gpulab.training.files import FormatError, replacing
 from gpulab.training.history import SERIES, History
 
 VERSION = 1
 FILE, TRACE, REPORT, LOG, NOTEBOOK = "run.json", "trace.json", "report.html", "output.log", "executed.ipynb"
+SWEEP = "sweep.json"
 INTERRUPTED = 130  # the exit status, as a shell gives it after Ctrl-C
 SILENT_SECONDS = 120  # a live run writes every few seconds
+
+
+def lock_name(holder: str) -> str:
+    return f".{holder}.lock"
 
 
 def now() -> str:
@@ -71,7 +77,9 @@ class Run:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.record = folder, read(folder)
-        self.parameters: dict[str, Any] = self.record["parameters"]
+        self.record |= timings.with_training_step(self.record)
+        exact = {name: from_code(code) for name, code in self.record.get("parameter_code", {}).items()}
+        self.parameters: dict[str, Any] = self.record["parameters"] | exact  # those that were given
         self.error: str | None = self.record["error"]
         self.status: str = self.record["status"]  # running, finished, failed, interrupted or lost
         if self.status == "running" and seconds_since(self.record["updated"]) > SILENT_SECONDS:
@@ -83,6 +91,12 @@ class Run:
     @property
     def name(self) -> str:
         return self.folder.name
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The values that the program itself gives its parameters, where they are literals."""
+        values = {name: from_code(code) for name, code in self.record.get("defaults", {}).items()}
+        return {name: value for name, value in values.items() if value is not UNKNOWN}
 
     @property
     def histories(self) -> list[History]:

@@ -16,10 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from gpulab.kernels.editing import apply_swaps
 from gpulab.ops.random import initial_seed, manual_seed
 from gpulab.runs import record as records
 from gpulab.runs import timings
 from gpulab.runs.curves import GrowingCurve
+from gpulab.runs.fingerprints import OwnModules
 from gpulab.runs.tracing import TracingSampler
 from gpulab.runtime import device as runtime
 from gpulab.tensors import transfer
@@ -44,12 +46,13 @@ class _Fit(Callback):
         with self.recorder.lock:
             self._live = progress, {name: self.recorder.curve(getattr(progress.history, name)) for name in SERIES}
             self.recorder.fits.append(self)
-            self.recorder.sample_again()
+            self.recorder.sample_again(awaits_step=True)
 
     def on_end(self, progress: Progress) -> None:
         with self.recorder.lock:
             self.store()
             self._live = None
+            self.recorder.sample_again()
 
     def store(self) -> dict[str, Any]:
         if self._live is not None:
@@ -71,6 +74,8 @@ class Recorder:
         self.values: dict[str, array.array[float]] = {}  # from `gl.record`
         self._curves: dict[str, GrowingCurve] = {}
         self._numbers = itertools.count()
+        target = Path(self.record["target"])
+        self._modules = OwnModules([Path.cwd(), *([target.parent] if target.is_absolute() else [])])
         self._sampler: TracingSampler | None = None
         self._device: runtime.Device | None = None
         self._started = self._trace_due = time.perf_counter()
@@ -83,9 +88,10 @@ class Recorder:
     def curve(self, values: Sequence[float]) -> GrowingCurve:
         return GrowingCurve(self.folder, next(self._numbers), values)
 
-    def sample_again(self) -> None:
+    def sample_again(self, awaits_step: bool = False) -> None:
         if self._sampler is not None:
             self._sampler.snapshot()
+            self._sampler.await_step(awaits_step)
 
     def _meet_device(self) -> None:
         self._device, self._sampler = runtime.current(), self._sampler or TracingSampler()
@@ -112,13 +118,14 @@ class Recorder:
                 if stored := self._curves[name].store():
                     recorded[name], metrics[name] = stored, _finite(values[stored["length"] - 1])
         self.record |= {"seed": initial_seed(), "metrics": metrics, "fits": fits, "recorded": recorded}
+        self.record["modules"] = self._modules.checksums()
         if self._sampler is not None and self._device is not None:
             snapshot = self._sampler.snapshot()
             self.record |= timings.store(snapshot, self._device)
             if with_trace:
                 self._sampler.write_trace(self.folder / records.TRACE, snapshot)
                 self._trace_due = (now := time.perf_counter()) + min(now - self._started, 600) / 2
-        records.write(self.folder, self.record)
+        records.write(self.folder, self.record | timings.with_training_step(self.record))
 
     def stop(self) -> None:
         """Raises what the work that is still pending raises, such as for a bad index."""
@@ -139,10 +146,11 @@ _recorder: Recorder | None = None
 
 
 def start(folder: str) -> None:
-    """Seeds this process, and records it into a folder whose `run.json` has been begun."""
+    """Gives this process the seed and the shaders of a `run.json` that has been begun, and records it there."""
     global _recorder
-    seed = records.read(Path(folder))["seed"]
-    manual_seed(seed)
+    begun = records.read(Path(folder))
+    apply_swaps(begun["shaders"])
+    manual_seed(seed := begun["seed"])
     random.seed(seed)
     np.random.seed(seed % 2**32)
     _recorder = Recorder(Path(folder))
@@ -161,13 +169,17 @@ def record(**metrics: Any) -> None:
     `fit` records by itself; this is for results, and for loops of your own. A tensor is read, which waits for the
     device. Outside `gpulab run` and sweeps nothing is kept.
     """
+    refused = []
     for name, value in metrics.items():
         try:
             number = array.array("d", [value.item() if hasattr(value, "item") else value])
         except (TypeError, ValueError):
-            raise TypeError(f"record: {name} must be one number, got a {type(value).__name__}") from None
+            refused.append(f"{name} must be one number, got a {type(value).__name__}")
+            continue
         if _recorder is not None:
             _recorder.values.setdefault(name, array.array("d")).extend(number)
+    if refused:  # only now, so that the results beside a wrong one are kept
+        raise TypeError(f"record: {'; '.join(refused)}")
 
 
 def run_folder() -> Path:

@@ -49,6 +49,14 @@ def store(snapshot: Snapshot, device: Device) -> dict[str, Any]:
     }
 
 
+def with_training_step(record: dict[str, Any]) -> dict[str, Any]:
+    """The entries that take the name "step" from other work, in a run whose `fit` had no step among the samples."""
+    rows = record["dispatches"]
+    if not record["fits"] or any(row["in_step"] and row["phase"] in ("backward", "optimizer") for row in rows):
+        return {}
+    return {"step": None, "dispatches": [row | {"in_step": False} for row in rows]}
+
+
 def restore(record: dict[str, Any]) -> Snapshot:
     """The device and the rows are stand-ins, which have what was stored and so no GLSL or buffers."""
     device: Any = SimpleNamespace(**record["device"], is_software=record["device"]["kind"] == "software")

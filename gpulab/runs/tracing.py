@@ -7,12 +7,14 @@ from collections import deque
 from pathlib import Path
 
 from gpulab.inspect.profile import Profile
-from gpulab.inspect.sampling import Sampler, Snapshot
+from gpulab.inspect.sampling import BURST, Sampler, Snapshot
 from gpulab.inspect.trace import VERSION, chrome_trace
+from gpulab.runtime.plan import Plan
 from gpulab.runtime.queue import Execution
 from gpulab.training.files import replacing
 
 _DISPATCHES = 3000  # for each end of the run
+_MOST_AWAITED = 10_000  # plans, after which a step that never comes twice is no longer waited for
 
 
 class TracingSampler(Sampler):
@@ -22,7 +24,23 @@ class TracingSampler(Sampler):
         self._first: list[Execution] = []
         self._latest: deque[Execution] = deque()
         self._room = [_DISPATCHES, _DISPATCHES]
-        super().__init__()
+        self._awaited = 0
+        super().__init__(training=True)
+
+    def await_step(self, awaits: bool) -> None:
+        """While a training step is awaited every plan is watched, so that validation cannot crowd the step out."""
+        self._awaited = _MOST_AWAITED * awaits
+
+    def wants_each_step(self, plan: Plan) -> bool:
+        if self._awaited and plan.parts:
+            with self._lock:
+                work = self._works.get(id(plan.parts[0].steps))
+                trains = work is not None and work.parts[-1].latest is not None and work.goes_backward
+                is_timed = work is not None and work.stamps >= 2 and work.true_us is not None
+                self._awaited, self._left = 0 if trains and is_timed else self._awaited - 1, BURST
+                if work is None or (trains and not is_timed):
+                    self._credit = max(self._credit, 0.0)  # whatever other work has spent
+        return super().wants_each_step(plan)
 
     def observe(self, execution: Execution) -> None:
         super().observe(execution)

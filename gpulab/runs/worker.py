@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import linecache
 import os
 import pickle
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 import types
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from gpulab.runs import record, recorder
@@ -79,7 +83,19 @@ def _run_script(job: Job) -> None:
     sys.argv = [job.target, *job.arguments]
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     module.__file__ = job.target
+    if job.parameters:
+        module.__spec__ = _importable_copy(code, job.target)
     exec(compile(code, job.target, "exec", dont_inherit=True), vars(module))
+
+
+def _importable_copy(code: str, file: str) -> ModuleSpec:
+    """A process that `multiprocessing` spawns runs the script again. It must find the parameters in it too."""
+    folder, name = tempfile.mkdtemp(), "gpulab_script"
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    stub = f"__file__ = {file!a}\nexec(compile({code!a}, __file__, 'exec'))\n"
+    Path(folder, f"{name}.py").write_text(stub, encoding="ascii")
+    sys.path.append(folder)
+    return ModuleSpec(name, None)
 
 
 def _call_function(job: Job) -> None:

@@ -1,6 +1,7 @@
 """`gpulab run`, `report` and `sweep` as commands, and their reports in a file and in a notebook."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -17,9 +18,12 @@ from playwright.sync_api import expect
 
 import gpulab as gl
 from gpulab.cli import main
+from gpulab.notebook import following
 from gpulab.notebook.curves import training_figure
 from gpulab.notebook.report import report_parts
+from gpulab.notebook.static_figures import static_figure
 from gpulab.runs import record
+from tests.notebook.jupyterlab import assert_readable
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version1/run"
 HOSTILE = "</script><img src=x onerror=document.title='injected'>"
@@ -98,6 +102,8 @@ def test_ending_the_command_interrupts_the_run(command, number):
     assert process.returncode == (130 if number == signal.SIGTERM else -number)
     wait_until(lambda run: run.status == "interrupted")
     assert len(gl.open_runs("out")) == 1
+    if command[0] == "sweep":
+        assert "Not started: n=2; n=3" in Path("out/report.html").read_text("utf-8")
 
 
 def test_a_sweep_fails_if_a_trial_does(capsys):
@@ -133,6 +139,75 @@ def test_a_notebook_opens_compares_and_follows(shell):
         shell.run("%gpulab report nowhere")
 
 
+def test_following_waits_for_a_resume_that_has_yet_to_begin(monkeypatch):
+    folder = copy_of_run("run", status="interrupted")
+    changes = [{}, {}, {"status": "running", "started": record.now()}, {"status": "finished", "metrics": {"new": 1}}]
+    with monkeypatch.context() as patch:
+        patch.setattr(following, "_RESUME_SECONDS", 600)
+        patch.setattr(time, "sleep", lambda seconds: record.write(folder, record.read(folder) | changes.pop(0)))
+        assert following.follow_runs(folder)[0].metrics == {"new": 1}
+    monkeypatch.setattr(following, "_RESUME_SECONDS", 0)
+    assert following.follow_runs(folder)[0].status == "finished"
+
+
+def test_a_comparison_has_every_run_and_every_parameter():
+    defaults = {"lr": "0.125", "depth": "7", "loss": "'mse'"}
+    for n in range(30):
+        copy_of_run(f"runs/r{n}", parameters={"lr": n, "loss": "false"} if n else {}, defaults=defaults)
+    copy_of_run("runs/without_defaults", parameters={})
+    runs = gl.open_runs("runs")
+    columns = runs.columns()
+    assert columns["lr"][:2] + columns["lr"][-1:] == ["0.125", "1", "0.125"]
+    assert columns["parameter_loss"][:2] == ["mse", "'false'"]
+    assert (
+        runs.records()[0] == {"run": "r0", "status": "finished", "lr": 0.125, "parameter_loss": "mse"} | runs[0].metrics
+    )
+    table, figure, dispatches = report_parts(runs)
+    assert "depth = 7" in table
+    assert all(f">{run.name}<" in table and f">{run.name}<" in dispatches for run in runs)
+    assert len({trace.line.color for trace in figure.data}) == 31
+
+
+def test_an_earlier_record_does_not_pass_validation_off_as_its_step():
+    rows = [row | {"in_step": row["phase"] == "forward"} for row in record.read(VERSION_1)["dispatches"]]
+    run = gl.open_run(copy_of_run("run", dispatches=rows))
+    assert run.timings.step is None
+    parts = report_parts([run])
+    assert any("No training step was timed" in part for part in parts if isinstance(part, str))
+    assert not [trace for part in parts for trace in getattr(part, "data", ()) if trace.type == "bar"]
+
+
+def test_a_static_figure_has_the_values_in_their_places():
+    axes = {"xaxis": {"range": [0, 4]}, "yaxis": {"type": "log", "range": [-2, 2]}}
+    drawn = static_figure({"data": [{"x": [0, 1, 2, 4], "y": [100, 1, None, 0.1], "name": HOSTILE}], "layout": axes})
+    assert 'd="M0.0 0.0h0L250.0 500.0M1000.0 750.0h0"' in drawn
+    assert re.findall(r'y="([\d.]+)%"[^>]*"end">([^<]*)', drawn)[:2] == [("100.00", "0.01"), ("75.00", "0.1")]
+    assert "<img" not in drawn
+    assert static_figure({"data": [{"type": "heatmap", "z": [[1]]}]}) is None
+    assert static_figure({"data": [{"type": "bar", "x": ["a"], "y": [1]}]}) is None
+
+
+@pytest.mark.xdist_group("browser")
+def test_reports_are_readable_with_scripts_and_in_jupyterlabs_viewer(lab):
+    for n in range(14):
+        copy_of_run(f"runs/learning_rate=0.00{n}", parameters={"learning_rate": n})
+    assert main(["report", "runs"]) == main(["report", str(VERSION_1), "--out", str(lab.folder / "one.html")]) == 0
+    for has_scripts in (True, False):
+        with lab.page.context.browser.new_context() as context:
+            page = context.new_page()
+            for path in (lab.folder / "one.html", Path("runs/report.html").absolute()):
+                text = path.read_text("utf-8")
+                page.set_content(text if has_scripts else re.sub("(?s)<script>.*?</script>", "", text))
+                expect(page.locator(".js-line" if has_scripts else ".gl-curve").first).to_be_attached()
+                assert_readable(page.locator("body"))
+                assert page.locator(".modebar-btn[data-title*=Share]").count() == 0
+    lab.command("docmanager:open", path="one.html")
+    viewer = lab.page.frame_locator(".jp-HTMLViewer iframe")
+    expect(viewer.locator(".gl-curve").first).to_be_visible()
+    expect(viewer.get_by_text("Trust HTML")).to_be_visible()
+    lab.command("application:close")
+
+
 @pytest.mark.xdist_group("browser")
 def test_reports_draw_offline_and_text_stays_text(lab):
     odd = copy_of_run("<b>odd", parameters={"steps": HOSTILE}, error=f"{HOSTILE}\n{HOSTILE}", metrics={HOSTILE: 1})
@@ -159,6 +234,7 @@ def test_a_followed_run_moves_in_jupyterlab(lab):
     expect(lab.output(0).locator(".gl-live")).to_contain_text("111")
     record.write(folder, record.read(folder) | {"metrics": {"score": 222}})
     expect(lab.output(0).locator(".gl-live")).to_contain_text("222")
+    assert_readable(lab.output(0))
     record.conclude(folder, 0, None)
     expect(lab.output(0)).to_contain_text("finished after")
     expect(lab.output(0).locator(".gl-live")).to_have_count(0)

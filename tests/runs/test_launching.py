@@ -42,7 +42,7 @@ def test_a_run_is_watched_interrupted_and_resumed(launch, tmp_path):
     with pytest.raises(FileExistsError, match=r"already has run\.json"):
         launch(TRAINING)
 
-    run = launch(TRAINING, {"steps": len(begun.loss) + 500}, resume=True)
+    run = launch(TRAINING, {"steps": len(begun.loss) + 500}, start="resume")
     assert gl.open_run(run.folder / "attempts/1").histories == [begun]
     (history,) = run.histories
     assert history.loss[:-500] == begun.loss
@@ -85,7 +85,36 @@ def test_a_failed_run_keeps_what_it_had(launch, ending, exit_code, error):
     assert "traceEvents" in json.loads((run.folder / "trace.json").read_text())
 
 
+VALIDATING = """import numpy as np, gpulab as gl
+from gpulab.inspect import sampling
+sampling._Work.stamping_cost = lambda work: 1e3  # as on a busy machine, the first sample uses up all the time for them
+for size in range(1, 4):
+    gl.ones(size).sum().item()
+x = np.ones((400, 2), np.float32)
+gl.fit(gl.nn.Linear(2, 2), x[:4], x[:4], batch_size=4, epochs=4, validation=(x, x))
+"""
+
+
+def test_the_step_is_a_training_step_however_long_validation_takes(launch):
+    timings = launch(VALIDATING).timings
+    assert {"forward", "backward", "optimizer"} <= {row.phase for row in timings.step_rows if row.gpu_us}
+    assert timings.step.true_us > 0
+
+
+SPAWNING = """import multiprocessing, gpulab as gl
+rate = 1
+def read(): return rate
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        gl.record(rate=pool.apply(read))
+"""
+
+
+def test_a_spawned_process_has_the_parameters_too(launch):
+    assert launch(SPAWNING, {"rate": 5}).metrics == {"rate": 5}
+
+
 def test_a_folder_takes_one_run_at_a_time(launch, tmp_path):
     with launching.claimed(tmp_path / "out", "run"), pytest.raises(FileExistsError, match="another run"):
-        launch("", resume=True)
+        launch("", start="resume")
     assert not (tmp_path / "out" / record.FILE).exists()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import gpulab as gl
 from gpulab.inspect.thinning import Thinned
+from gpulab.runs.comparing import Runs
 from gpulab.runs.curves import GrowingCurve, StoredCurve, all_values
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version1/run"
@@ -57,6 +58,15 @@ def test_a_stored_curve_is_the_live_one(tmp_path, gains):
     assert all_values(tmp_path, stored).tolist() == values
     for name in ("steps", "mean", "low", "high"):
         np.testing.assert_allclose(getattr(StoredCurve(stored), name), getattr(Thinned().follow(values), name), 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("metric", "best"), [("val_acc", 1), ("accuracy@5", 1), ("F1", 1), ("score_loss", 0), ("x", 0)]
+)
+def test_the_best_run_is_not_the_worst(metric, best):
+    runs = Runs(gl.open_run(VERSION_1) for _ in range(2))
+    runs[0].metrics, runs[1].metrics = {metric: 0}, {metric: 1}
+    assert runs.best(metric) is runs[best]
 
 
 def test_record_takes_only_numbers():

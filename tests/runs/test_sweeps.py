@@ -5,6 +5,7 @@ import os
 import pytest
 
 import gpulab as gl
+from gpulab.runs.fingerprints import digest, function_parts
 
 
 def make_trial():
@@ -34,10 +35,65 @@ def test_a_crash_loses_no_other_trial_and_a_second_call_runs_what_is_missing(tmp
     assert (runs.best("loss").parameters["a"], runs.best("loss", highest=True).parameters["a"]) == (1, 3)
     assert gl.open_runs(tmp_path).records() == runs.records()
 
-    with pytest.warns(UserWarning, match="another seed"):
-        gl.sweep(make_trial(), {"a": 1, "b": 10}, tmp_path)
+    assert gl.sweep(make_trial(), {"a": 1, "b": 10}, tmp_path, keep_finished=True)[0].metrics["seed"] == 5
+    (again,) = gl.sweep(make_trial(), {"a": 1, "b": 10}, tmp_path)
+    assert "1 trial again that had finished with another seed" in capsys.readouterr().out
+    assert (again.metrics["seed"], len(visits([again])[0])) == (0, 1)
+    assert gl.open_run(again.folder / "attempts/1").metrics["seed"] == 5
+    assert (again.folder / "attempts/1/visits").exists()
+    assert all(run.name in (tmp_path / "report.html").read_text("utf-8") for run in runs)
     with pytest.raises(FileExistsError, match="has a sweep of"):
         gl.sweep(lambda a: None, {"a": 1}, tmp_path)
+
+
+def test_trials_have_the_shaders_that_are_swapped(tmp_path):
+    def trial(x):
+        return gl.tensor([x]).relu().item()
+
+    source = gl.kernels.shader_source("relu").replace("float op_relu(float x) {", "float op_relu(float x) { x += 7;")
+    try:
+        gl.kernels.swap_shader("relu", source)
+        assert gl.sweep(trial, {"x": 2.0}, tmp_path)[0].metrics == {"result": 9}
+    finally:
+        gl.kernels.restore_shader()
+    assert gl.sweep(trial, {"x": 2.0}, tmp_path)[0].metrics == {"result": 2}
+
+
+def test_a_trial_runs_again_when_a_module_of_its_own_changes(tmp_path):
+    (script := tmp_path / "a.py").write_text("import gpulab as gl, helper\nn = 1\ngl.record(loss=n * helper.K)")
+
+    def run_with(helper):
+        (tmp_path / "helper.py").write_text(helper)
+        return gl.sweep(script, {"n": 2}, tmp_path / "out")[0]
+
+    first = run_with("K = 3")
+    script.write_text("# a remark\n" + script.read_text())
+    assert run_with("K  =  3  # the same").record == first.record
+    assert (first.metrics, run_with("K = 40").metrics) == ({"loss": 6}, {"loss": 80})
+
+
+NOTEBOOK = """import dataclasses, numpy as np
+@dataclasses.dataclass
+class Config:
+    depth: int = 2
+class Net:
+    def forward(self, x): return x + 1
+def helper(x): return x * scale if x in {"a", "b"} else helper(x)
+config, scale, data, loss = Config(), 3, np.arange(4), 5
+def trial(lr, width=8): return helper(Net().forward(data)).loss + config.depth
+"""
+
+
+def fingerprint(code):
+    exec(code, names := {"__name__": "__main__"})
+    return digest(function_parts(names["trial"]))
+
+
+def test_a_functions_fingerprint_covers_what_it_reaches_and_nothing_else():
+    changes = [("= 2", "= 3"), ("x + 1", "x + 2"), ("x * scale", "x / scale"), ("(), 3", "(), 4"), ("(4)", "(5)")]
+    changed = {fingerprint(NOTEBOOK.replace(*change)) for change in [*changes, ("=8", "=9"), ("Config()", "Config(1)")]}
+    assert len(changed - {fingerprint(NOTEBOOK)}) == 7
+    assert fingerprint("# a remark\n\n" + NOTEBOOK.replace(", 5\n", ", 6\n")) == fingerprint(NOTEBOOK)
 
 
 def process_pool():
