@@ -54,7 +54,7 @@ def write_report(runs: Sequence[Run], path: str | os.PathLike[str]) -> None:
         theme.style_sheet("report.css"),
         tag("script", Markup(plotly.offline.get_plotlyjs())),
     )
-    page = tag("html", head, tag("body", *body, theme.script("report.js")), lang="en")
+    page = tag("html", head, tag("body", tag("main", *body), theme.script("report.js")), lang="en")
     with replacing(Path(path)) as partial:
         partial.write_text(f"<!doctype html>\n{page}", encoding="utf-8", errors="replace")
 

@@ -16,7 +16,9 @@ from gpulab.notebook import theme
 from gpulab.notebook.theme import Markup, tag
 
 _BOX = 1000  # the side of a plot, in the units of its paths
-_PIXELS_A_TICK = {"x": 60, "y": 36}
+_PIXELS_A_TICK = {"x": 40, "y": 26}
+_MARGIN: dict[str, int] = theme.TEMPLATE["layout"]["margin"]  # type: ignore[assignment]
+_LETTER_WIDTH = 7.5  # pixels
 _ANCHORS = {"left": "start", "right": "end"}
 _PIECE = re.compile(r'<b>(?P<bold>.*?)</b>|<span style="color:(?P<color>#\w+)">(?P<mark>.*?)</span>|(?P<rest>.[^<]*)')
 
@@ -114,7 +116,9 @@ class _Axis:
 
 
 def _draw(traces: list[_Trace], layout: dict[str, Any]) -> Markup:
-    height, margin = int(layout.get("height", 400)), theme.TEMPLATE["layout"]["margin"] | layout.get("margin", {})  # type: ignore[operator]
+    height, margin = int(layout.get("height", 400)), _MARGIN | layout.get("margin", {})
+    if layout.get("legend", {}).get("y", 0) < 0:  # here the legend makes room for itself
+        height, margin = height - margin["b"] + _MARGIN["b"], margin | {"b": _MARGIN["b"]}
     pixels = {"x": theme.NARROWEST_PLOT, "y": height - margin["t"] - margin["b"]}
     parts: list[Markup] = []
     for names in dict.fromkeys(trace.axes for trace in traces):
@@ -123,6 +127,8 @@ def _draw(traces: list[_Trace], layout: dict[str, Any]) -> Markup:
         box = {"x": x.percent(0), "y": y.percent(1), "viewBox": f"0 0 {_BOX} {_BOX}", "preserveAspectRatio": "none"}
         box |= {side: f"{100 * share:.2f}%" for side, share in size.items()}
         marks = _marks([trace for trace in traces if trace.axes == names], x, y)
+        if not x.domain[0]:
+            margin["l"] = max([margin["l"], *(5 + _LETTER_WIDTH * len(text) for _, text in y.ticks())])
         parts += [*_grid(x, y), tag("svg", *marks, **box)]
     parts += [
         _caption(note) for note in layout.get("annotations", ()) if note.get("xref") == note.get("yref") == "paper"
@@ -165,7 +171,7 @@ def _marks(traces: list[_Trace], x: _Axis, y: _Axis) -> Iterator[Markup]:
         if "lines" in mode and line.get("width", 2):
             yield tag("path", d=_path(points), stroke_width=line.get("width", 2), class_="gl-curve", **pen)
         if "markers" in mode or len(points) == 1:
-            yield tag("path", d="".join(f"{_path(point[None])}" for point in points), stroke_width=5, **pen)
+            yield tag("path", d="".join(_path(point[None]) for point in points), stroke_width=5, **pen)
         before = points
 
 

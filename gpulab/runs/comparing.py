@@ -19,7 +19,7 @@ from gpulab.runtime.memory import format_bytes
 _HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auc", "precision", "recall", "iou", "r2", "bleu", "reward", "score"}
 _LOWER_IS_BETTER = {"loss", "error", "err"}
 _UNRECORDED = "default"
-LONGEST_LABEL = 36  # that a table shows whole
+_WIDEST_CELL = 60
 
 
 def higher_is_better(metric: str) -> bool | None:
@@ -127,15 +127,13 @@ class Runs(list[Run]):
         common = os.path.commonpath([run.folder.parent for run in self])
         return [str(run.folder.relative_to(common)) for run in self]
 
-    def columns(self) -> dict[str, list[str]]:
+    def columns(self, labels: list[str] | None = None) -> dict[str, list[str]]:
         """The table as text. A setting appears where it differs and the labels do not say so."""
-        labels = self.labels
+        labels = labels or [shorten(label, _WIDEST_CELL) for label in self.labels]
         columns = {"run": labels, "status": [run.status for run in self]}
         for name, cells in self.settings().items():
             told = all(f"{name}={cell}" in label.split(",") for cell, label in zip(cells, labels, strict=True))
-            is_cut = any(len(label) > LONGEST_LABEL for label in labels)
-            differs = len(set(cells) - ({ABSENT} if name == "device" else set())) > 1
-            if differs and (is_cut or not told):
+            if len(set(cells) - ({ABSENT} if name == "device" else set())) > 1 and not told:
                 columns[name] = cells
         for name in self.metric_names:
             cells = [record.format_metric(name, run.metrics[name]) if name in run.metrics else ABSENT for run in self]
@@ -149,7 +147,7 @@ class Runs(list[Run]):
 
     def __repr__(self) -> str:
         columns = self.columns()
-        rows = ([shorten(cell, 60) for cell in row] for row in zip(*columns.values(), strict=True))
+        rows = ([shorten(cell, _WIDEST_CELL) for cell in row] for row in zip(*columns.values(), strict=True))
         errors = [f"{label}: {headline(run.error)}" for label, run in zip(self.labels, self, strict=True) if run.error]
         return "\n".join([text_table(list(columns), rows, list(columns)[2:]), *errors, self.waiting_text]).rstrip()
 

@@ -38,7 +38,7 @@ class TracingSampler(Sampler):
                 trains = work is not None and work.parts[-1].latest is not None and work.goes_backward
                 is_timed = work is not None and work.stamps >= 2 and work.true_us is not None
                 self._awaited, self._left = 0 if trains and is_timed else self._awaited - 1, BURST
-                if work is None or (trains and not is_timed):
+                if trains and not is_timed:
                     self._credit = max(self._credit, 0.0)  # whatever other work has spent
         return super().wants_each_step(plan)
 

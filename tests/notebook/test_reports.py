@@ -165,7 +165,7 @@ def test_a_comparison_has_every_run_and_every_parameter():
     table, figure, dispatches = report_parts(runs)
     assert "depth = 7" in table
     assert all(f">{run.name}<" in table and f">{run.name}<" in dispatches for run in runs)
-    assert len({trace.line.color for trace in figure.data}) == 31
+    assert len({trace.name for trace in figure.data}) == len({trace.line.color for trace in figure.data}) == 31
 
 
 def test_an_earlier_record_does_not_pass_validation_off_as_its_step():
@@ -199,7 +199,7 @@ def test_reports_are_readable_with_scripts_and_in_jupyterlabs_viewer(lab):
                 text = path.read_text("utf-8")
                 page.set_content(text if has_scripts else re.sub("(?s)<script>.*?</script>", "", text))
                 expect(page.locator(".js-line" if has_scripts else ".gl-curve").first).to_be_attached()
-                assert_readable(page.locator("body"))
+                assert_readable(page.locator("main"))
                 assert page.locator(".modebar-btn[data-title*=Share]").count() == 0
     lab.command("docmanager:open", path="one.html")
     viewer = lab.page.frame_locator(".jp-HTMLViewer iframe")
