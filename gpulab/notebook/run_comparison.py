@@ -64,7 +64,7 @@ def _table(runs: Runs) -> Markup:
         if higher_is_better(name) is not None and not np.isnan(finished).all():
             best, cells = runs.best(name).metrics[name], zip(finished, columns[name], strict=True)
             columns[name] = [tag("b", cell) if value == best else cell for value, cell in cells]
-    header = [name.replace("_", " ", 1) if name in runs.metric_names else name for name in columns]
+    header = [name.replace("_", " ") if name in _TITLES else name for name in columns]
     shared = ", ".join(f"{name} = {shorten(cell, 200)}" for name, cell in runs.shared_settings.items())
     notes = [theme.note(f"The same in every run: {shared}.")] if shared else []
     notes += [theme.note(runs.waiting_text, kind="warning")] if runs.waiting else []
@@ -104,7 +104,10 @@ def _plot(runs: Runs) -> Plot:
             traces[name].append(line | {"hovertemplate": f"%{{x:,.0f}}: %{{y:.4g}}<extra>{theme.label(label)}</extra>"})
     # With more runs than a legend has room for, the table's dots and the pointer name the curves.
     entry_width = 45 + 7 * max(map(len, labels))
-    legend_rows = math.ceil(len(runs) / max(1, theme.NARROWEST_PLOT // entry_width))
+    legend_rows = math.ceil(
+        sum(line["showlegend"] for lines in traces.values() for line in lines)
+        / max(1, theme.NARROWEST_PLOT // entry_width)
+    )
     has_legend = legend_rows <= _LEGEND_ROWS
     plot = small_plots(traces, has_legend * legend_rows * _LEGEND_ROW_HEIGHT)
     for i, (name, lines) in enumerate(traces.items()):
