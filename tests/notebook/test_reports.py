@@ -204,7 +204,7 @@ def test_reports_are_readable_with_scripts_and_in_jupyterlabs_viewer(lab):
     lab.command("docmanager:open", path="one.html")
     viewer = lab.page.frame_locator(".jp-HTMLViewer iframe")
     expect(viewer.locator(".gl-curve").first).to_be_visible()
-    expect(viewer.get_by_text("Trust HTML")).to_be_visible()
+    assert "Trust HTML" in viewer.locator("noscript .gl-note").inner_text()
     lab.command("application:close")
 
 
