@@ -119,13 +119,13 @@ class Recorder:
                     recorded[name], metrics[name] = stored, _finite(values[stored["length"] - 1])
         self.record |= {"seed": initial_seed(), "metrics": metrics, "fits": fits, "recorded": recorded}
         self.record["modules"] = self._modules.checksums()
-        if self._sampler is not None and self._device is not None:
-            snapshot = self._sampler.snapshot()
-            self.record |= timings.store(snapshot, self._device)
-            if with_trace:
-                self._sampler.write_trace(self.folder / records.TRACE, snapshot)
-                self._trace_due = (now := time.perf_counter()) + min(now - self._started, 600) / 2
+        sampler, snapshot = self._sampler, None
+        if sampler is not None and self._device is not None:
+            self.record |= timings.store(snapshot := sampler.snapshot(), self._device)
         records.write(self.folder, self.record | timings.with_training_step(self.record))
+        if with_trace and sampler and snapshot:  # last, since the record matters more
+            sampler.write_trace(self.folder / records.TRACE, snapshot)
+            self._trace_due = (now := time.perf_counter()) + min(now - self._started, 600) / 2
 
     def stop(self) -> None:
         """Raises what the work that is still pending raises, such as for a bad index."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import deque
+from collections import defaultdict, deque
 from pathlib import Path
 
 from gpulab.inspect.profile import Profile
@@ -57,6 +57,7 @@ class TracingSampler(Sampler):
         profile.started_at, profile.counters = self._started, snapshot.counters
         # Those from before `_started` ran on a device that the run has left.
         profile.executions = [run for run in self._first + list(self._latest) if run.submitted_at >= self._started]
+        profile._code = defaultdict(list)  # a trace has no source lines
         trace = chrome_trace(profile)
         trace["traceEvents"] += [
             {"ph": "C", "name": "live memory", "pid": 1, "ts": round(1e6 * at), "args": {"bytes": live}}
