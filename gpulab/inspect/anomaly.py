@@ -6,10 +6,12 @@ together, at the last moment that is safe: before an update, a read, or anything
 
 from __future__ import annotations
 
+import gc
 import math
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -18,8 +20,11 @@ from gpulab import dtypes
 from gpulab.autograd import scaling
 from gpulab.inspect import observing, rehearsal
 from gpulab.inspect.anomaly_report import AnomalyError, make_report, scalar_value
-from gpulab.inspect.operands import access, tensor_over, views
+from gpulab.inspect.failed_step import CallLog, keep_failed_call
+from gpulab.inspect.operands import access, operand_name, tensor_over, views
+from gpulab.inspect.stack import arguments_of, outermost_call
 from gpulab.inspect.statistics import PHASE, Statistics, describe_all, pieces, sweep
+from gpulab.inspect.step_count import StepCount
 from gpulab.inspect.trail import trail
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
@@ -28,7 +33,7 @@ from gpulab.runtime.dispatch import Call, Dispatch
 from gpulab.runtime.expressions import Scalar
 from gpulab.runtime.memory import Buffer
 from gpulab.runtime.plan import Plan
-from gpulab.runtime.queue import Execution
+from gpulab.runtime.queue import Execution, Queue
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
@@ -43,6 +48,7 @@ _NAN = 1  # as in flags.comp
 class _Suspect(NamedTuple):
     dispatch: Dispatch
     step: int
+    backward_pass: int  # the one that it is part of, or else the next
     scaled: bool  # part of a backward pass from a scaled loss
     slots: dict[int, int]  # for the position of each float result, where its flags are
     before: dict[int, Tensor]  # copies of the operands that it changes in place
@@ -54,10 +60,11 @@ def detect_anomaly(infinities: bool = True, start: int = 1) -> Iterator[None]:
 
     The error comes before any weight is changed, and its `report` has the step, layer, line, GLSL and the inputs'
     statistics. An infinity that you put in yourself, such as a mask, is no alarm; nor is an overflow of scaled float16
-    gradients, which the optimiser skips. With `infinities=False` only NaN counts.
+    gradients, which the optimiser skips. With `infinities=False` only NaN counts. The backward pass that fails leaves
+    nothing in `.grad`, and the inspectors then take its batch.
 
-    Watching is slow, since it turns fusion and capture off. With `start`, the optimiser's steps before that one run
-    unwatched and at full speed, bit for bit as they would without it.
+    Watching is slow, since it turns fusion and capture off. With `start`, the steps before that one run unwatched and
+    at full speed, bit for bit as they would without it. Optimisers that take turns share a step.
     """
     if isinstance(start, bool) or not isinstance(start, int) or start < 1:
         raise ValueError(f"detect_anomaly: start is the number of a step, counted from 1, not {start!r}")
@@ -81,11 +88,12 @@ def detect_anomaly(infinities: bool = True, start: int = 1) -> Iterator[None]:
             observing.detach(device.queue, watcher)
             stream.listeners = tuple(each for each in stream.listeners if each is not watcher)
             watcher.forget()
+            watcher.log.clear()
     if not watcher.phase and start > 1:
-        message = (
-            f"detect_anomaly watched nothing: it was to start at step {start:,}, and {watcher.updates:,} were made"
+        made = watcher.steps.begun
+        warnings.warn(
+            f"detect_anomaly watched nothing: it was to start at step {start:,}, and {made:,} were made", stacklevel=3
         )
-        warnings.warn(message, stacklevel=3)
 
 
 class _Watcher:
@@ -94,17 +102,28 @@ class _Watcher:
     def __init__(self, device: Device, infinities: bool, start: int) -> None:
         self.device, self.infinities, self.start, self.thread = device, infinities, start, threading.get_ident()
         self.busy = False  # whether the dispatches that arrive are its own
-        self.updates = self.backward_passes = self.overflowed_step = 0
+        self.steps, self.log = StepCount(), CallLog()
+        self.backward_passes = self.overflowed_step = 0
+        self.made_in_pass: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
         self.updating = self.scaled = False
         self.phase = ""
         self.forget()
 
     def wants_each_step(self, plan: Plan) -> bool:
         if threading.get_ident() == self.thread and not rehearsal.state.active:
-            self.updates += any(step.shader.startswith("optim/") for part in plan.parts for step in part.steps[::-1])
-            if self.updates == self.start - 1:
+            self._count_updates(plan)
+            if self.steps.may_have_finished(self.start - 1):
                 self.listen()
         return False
+
+    def _count_updates(self, plan: Plan) -> None:
+        updates = [step for part in plan.parts for step in part.steps if step.shader.startswith("optim/")]
+        if updates and (submitting := outermost_call(Queue.submit)) is not None:
+            addresses = arguments_of(submitting)[2]  # two optimisers may have equal plans
+            for step in sorted(updates, key=lambda step: step.sources[0]):
+                for view in (binding.view for binding in step.assembly.bindings if binding.name == "weights"):
+                    self.steps.update(addresses[plan.external.index(view.buffer)], view.offset)
+        self.steps.other_work()
 
     def observe(self, execution: Execution) -> None:
         pass
@@ -145,14 +164,15 @@ class _Watcher:
 
     def _admit(self, dispatch: Dispatch, fresh: list[Buffer]) -> None:
         call, buffers, _ = dispatch
-        stream, was_updating = self.device.stream, self.updating
-        self._follow_steps(dispatch)
+        stream, was_updating, last_phase = self.device.stream, self.updating, self.phase
+        self._follow_steps(dispatch, fresh)
         written = {i: view for i, view in views(call).items() if access(call, i) != "input"}
         floats = {i: view for i, view in written.items() if view.dtype.is_floating_point}
         if self.updating:
             must_settle = not was_updating
         else:
             must_settle = self.kept_bytes > _MOST_BYTES or any(buffers[v.buffer].pool.host for v in written.values())
+        must_settle |= self.phase == "optimizer" != last_phase  # before the gradients move, which cannot be undone
         is_full = max(len(stream.pending), len(self.suspects)) > _MOST_PENDING or self.used_slots + len(floats) > _SLOTS
         overwritten = self.evidence.intersection(buffers[view.buffer] for view in floats.values())
         if must_settle or is_full:
@@ -171,7 +191,9 @@ class _Watcher:
         if floats and not any(buffers[view.buffer].pool.host for view in floats.values()):
             checked = {} if _only_moves(call) else floats
             slots = {i: self._flag(tensor_over(buffers[view.buffer], view)) for i, view in checked.items()}
-            self._keep(_Suspect(dispatch, self._step(), self.scaled and self.phase == "backward", slots, before), fresh)
+            is_backward = self.phase == "backward"
+            turn = self._step(), self.backward_passes + (not is_backward)
+            self._keep(_Suspect(dispatch, *turn, self.scaled and is_backward, slots, before), fresh)
 
     def _settle_before_overwriting(self, overwritten: set[Buffer]) -> None:
         """The other suspects are kept, cleared, so that a later trail can still lead through them."""
@@ -187,23 +209,45 @@ class _Watcher:
         self.evidence.update(suspect.dispatch.buffers)
         self.kept_bytes += sum(buffer.nbytes for buffer in fresh) + sum(x.nbytes for x in suspect.before.values())
 
-    def _follow_steps(self, dispatch: Dispatch) -> None:
-        phase = dispatch.origin.phase
-        if phase == "optimizer":
-            self.updating |= any(slot.name == "gradients" for slot in dispatch.call.shader.slots)
-        elif self.updating:
-            self.updates, self.updating, self.scaled = self.updates + 1, False, False
-        if phase == "backward":
+    def _follow_steps(self, dispatch: Dispatch, fresh: list[Buffer]) -> None:
+        call, buffers, (*_, phase) = dispatch
+        if phase != "optimizer":
+            self.steps.other_work()
+            if self.updating:
+                self.settle()  # while the step's calls are still known
+                self.updating = self.scaled = False
+                if self.steps.finished == self.steps.begun:
+                    self.log.clear()
+        elif call.shader.name.startswith("optim/"):
+            self.updating = True
+            for view in (view for i, view in views(call).items() if operand_name(call, i) == "weights"):
+                self.steps.update(buffers[view.buffer].address, view.offset)
+        if phase == "forward":
+            self.log.notice()
+        elif phase == "backward":
             self.backward_passes += self.phase != "backward"
+            self.made_in_pass.update(dict.fromkeys(fresh, self.backward_passes))
             scaler = self.device.residents.get("loss_scale")
-            self.scaled |= scaler is not None and scaler.scale.storage.buffer in dispatch.buffers
+            self.scaled |= scaler is not None and scaler.scale.storage.buffer in buffers
         self.phase = phase
 
     def _step(self) -> int:
         """Counted in updates; a loop that has shown no optimiser is counted in backward passes."""
-        if self.updates or self.phase == "optimizer":
-            return self.updates + 1
-        return self.backward_passes + (self.phase != "backward")
+        if self.updating:
+            return self.steps.begun
+        if self.steps.begun == 1 and self._awaits_first_update():
+            return 1
+        if self.steps.begun:
+            return self.steps.finished + 1
+        return max(self.backward_passes + (self.phase not in ("backward", "optimizer")), 1)
+
+    def _awaits_first_update(self) -> bool:
+        """The first round has none before it to say how many optimisers there are. A network without one does."""
+        for model, calls in self.log.calls.items():
+            learned = {x.storage.buffer.address for x in model.parameters() if x.requires_grad}
+            if learned and calls[-1].records and learned.isdisjoint(self.steps.round):
+                return True
+        return False
 
     def _flag(self, x: Tensor) -> int:
         if self.table is None:
@@ -233,7 +277,7 @@ class _Watcher:
 
     def _first_error(self, suspects: list[_Suspect], flags: list[int]) -> AnomalyError | None:
         for number, suspect in enumerate(suspects):
-            call, buffers, place = suspect.dispatch
+            call, buffers, _ = suspect.dispatch
             for position, slot in suspect.slots.items():
                 if not (flags[slot] if self.infinities else flags[slot] & _NAN):
                     continue
@@ -246,10 +290,10 @@ class _Watcher:
                 report = make_report(
                     suspect.dispatch, suspect.step, self.start, inputs, position, operands[position], earlier
                 )
-                updates = [
-                    each for each in suspects[:number] if each.dispatch.origin.phase == place.phase == "optimizer"
-                ]
-                self._undo([*updates, *suspects[number:]])
+                culprits = self.log.culprits()  # before a batch that was filled in place is taken back
+                self._take_back(suspects, number)
+                for model, culprit in culprits.items():
+                    keep_failed_call(model, culprit)
                 return AnomalyError(report)
         return None
 
@@ -294,12 +338,32 @@ class _Watcher:
         call, _, place = suspect.dispatch
         return place.phase == "optimizer" or call.shader.name.startswith(("matmul/", "conv/"))
 
-    def _undo(self, suspects: list[_Suspect]) -> None:
-        """Takes back what they changed in place: weights, running statistics and accumulated gradients."""
-        for (call, buffers, _), _, _, _, before in reversed(suspects):
-            for i, old in before.items():
+    def _take_back(self, suspects: list[_Suspect], first_bad: int) -> None:
+        """Undoes what the failing pass or update, and all after it, did to weights, statistics and gradients."""
+        culprit = suspects[first_bad]
+        phase = culprit.dispatch.origin.phase
+        with_it = [
+            each
+            for each in suspects[:first_bad]
+            if each.dispatch.origin.phase == phase != "forward" and each.backward_pass == culprit.backward_pass
+        ]
+        undone = [*with_it, *suspects[first_bad:]]
+        for suspect in reversed(undone):
+            call, buffers, _ = suspect.dispatch
+            for i, old in suspect.before.items():
                 view = views(call)[i]
                 copy(old, out=tensor_over(buffers[view.buffer], view))
+        spoiled = {buffer for buffer, number in self.made_in_pass.items() if number >= culprit.backward_pass}
+        if phase == "optimizer":  # the same gradients would overflow again
+            spoiled.update(buffer for each in undone for buffer in each.dispatch.buffers)
+        _drop_gradients(spoiled)
+
+
+def _drop_gradients(spoiled: set[Buffer]) -> None:
+    """Any tensor may have a gradient, not only a network's parameters, and nothing lists those that do."""
+    for x in gc.get_objects() if spoiled else ():
+        if issubclass(type(x), Tensor) and x.is_leaf and x.grad is not None and x.grad.storage.buffer in spoiled:
+            x.grad = None
 
 
 def _only_moves(call: Call) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,6 +50,13 @@ def tensors_in(value: Any) -> list[Tensor]:
     leaves: list[Any] = []
     trees.flatten(value, leaves)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The same nesting of tuples, lists and dicts, with each tensor put through the function."""
+    leaves: list[Any] = []
+    structure = trees.flatten(value, leaves)
+    return trees.rebuild(structure, (function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves))
 
 
 @contextmanager

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gpulab.inspect.calls import tensors_in
+from gpulab.inspect.fingerprint import Fingerprint
+from gpulab.inspect.recipe import Recipe
 from gpulab.inspect.statistics import describe_all
 from gpulab.inspect.text import shorten, text_table
-from gpulab.inspect.trial import NO_TARGETS, Recipe, run_trial
+from gpulab.inspect.trial import run_trial
 from gpulab.nn.module import Module
 from gpulab.tensors.tensor import Tensor
 
@@ -26,20 +29,30 @@ class Contents(Mapping[Key, Tensor]):
     """
 
     def __init__(self, model: Module, x: Any = None, y: Any = None, *, loss: Any = None, optimizer: Any = None) -> None:
-        self.model, self.recipe = model, Recipe.of(model, x, y, loss, optimizer)
+        self.model, self._given = model, (x, y, loss, optimizer)
         self.has_loss = False
         self.refresh()
 
     def refresh(self) -> None:
         """Takes the `statistics` of every tensor, as the network is now."""
+        self.recipe = Recipe.of(self.model, *self._given)  # it may have been trained since
         found = self._gather(bool(self.recipe.inputs))
         self.statistics = dict(zip(found, describe_all(list(found.values())), strict=True))
+        self.fingerprint = self._fingerprint_now()
+
+    def change(self, since: Fingerprint | None = None) -> str:
+        """What has changed since the statistics were taken: the network's "layers", its "values", or nothing."""
+        return self._fingerprint_now().change_since(since or self.fingerprint)
+
+    def _fingerprint_now(self) -> Fingerprint:
+        batch = tensors_in([self.recipe.inputs, self.recipe.target])
+        return Fingerprint.of(self.model, [*batch, *(parameter.grad for parameter in self.model.parameters())])
 
     @property
     def caveat(self) -> str:
         if not self.recipe.inputs:
             return "Give a batch after the network to see its activations and gradients."
-        return "" if self.has_loss else NO_TARGETS
+        return self.recipe.caveat(self.has_loss)
 
     def most_telling(self) -> Key:
         """Where non-finite values begin, in the order in which a step spreads them; with none, the first tensor."""
@@ -54,7 +67,8 @@ class Contents(Mapping[Key, Tensor]):
             trial = run_trial(self.model, self.recipe)
             self.has_loss = trial.loss is not None
             kinds["gradient"] = trial.gradients
-            inputs = {"input" + f"[{i}]" * (i > 0): x for i, x in enumerate(self.recipe.inputs)}
+            given = tensors_in([self.recipe.inputs, self.recipe.keywords])
+            inputs = {"input" + f"[{i}]" * (i > 0): x for i, x in enumerate(given)}
             kinds["activation"] = inputs | {name: each.value for name, each in trial.activations.items()}
             kinds["activation gradient"] = {name: each.gradient for name, each in trial.activations.items()}
         kinds["stored .grad"] = {name: parameter.grad for name, parameter in parameters.items()}
@@ -66,7 +80,9 @@ class Contents(Mapping[Key, Tensor]):
         return found
 
     def fetch(self, *keys: Key) -> list[Tensor]:
-        """Several tensors, from the same trial."""
+        """Several tensors, from the same trial. If the network has changed, the statistics are taken again."""
+        if self.change():
+            self.refresh()
         for key in keys:
             if key not in self:
                 kinds = dict.fromkeys(kind for kind, _ in self)

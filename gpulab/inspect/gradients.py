@@ -11,11 +11,13 @@ from typing import Any
 
 from gpulab import graph
 from gpulab.errors import LimitError, OutOfMemoryError
-from gpulab.inspect.findings import Finding, findings
+from gpulab.inspect.failed_step import NetworkCall, keep_failed_call
+from gpulab.inspect.findings import Check, Finding, judge
 from gpulab.inspect.health import LayerHealth, Sample, measure
+from gpulab.inspect.recipe import Recipe
 from gpulab.inspect.statistics import Statistics, looking, number, percent
-from gpulab.inspect.text import ABSENT, text_table
-from gpulab.inspect.trial import NO_TARGETS, Recipe, Snapshot, run_trial
+from gpulab.inspect.text import ABSENT, counted, text_table
+from gpulab.inspect.trial import Snapshot, run_trial
 from gpulab.nn.module import Module
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor
@@ -30,18 +32,31 @@ _TRIAL_STEPS, _TRIAL_SECONDS_A_TENSOR = 4, 3e-3  # a guess at the first trial's 
 
 @dataclass(frozen=True)
 class GradientReport:
-    """`samples` run through training and end with the present, which `layers` and `findings` are about."""
+    """`samples` run through training and end with the present, which the rest is about.
+
+    `checks` has every test that applies to this network, and whether it passed, failed or could not be made.
+    """
 
     samples: tuple[Sample, ...]
     findings: tuple[Finding, ...]
+    checks: tuple[Check, ...] = ()
+    caveat: str = ""
 
     @property
     def layers(self) -> tuple[LayerHealth, ...]:
         return self.samples[-1].layers
 
     @property
-    def caveat(self) -> str:
-        return NO_TARGETS if self.samples[-1].loss is None else ""
+    def not_made(self) -> tuple[Check, ...]:
+        return tuple(check for check in self.checks if check.outcome == "not made")
+
+    @property
+    def all_clear(self) -> str:
+        """What can be said if there are no findings."""
+        if not self.not_made:
+            return "Nothing looks wrong."
+        made = counted(len(self.checks) - len(self.not_made), "test")
+        return f"No fault in {made}, but {len(self.not_made)} more could not be made."
 
     def __str__(self) -> str:
         def spread(found: Statistics | None) -> str:
@@ -55,7 +70,9 @@ class GradientReport:
             ]
             for layer in self.layers
         ]
-        verdict = [f"- {finding}" for finding in self.findings] or ["Nothing looks wrong."]
+        verdict = [f"- {finding}" for finding in self.findings] or [self.all_clear]
+        verdict += [f"Not made: {check.name}: {check.remark}." for check in self.not_made]
+        verdict += [f"Passed: {c.name}: {c.remark}." for c in self.checks if c.outcome == "passed" and c.remark]
         return "\n".join([text_table(header, rows, header[4:6]), "", *verdict, self.caveat]).rstrip()
 
     __repr__ = __str__
@@ -68,8 +85,11 @@ def figure(value: float | None) -> str:
 
 
 def idle_units(layer: LayerHealth) -> str:
-    shares = {"dead": layer.dead, "saturated": layer.saturated}
-    return "".join(f"{percent(share)} {kind}" for kind, share in shares.items() if share is not None)
+    def result(test: str) -> str:
+        share = layer.worst_share(test)
+        return "not tested" if share is None else f"{percent(share)} {test}"
+
+    return ", ".join(dict.fromkeys(result(each.test) for each in layer.units))
 
 
 def gradient_report(
@@ -87,18 +107,19 @@ def gradient_report(
     which also adds the course of training, or from a `Net`'s last training.
     """
     recorder = recorder or getattr(model, "gradient_history", None)
-    recipe = Recipe.of(model, x, y, loss, optimizer)
-    earlier, step = [], None
+    recipe = Recipe.of(model, x, y, loss, optimizer, recorder)
+    earlier, step = [], _steps_made(recipe.optimizer)
     if recorder is not None and recorder.follows(model) and recorder.recipe.inputs:
-        known, step = recorder.recipe, recorder.step
+        step = recorder.step
         earlier = [sample for sample in recorder.samples if sample.step != step]
-        batch = (recorder.failed_batch or (known.inputs, known.target)) if x is None else (recipe.inputs, recipe.target)
-        recipe = dataclasses.replace(
-            known, inputs=batch[0], target=batch[1], optimizer=optimizer or known.optimizer,
-            loss=loss or (known.loss if x is None or y is not None else None),
-        )  # fmt: skip
-    samples = (*earlier, measure(model, run_trial(model, recipe, update=True), step))
-    return GradientReport(samples, tuple(findings(samples)))
+    now = measure(model, run_trial(model, recipe, thorough=True), step)
+    samples = (*earlier, now)
+    return GradientReport(samples, *judge(samples, recipe.source != "example"), recipe.caveat(now.loss is not None))
+
+
+def _steps_made(optimizer: Any) -> int | None:
+    counts = [own["step"] for own in getattr(optimizer, "state", {}).values() if "step" in own]
+    return int(counts[-1]) if counts else None
 
 
 class GradientRecorder(Callback):
@@ -144,7 +165,7 @@ class GradientRecorder(Callback):
         self.recipe, self.step = Recipe.of(model, x, y, loss, optimizer), step
         if len(self._moments) >= self.capacity:
             self._thin()
-        self._moments[step] = measure(model, run_trial(model, self.recipe, update=True), step)
+        self._moments[step] = measure(model, run_trial(model, self.recipe, thorough=True), step)
 
     def _follow(self, model: Module) -> None:
         self._model, self._parameters = weakref.ref(model), list(map(weakref.ref, model.parameters()))
@@ -186,8 +207,10 @@ class GradientRecorder(Callback):
         self.step = self._offset + progress.step
         if progress.error is None or isinstance(progress.error, (KeyboardInterrupt, FloatingPointError)):
             self._take_batch(progress)
-        if isinstance(progress.error, FloatingPointError):
-            self.failed_batch = _last_batch(progress)
+        if isinstance(progress.error, FloatingPointError) and (batch := _last_batch(progress)):
+            self.failed_batch = inputs, target = batch
+            call = NetworkCall(inputs, {}, self.recipe.autocast, target=target, loss=progress.loss_function)
+            keep_failed_call(progress.model, call)
 
     def _is_due(self) -> bool:
         """A sample that thinning would drop at once is not worth its time."""
@@ -218,7 +241,7 @@ class GradientRecorder(Callback):
                     self._moments[self.step] = Snapshot.of(progress.model, progress.optimizer)
                     runtime.current().stream.flush()
                 elif self.recipe.inputs:
-                    trial = run_trial(progress.model, self.recipe, update=True)
+                    trial = run_trial(progress.model, self.recipe, thorough=True)
                     self._moments[self.step] = measure(progress.model, trial, self.step)
         except (OutOfMemoryError, LimitError) as error:
             warnings.warn(f"GradientRecorder has stopped, and training goes on: {error}", stacklevel=2)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import textwrap
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpulab import dtypes
 from gpulab.inspect.contents import Contents, Key
+from gpulab.inspect.fingerprint import Fingerprint
 from gpulab.inspect.framing import Frame
 from gpulab.inspect.heatmaps import Element, HeatMap, element, heat_map, worst_index
 from gpulab.inspect.statistics import Statistics, describe_all, looking, number
@@ -66,6 +68,7 @@ class Inspection:
         if not (y is None and loss is None and optimizer is None):
             raise ValueError("inspect: targets, a loss and an optimiser go with a network, not with a tensor")
         self._name, self._value = names[0], _tensor(subject).detach()
+        self._subject = weakref.ref(subject) if isinstance(subject, Tensor) else lambda: None
         self._gradient = subject.grad if isinstance(subject, Tensor) else None
         self._hold({self._name: self._value} | ({} if x is None else {f"{names[1]} ": _tensor(x)}), x is not None)
         self.reset()
@@ -88,40 +91,70 @@ class Inspection:
     def shows_gradient(self) -> bool:
         return len(self._tensors) == 2
 
+    def change(self) -> str:
+        """What has changed since it was read: a network's "layers", any "values", or nothing."""
+        if self.contents is not None:
+            return self.contents.change(self._fingerprint)
+        return self._tensor_fingerprint().change_since(self._fingerprint)
+
+    def _tensor_fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(None, [*self._tensors.values(), self._gradient_now()])
+
+    def _gradient_now(self) -> Tensor | None:
+        return self._gradient if (subject := self._subject()) is None else subject.grad
+
     def select(self, kind: str, name: str) -> None:
         """Turns to another of the network's tensors. The slice stays if the shape does, and so does the gradient."""
         key, before = (kind, name), self._tensors and self.shape
+        if self._network().change():
+            self._network().refresh()
         self._fetch(key, self._network().gradient_key(key) if self.shows_gradient else None, False)
         if self.shape != before:
             self.reset()
 
     def show_gradient(self, wanted: bool = True) -> None:
         """Puts the gradient beside the value, or takes it away."""
+        self._catch_up()
         if wanted and not self.has_gradient:
             raise ValueError(f"inspect: {self.titles[0]} has no gradient")
         if self.contents is not None and self.key is not None:
             self._fetch(self.key, self.contents.gradient_key(self.key) if wanted else None, False)
         else:
-            gradient = {f"{self._name}.grad": self._gradient} if wanted and self._gradient is not None else {}
-            self._hold({self._name: self._value} | gradient, False)
+            self._hold_value(wanted)
+
+    def _hold_value(self, with_gradient: bool) -> None:
+        gradient = {f"{self._name}.grad": self._gradient} if with_gradient and self._gradient is not None else {}
+        self._hold({self._name: self._value} | gradient, False)
 
     def subtract(self, kind: str, name: str) -> None:
         """Shows another of the network's tensors beside this one, and their difference."""
+        self._catch_up()
         assert self._network() and self.key is not None
         self._fetch(self.key, (kind, name), True)
 
     def refresh(self) -> None:
         """Reads the values again, as they are now."""
         if self.contents is None or self.key is None:
-            self._hold(dict(list(self._tensors.items())[:2]), self._subtracts)
+            self._gradient = self._gradient_now()
+            if self._subtracts:
+                self._hold(dict(list(self._tensors.items())[:2]), True)
+            else:
+                self._hold_value(self.shows_gradient)
         else:
             self.contents.refresh()
-            if all(key is None or key in self.contents for key in (self.key, self.other)):
-                self._fetch(self.key, self.other, self._subtracts)
+            found = self.contents.statistics
+            if self.key in found:
+                fits = self.other in found and found[self.other].shape == found[self.key].shape
+                self._fetch(self.key, self.other if fits else None, self._subtracts and fits)
             else:
                 self.select(*self.contents.most_telling())
             if self.shape != tuple(axis.size for axis in self.frame.axes):
                 self.reset()
+
+    def _catch_up(self) -> None:
+        """Statistics from before a change must not be shown with values from after it."""
+        if self.change():
+            self.refresh()
 
     def reset(self) -> None:
         """Shows the whole tensor again."""
@@ -149,6 +182,7 @@ class Inspection:
 
     def find_worst(self, rows: int = 12, columns: int = 8) -> None:
         """Zooms to the first NaN, or else infinity, on show; with neither, to the value furthest from zero."""
+        self._catch_up()
         tensors = list(self._tensors.values())
         if tensors[0].numel():
             broken = [x for x, found in zip(tensors, self._whole, strict=True) if found.non_finite]
@@ -157,6 +191,7 @@ class Inspection:
 
     def panes(self, rows: int = 24, columns: int = 96) -> list[Pane]:
         """What is on show, with each picture of the grid shrunk on the device to at most `rows` by `columns` cells."""
+        self._catch_up()
         tensors = list(self._tensors.values())
         cuts = [self.frame.cut(x) if x.numel() else x.reshape(0, 0) for x in tensors]
         framed = self._whole if cuts[0].numel() == tensors[0].numel() else describe_all(cuts)
@@ -180,8 +215,10 @@ class Inspection:
             tensors["difference"] = difference(*tensors.values())
         self._tensors, self._subtracts = tensors, subtracts
         self._whole = describe_all(list(tensors.values()))
+        self._fingerprint = self._tensor_fingerprint() if self.contents is None else self.contents.fingerprint
 
     def __str__(self) -> str:
+        self._catch_up()
         parts = [] if self.contents is None else [repr(self.contents)]
         tiles = math.prod(self.frame.grid)
         for pane in self.panes(24 if tiles == 1 else 8, 96):

@@ -2,63 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import copy as python_copy
-import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpulab import autograd, graph
-from gpulab.capturing import trees
-from gpulab.dtypes import DType
+from gpulab.inspect.calls import map_tensors, named_calls, tensors_in
+from gpulab.inspect.op_graph import OpGraph, Stage, inputs_of
+from gpulab.inspect.recipe import Recipe
 from gpulab.inspect.rehearsal import without_side_effects
+from gpulab.inspect.units import Census, Site, Tap
 from gpulab.nn.module import Module, Parameter
 from gpulab.nn.utils import clip_grad_norm_
-from gpulab.ops.creation import as_tensor
 from gpulab.ops.random import manual_seed, randn_like
 from gpulab.optim.optimizer import Optimizer
 from gpulab.runtime import device as runtime
+from gpulab.runtime.origin import scope
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
 from gpulab.training.objective import default_loss
 
-NO_TARGETS = "There are no targets yet, so the gradients start from a random direction at the output."
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What a training step is made of, beside the model."""
-
-    inputs: tuple[Tensor, ...] = ()
-    target: Tensor | None = None
-    loss: Callable[..., Tensor] | None = None
-    optimizer: Any = None
-    autocast: DType | None = None
-    max_grad_norm: float | None = None
-
-    @classmethod
-    def of(cls, model: Module, x: Any = None, y: Any = None, loss: Any = None, optimizer: Any = None) -> Recipe:
-        """Takes what is not given from a `Net`'s last training, or failing that from its example input."""
-        if not isinstance(model, Module):
-            raise TypeError(f"expected an nn.Module, got a {type(model).__name__}")
-        if not (optimizer is None or hasattr(optimizer, "step")):
-            raise TypeError(f"expected an optimiser, such as optim.AdamW(model.parameters()), not {optimizer!r}")
-        if x is None and y is not None:
-            raise ValueError("a target needs the input that it belongs to")
-        known = getattr(getattr(model, "gradient_history", None), "recipe", None) or cls()
-        if x is None and (batch := getattr(model, "last_batch", None)):
-            x, y = (tuple(batch[:-1]), batch[-1]) if len(batch) > 1 else (batch[0], None)
-            loss = loss or getattr(model, "loss_function", None)
-        elif x is None and hasattr(model, "example_input"):
-            x = model.example_input(64)
-        elif y is not None:
-            loss = loss or getattr(model, "loss_function", None)
-        inputs = () if x is None else tuple(as_tensor(each).detach() for each in (x if type(x) is tuple else (x,)))
-        return dataclasses.replace(
-            known, inputs=inputs, target=None if y is None else as_tensor(y).detach(), loss=loss,
-            optimizer=optimizer or getattr(model, "optimizer", None), autocast=graph.mode.autocast or known.autocast,
-        )  # fmt: skip
+_VIEWS = ("view", "reshape", "permute", "cast", "clone")
 
 
 @dataclass
@@ -67,6 +33,7 @@ class Activation:
 
     module: Module
     value: Tensor
+    order: int  # of the last op with history up to then
     gradient: Tensor | None = None
 
 
@@ -76,6 +43,9 @@ class Trial:
 
     A layer's second call is `name#2`, and its second output `name[1]`. `loss` is None if there was nothing to
     compute it from; the gradients then start from a fixed random direction at the output.
+
+    The rest is filled in by a `thorough` trial. `baseline` is the loss if every example got the batch's mean output,
+    `stages` has the gradients at the results of each op with weights, and `sites` are the activation functions.
     """
 
     loss: Tensor | None = None
@@ -83,6 +53,12 @@ class Trial:
     weights: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
+    baseline: Tensor | None = None
+    stages: dict[Stage, list[Tensor]] = field(default_factory=dict)
+    sites: list[Site] = field(default_factory=list)
+    has_softmax_twice: bool = False
+    batch: list[Tensor] = field(default_factory=list)
+    examples: int = 0
 
 
 @dataclass(frozen=True)
@@ -101,10 +77,10 @@ class Snapshot:
         return cls({name: copy(x) for name, x in [*model.named_parameters(), *model.named_buffers()]}, state)
 
 
-def run_trial(model: Module, recipe: Recipe, update: bool = False, snapshot: Snapshot | None = None) -> Trial:
+def run_trial(model: Module, recipe: Recipe, thorough: bool = False, snapshot: Snapshot | None = None) -> Trial:
     """Runs the model forward and backward, unfused, as it is now or as it was at `snapshot`.
 
-    With `update`, a twin of the optimiser also takes its step, on copies of the weights.
+    If it is `thorough`, it also reads the ops that ran, and a twin of the optimiser takes its step on copies.
     """
     if not recipe.inputs:
         raise ValueError(f"there is no batch to run this {type(model).__name__} on; give it an input")
@@ -114,15 +90,26 @@ def run_trial(model: Module, recipe: Recipe, update: bool = False, snapshot: Sna
         if snapshot is not None:
             _put_in(model, snapshot)
         trial.weights = dict(model.named_parameters())
-        _tap_layers(model, trial.activations)
+        tap, results = Tap(), _tap_layers(model, trial.activations)
         with graph.autocast(recipe.autocast is not None, recipe.autocast):
-            trial.loss, objective = _objective(model(*recipe.inputs), recipe)
+            with named_calls(model), tap.listening():
+                output = model(*recipe.inputs, **recipe.keywords)
+            trial.loss, objective = _objective(output, recipe)
+            if thorough and recipe.target is not None:
+                trial.baseline = _baseline(output, recipe)
+                trial.examples = math.prod(recipe.target.shape[: 1 if recipe.target.dtype.is_floating_point else None])
+        if thorough:
+            _read_ops(trial, OpGraph(results, trial.weights), tap, recipe)
+            trial.batch = tensors_in([recipe.inputs, recipe.keywords, recipe.target])
+            trial.has_softmax_twice = _has_softmax_twice(objective)
+        del tap, results, output  # backward frees the activations as it goes
         learned = {name: weight for name, weight in trial.weights.items() if weight.requires_grad}
         trial.gradients = dict.fromkeys(learned)
         if learned and objective.requires_grad:
             gradients = autograd.grad(objective, list(learned.values()), allow_unused=True)
             trial.gradients = dict(zip(learned, gradients, strict=True))
-        if update and trial.loss is not None and _can_be_twinned(recipe.optimizer):
+        is_real = trial.loss is not None or recipe.output_gradients
+        if thorough and is_real and _can_be_twinned(recipe.optimizer):
             state = recipe.optimizer.state_dict() if snapshot is None else snapshot.optimizer_state
             trial.updates = _updates(trial, {id(weight): name for name, weight in own.items()}, recipe, state)
     return trial
@@ -135,44 +122,97 @@ def _put_in(model: Module, snapshot: Snapshot) -> None:
         vars(module).update({name: stand_ins[id(x)] for name, x in vars(module).items() if id(x) in stand_ins})
 
 
-def _tap_layers(model: Module, found: dict[str, Activation]) -> None:
-    calls: collections.Counter[str] = collections.Counter()
-    names = {module: name or "output" for name, module in model.named_modules()}
+def _tap_layers(model: Module, found: dict[str, Activation]) -> list[Tensor]:
+    """Fills `found` as the layers are called. The list that is returned gathers their outputs, with the history."""
+    results: list[Tensor] = []
+    order = 0
 
     def tap(module: Module, inputs: Any, output: Any) -> None:
-        calls[name := names[module]] += 1
-        name += f"#{calls[name]}" * (calls[name] > 1)
-        for i, x in enumerate(_tensors_in(output)):
+        nonlocal order
+        order = max([order, *(x.node.order for x in tensors_in(output) if x.node is not None)])
+        for i, x in enumerate(tensors_in(output)):
             # A copy, because the next layer may change it in place.
-            found[name + f"[{i}]" * (i > 0)] = activation = Activation(module, copy(x))
+            found[layer_name(scope.layer) + f"[{i}]" * (i > 0)] = activation = Activation(module, copy(x), order)
             if x.requires_grad and x.node is not None:
                 x.register_hook(lambda gradient, own=activation: setattr(own, "gradient", gradient))
+                results.append(x)
 
-    for module in names:
+    for module in model.modules():
         module.register_forward_hook(tap)
+    return results
 
 
-def _tensors_in(output: Any) -> list[Tensor]:
-    leaves: list[Any] = []
-    trees.flatten(output, leaves)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+def layer_name(path: str) -> str:
+    """The model itself has no path."""
+    return "output" + path if path[:1] in ("", "#") else path
+
+
+def _read_ops(trial: Trial, ops: OpGraph, tap: Tap, recipe: Recipe) -> None:
+    trial.sites = Census(ops, tap, trial.loss is not None or bool(recipe.output_gradients)).sites
+    for stage in ops.stages:
+        gradients = trial.stages[stage] = []
+        for node in stage.nodes:
+            node.hooks = (node.hooks or {}) | {(stage, i): (i, gradients.append) for i in range(node.outputs)}
+
+
+def _has_softmax_twice(loss: Tensor) -> bool:
+    for node in OpGraph([loss], {}).nodes:
+        source = next(inputs_of(node), None) if node.name == "cross_entropy" else None
+        while source is not None and source.name in _VIEWS:
+            source = next(inputs_of(source), None)
+        if source is not None and source.name == "softmax":
+            return True
+    return False
 
 
 def _objective(output: Any, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
     """The loss, if there is one, and what to take the gradients of."""
-    tensors = _tensors_in(output)
+    tensors = tensors_in(output)
     if recipe.target is not None:
-        loss = (recipe.loss or default_loss)(output, recipe.target)
+        loss = _loss_on_target(output, recipe)
     elif recipe.loss is not None:
         loss = recipe.loss(output)
     elif not tensors:
         raise TypeError(f"the model returned a {type(output).__name__}, not a tensor; give a loss function")
-    elif tensors[0].shape:
+    elif not tensors[0].shape:
+        loss = tensors[0]
+    elif recipe.output_gradients:
+        products = [(tensors[i].float() * gradient).sum() for i, gradient in recipe.output_gradients.items()]
+        return None, sum(products[1:], products[0])
+    else:
         main = tensors[0].float()
         return None, (main * randn_like(main)).mean()
-    else:
-        loss = tensors[0]
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ValueError(f"the loss must be a tensor of one number, but it gave {found}")
     return loss.detach(), loss
+
+
+def _loss_on_target(output: Any, recipe: Recipe) -> Tensor:
+    assert recipe.target is not None
+    try:
+        return (recipe.loss or default_loss)(output, recipe.target)
+    except ValueError as error:
+        # Unequal counts are fine if the loss takes them, as with a label for each token or each graph.
+        counts = [x.shape[0] for x in (*tensors_in(recipe.inputs)[:1], recipe.target) if x.shape]
+        lengths = {size for x in tensors_in(output)[:1] for size in x.shape[:-1] or x.shape}
+        if len(set(counts)) == 2 and counts[0] in lengths and counts[1] not in lengths:
+            raise ValueError(
+                f"the input has {counts[0]:,} examples, but the target has {counts[1]:,}; slice both alike"
+            ) from None
+        error.args = (str(error).removeprefix("fit: "),)
+        raise
+
+
+def _baseline(output: Any, recipe: Recipe) -> Tensor | None:
+    def averaged(x: Tensor) -> Tensor:
+        if not (x.ndim and x.dtype.is_floating_point):
+            return x
+        return x.mean((0, 1) if x.ndim == 3 else 0, keepdim=True).expand(x.shape).clone()  # time may come first
+
+    if not any(x.ndim for x in tensors_in(output)):
+        return None
+    return _loss_on_target(map_tensors(averaged, output), recipe).detach()
 
 
 def _can_be_twinned(optimizer: Any) -> bool:

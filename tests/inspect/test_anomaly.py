@@ -213,3 +213,94 @@ def test_on_a_weak_device():
         x = gl.ones(150, 201)
         x[149, 7] = -1
         assert caught(x.log).example == "log(-1) = NaN"
+
+
+def adversaries(spoiled, whose, captured):
+    """Two networks of one size take turns. In iteration `spoiled`, the turn of network `whose` meets a NaN."""
+    models = [nn.Linear(4, 4), nn.Linear(4, 4)]
+    optimizers = [optim.AdamW(model.parameters()) for model in models]
+
+    def turn(number, x):
+        optimizers[number].zero_grad()
+        models[number](x).square().mean().backward()
+        optimizers[number].step()
+
+    def both(*batches):
+        turn(0, batches[0])
+        turn(1, batches[1])
+
+    turn = gl.capture(turn) if captured == "each" else turn
+    both = gl.capture(both) if captured == "both" else both
+    for iteration in range(1, 9):
+        both(*(gl.full((3, 4), NAN if (iteration, number) == (spoiled, whose) else 1.0) for number in range(2)))
+
+
+@pytest.mark.parametrize("captured", ["neither", "each", "both"])
+@pytest.mark.parametrize("whose", [0, 1])
+@pytest.mark.parametrize(("start", "spoiled"), [(1, 1), (1, 2), (2, 2), (4, 7), (7, 7)])
+def test_two_optimisers_share_a_step(start, spoiled, whose, captured):
+    report = caught(lambda: adversaries(spoiled, whose, captured), start=start)
+    assert (report.step, report.name) == (spoiled, "linear")
+
+
+@pytest.mark.parametrize("clip", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("bad", [NAN, 0.0, 1e30], ids=["forward", "backward", "overflow"])
+def test_the_next_clean_step_takes_up_nothing_of_the_failed_one(bad, set_to_none, clip):
+    def run(*values):
+        gl.manual_seed(0)
+        model, scale = nn.Linear(4, 4, bias=False), nn.Parameter(gl.ones(4))
+        parameters = [model.weight, scale]
+        optimizer = optim.SGD(parameters, 0.1, momentum=0.9)
+
+        def step(value):
+            (model(gl.full((3, 4), value)) * scale).square().sum().sqrt().backward()
+            if clip:
+                nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+
+        for value in values:
+            step(value) if value == 1 else caught(lambda value=value: step(value))
+        return [x.numpy() for x in parameters]
+
+    np.testing.assert_equal(run(1.0, bad, 1.0), run(1.0, 1.0))
+
+
+def test_good_gradients_that_were_accumulated_stay():
+    weight = nn.Parameter(gl.ones(3))
+    caught(lambda: [(weight * value).sum().backward() for value in (2.0, 3.0, NAN, 7.0)])
+    assert weight.grad.tolist() == [5, 5, 5]
+    optimizer = optim.SGD([weight], 1e38)
+    assert caught(optimizer.step).phase == "optimizer" and weight.grad is None
+
+
+def test_a_loop_of_ones_own_leaves_the_batch_that_failed():
+    class Masked(nn.Linear):
+        def forward(self, x, gain, *, mask):
+            return super().forward(x) * gain * mask
+
+    model, batches, targets = Masked(4, 2), gl.randn(5, 3, 4), gl.ones(5, 3, 2)
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    targets[3, 1, 0] = NAN
+
+    def loop(count):
+        x = gl.zeros(3, 4)
+        for batch, y in zip(batches[:count], targets[:count], strict=True):
+            x.copy_(batch)
+            optimizer.zero_grad()
+            ((model(x, 2, mask=gl.ones(2)) - y) ** 2).mean().backward()
+            optimizer.step()
+
+    assert caught(lambda: loop(5), start=3).step == 4
+    look = gl.Inspection(model)
+    assert look.contents["activation", "input"].tolist() == batches[3].tolist()
+    assert look.key == ("activation gradient", "output") and "step that failed" in str(look)
+    assert look.contents["activation gradient", "output"].isnan().numpy().nonzero() == ([1], [0])
+    assert [finding.kind for finding in gl.gradient_report(model).findings] == ["non-finite"]
+    loop(1)  # the gradients that were kept are those of other weights now
+    report = gl.gradient_report(model)
+    assert not report.findings and "random direction" in report.caveat
+    batches[1, 2, 3] = INF
+    caught(lambda: loop(5))
+    assert gl.Inspection(model).key == ("activation", "input")

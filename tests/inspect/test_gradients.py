@@ -47,7 +47,7 @@ def test_the_figures_are_pytorchs():
     assert_close(first.activation_gradient.norm, hidden.grad.norm())
     assert_close(first.gradient_norm, torch.cat([p.grad.ravel() for p in peer[0].parameters()]).norm())
     assert_close(first.update_ratio, step.norm() / before.norm())
-    assert "Nothing looks wrong" in str(report)
+    assert "No fault in 6 tests, but 1 more could not be made.\nNot made: learning: it needs 100 steps" in str(report)
 
 
 def test_looking_changes_nothing():
