@@ -11,8 +11,7 @@ from gpulab.inspect.operands import Operand
 from gpulab.inspect.statistics import number
 from gpulab.inspect.text import place_label
 from gpulab.notebook import dispatch_table, pictures, theme
-from gpulab.notebook.gradients_view import callout
-from gpulab.notebook.inspector_view import STYLE, shape_text
+from gpulab.notebook.inspector_view import STYLE, callout, shape_text
 from gpulab.notebook.pictures import Mosaic, Scale
 from gpulab.notebook.theme import Markup, tag
 
@@ -30,7 +29,7 @@ def anomaly_view(report: Anomaly) -> Markup:
         theme.tiles({name: value for name, value in where.items() if value}),
         tag("div", code, glsl, class_="gl-detail"), tag("div", *operands, class_="gl-operands"), _trail(report),
         tag("details", tag("summary", "The whole shader"), _glsl(report.source)),
-        theme.note("No weight was changed by this step."),
+        theme.note("The work that failed has changed no weight, and has left nothing in .grad."),
     )  # fmt: skip
 
 

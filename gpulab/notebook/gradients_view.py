@@ -7,15 +7,19 @@ from typing import TypeVar
 
 import numpy as np
 import plotly.graph_objects as go
+from IPython.display import display
 from plotly.colors import sample_colorscale
 
 from gpulab.inspect import badges
+from gpulab.inspect.findings import Check
+from gpulab.inspect.fingerprint import Fingerprint
 from gpulab.inspect.gradients import GradientReport, figure, idle_units
 from gpulab.inspect.health import LayerHealth, Sample
 from gpulab.inspect.statistics import Statistics
-from gpulab.inspect.text import ABSENT, shorten
+from gpulab.inspect.text import ABSENT, counted, shorten
 from gpulab.notebook import pictures, theme
-from gpulab.notebook.inspector_view import STYLE
+from gpulab.notebook.inspector_view import STYLE, callout
+from gpulab.notebook.outdated import Subject, after_each_cell, change_in_words
 from gpulab.notebook.plots import title
 from gpulab.notebook.theme import Markup, tag
 
@@ -24,23 +28,57 @@ Measure = Callable[[LayerHealth], float | None]
 
 _MOST_CURVES, _MOST_ROWS, _MOST_MOMENTS = 12, 200, 12
 _DEPTH_COLORS = [theme.TEAL, theme.BLUE, theme.PURPLE, theme.PINK, theme.ORANGE]
+_MARKS = {"passed": ("✓", "good"), "failed": ("✗", "bad"), "not made": ("?", "muted")}
 _SIDES = {"activation": ("Output", theme.BLUE), "activation_gradient": ("Gradient", theme.ORANGE)}
+
+
+def show_gradients(report: GradientReport, subject: Subject) -> None:
+    """Shows a report, and says above it when a later cell changes the network."""
+    if not theme.has_audience():
+        theme.show(*gradients_parts(report), text=str(report))
+        return
+    top, *rest = theme.bundles(*gradients_parts(report), text=str(report))
+    place, fingerprint = display(top, raw=True, display_id=True), Fingerprint.of(subject.value())
+    for output in rest:
+        display(output, raw=True)
+
+    def check() -> bool:
+        model = subject.value()
+        change = "" if model is None else Fingerprint.of(model).change_since(fingerprint)
+        if what := subject.replacement() or change_in_words(subject.text, change):
+            notice = theme.panel(callout(what, "Run the cell again to judge it as it is now.", "warning"))
+            above = {"text/html": notice, "text/plain": f"{what}\n"}
+            place.update({kind: above[kind] + top[kind] for kind in above}, raw=True)
+        return bool(what) or model is None
+
+    after_each_cell(check)
 
 
 def gradients_parts(report: GradientReport) -> list[go.Figure | str]:
     """The outputs that show a report, top to bottom."""
     now = report.samples[-1]
-    remarks = ["on one batch" if now.step is None else f"after {now.step:,} steps, on one batch"]
+    remarks = ["on one batch" if now.step is None else f"after {counted(now.step, 'step')}, on one batch"]
     remarks += [] if now.loss is None else [f"loss {now.loss:.4g}"]
     remarks += [] if now.gradient_norm is None else [f"gradient norm {figure(now.gradient_norm)}"]
     verdict = [callout(each.what, each.advice, "bad" if each.is_severe else "warning") for each in report.findings]
-    verdict = verdict or [callout("Nothing looks wrong.", "", "good")]
-    above = theme.panel(STYLE, theme.heading("Gradients", " · ".join(remarks)), *verdict, theme.note(report.caveat))
+    verdict = verdict or [callout(report.all_clear, "", "undecided" if report.not_made else "good")]
+    heading = theme.heading("Gradients", " · ".join(remarks))
+    above = theme.panel(STYLE, heading, *verdict, _checks(report), theme.note(report.caveat))
     return [above, gradients_figure(report), theme.panel(_table(report))]
 
 
-def callout(what: str, advice: str, kind: str) -> Markup:
-    return tag("div", tag("div", tag("b", what), " ", advice), class_=f"gl-finding gl-{kind}")
+def _checks(report: GradientReport) -> Markup:
+    def marked(check: Check) -> Markup:
+        mark, kind = _MARKS[check.outcome]
+        return tag("span", tag("b", mark, class_=f"gl-{kind}"), f" {check.name}", title=check.outcome)
+
+    plain = [check for check in report.checks if check.outcome == "failed" or not check.remark]
+    explained = [
+        theme.note(marked(check), f" ({check.outcome}): {check.remark}.", kind="plain")
+        for check in report.checks
+        if check not in plain
+    ]
+    return theme.join([tag("div", *map(marked, plain), class_="gl-checks"), *explained])
 
 
 def _spread(items: Sequence[T], most: int) -> list[T]:
@@ -67,10 +105,10 @@ def _table(report: GradientReport) -> Markup:
         name = theme.dot(theme.RED if finding.is_severe else theme.ORANGE, layer.name) if finding else layer.name
         sides = [cell for side in _SIDES for cell in distribution(layer, side)]
         norms = map(figure, (layer.weight_norm, layer.gradient_norm, layer.update_ratio))
-        rows.append([name, layer.kind, *sides, *norms, idle_units(layer)])
+        rows.append([name, layer.kind, idle_units(layer), *sides, *norms])
     spread = "now, and over time" if len(moments) > 1 else "histogram"
     numeric = ["output rms", "gradient rms", "weight norm", "its gradient", "update / weight"]
-    header = ["layer", "type", numeric[0], spread, numeric[1], spread, *numeric[2:], "units"]
+    header = ["layer", "type", "units", numeric[0], spread, numeric[1], spread, *numeric[2:]]
     left_out = len(report.layers) - len(rows)
     note = theme.note(f"{left_out:,} more layers are in gl.gradient_report(...).layers.") if left_out else ""
     return theme.join([theme.table(header, rows, numeric), note])
@@ -84,22 +122,22 @@ def _histogram(found: Statistics, color: str) -> Markup:
 def gradients_figure(report: GradientReport) -> go.Figure:
     """Above, outputs and gradients from layer to layer. Below, if training was recorded, each layer step by step."""
     recorded = len(report.samples) > 1
-    legend = {"y": -0.1, "yanchor": "top", "font": {"size": 11}, "title": {"text": "layer "}}
-    fig = theme.figure(height=470 if recorded else 230, legend=legend, showlegend=recorded, margin={"t": 28})
+    legend = {"y": -0.13, "yanchor": "top", "font": {"size": 11}}
+    fig = theme.figure(height=500 if recorded else 230, legend=legend, showlegend=recorded, margin={"t": 28})
     for number, side in enumerate(_SIDES):
         name, color = _SIDES[side]
-        remark = f"rms by layer, dotted at step {report.samples[0].step:,}" if recorded else "rms by layer"
-        axes = _panel(fig, number + 1, f"<b>{name}</b> {remark}", _columns(2)[number], [0.62 * recorded, 1])
+        axes = _panel(fig, number + 1, f"<b>{name}</b> rms by layer", _columns(2)[number], [0.62 * recorded, 1])
         _draw_depth(fig, report.samples, side, color, axes)
     if recorded:
         measures: dict[str, Measure] = {
-            "<b>Weight gradient</b> norm by step": lambda layer: layer.gradient_norm,
-            "<b>Update / weight</b> by step": lambda layer: layer.update_ratio,
-            "<b>Dead or saturated</b> by step": lambda layer: layer.saturated if layer.dead is None else layer.dead,
+            "<b>Weight gradient</b>": lambda layer: layer.gradient_norm,
+            "<b>Update / weight</b>": lambda layer: layer.update_ratio,
+            "<b>Idle units</b>": lambda layer: layer.saturated if layer.dead is None else layer.dead,
         }
         measures = {name: m for name, m in measures.items() if any(m(layer) is not None for layer in report.layers)}
         for number, (name, measure) in enumerate(measures.items()):
-            axes = _panel(fig, number + 3, name, _columns(len(measures))[number], [0, 0.42], "Dead" not in name)
+            axes = _panel(fig, number + 3, name, _columns(len(measures))[number], [0, 0.42], "Idle" not in name)
+            fig.layout[f"xaxis{number + 3}"].update(title="step", nticks=4, tickangle=0)
             _draw_course(fig, report, measure, axes)
     fig.for_each_yaxis(lambda axis: _in_whole_decades(fig, axis), {"type": "log"})
     return fig
@@ -115,7 +153,7 @@ def _in_whole_decades(fig: go.Figure, axis: go.layout.YAxis) -> None:
         axis.update(range=[low - 0.02, high + 0.02], dtick=int(np.ceil((high - low) / 5)))
 
 
-def _columns(count: int, gap: float = 0.065) -> list[list[float]]:
+def _columns(count: int, gap: float = 0.12) -> list[list[float]]:
     return [[i * (1 + gap) / count, min((i + 1) * (1 + gap) / count - gap, 1)] for i in range(count)]
 
 
@@ -132,19 +170,20 @@ def _panel(
 
 
 def _draw_depth(fig: go.Figure, samples: Sequence[Sample], side: str, color: str, axes: dict[str, str]) -> None:
-    names = [layer.name for layer in samples[-1].layers if layer.activation is not None]
+    names = [layer.name for layer in samples[-1].layers if layer.activation or layer.activation_gradient]
     for sample in _spread(samples, 2):
         found = {layer.name: getattr(layer, side) for layer in sample.layers}
         is_now = sample is samples[-1]
         fig.add_scatter(
             y=np.array([getattr(found.get(name), "rms", np.nan) for name in names], np.float32),
             text=[theme.label(name) for name in names], hovertemplate="%{text}: %{y:.3g}<extra></extra>",
-            mode="lines+markers" if is_now and len(names) <= 60 else "lines", showlegend=False,
+            mode="lines+markers" if is_now and len(names) <= 60 else "lines", legendgroup=str(is_now), legendrank=0,
+            name=f"at step {sample.step or 0:,}", showlegend=not is_now and side == "activation",
             line={"color": color, "width": 2} if is_now else {"color": theme.GREY, "width": 1.5, "dash": "dot"}, **axes,
         )  # fmt: skip
-    longest = min(max(map(len, names), default=1), 16)
-    places = range(0, len(names), -(-len(names) * (longest + 2) // 64) or 1)
-    labels = [theme.label(shorten(names[place], 16)) for place in places]
+    longest = min(max(map(len, names), default=1), 12)
+    places = range(0, len(names), -(-len(names) * (longest + 2) // 30) or 1)
+    labels = [theme.label(shorten(names[place], 12)) for place in places]
     fig.layout[axes["xaxis"].replace("x", "xaxis")].update(tickvals=list(places), ticktext=labels, tickangle=0)
 
 

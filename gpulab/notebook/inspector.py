@@ -19,6 +19,7 @@ from gpulab.inspect.statistics import number
 from gpulab.notebook import inspector_view as view
 from gpulab.notebook import theme
 from gpulab.notebook.inspector_view import Drawing, Style
+from gpulab.notebook.outdated import Subject, after_each_cell, change_in_words
 from gpulab.notebook.theme import Markup
 
 _MOST_OPEN = 8  # each holds the tensors that it shows
@@ -29,15 +30,15 @@ _open: dict[tuple[object, int, int], Inspector] = {}  # by cell, run of that cel
 
 class _Screen(anywidget.AnyWidget):
     _esm = theme.asset("inspector.js")
-    skeleton = traitlets.Unicode(view.skeleton({}, "gl-inspector gl-live-inspector")).tag(sync=True)
+    skeleton = traitlets.Unicode(view.skeleton({}, "gl-inspector gl-live-inspector", is_live=True)).tag(sync=True)
     parts: Any = traitlets.Dict().tag(sync=True)
 
 
 class Inspector:
     """An Inspection with controls. `act` is what each control does, and `parts` is the HTML that results."""
 
-    def __init__(self, inspection: Inspection) -> None:
-        self.inspection, self.style = inspection, Style()
+    def __init__(self, inspection: Inspection, subject: Subject | None = None) -> None:
+        self.inspection, self.style, self._subject = inspection, Style(), subject
         self._earlier: collections.deque[Frame] = collections.deque(maxlen=100)
         self._screen: _Screen | None = None
         self._lock = threading.RLock()
@@ -59,10 +60,11 @@ class Inspector:
         display(self._screen)
         self._text = str(self.inspection)
         self._still = display(theme.bundle(self.still(), self._text), raw=True, display_id=True)
+        after_each_cell(self._keep_up)
         return self
 
     def still(self) -> Markup:
-        parts = self.parts | {"controls": Markup(), "status": self._status()}
+        parts = self.parts | {"controls": Markup(), "status": self._caption}
         return view.skeleton(parts, "gl-inspector gl-still" + " gl-twin" * (self._screen is not None))
 
     def close(self) -> None:
@@ -75,6 +77,29 @@ class Inspector:
                 screen.layout.close()
                 screen.close()
 
+    def _keep_up(self) -> bool:
+        """Says so if a cell has changed what is on show. Returns whether that is the last that there is to say."""
+        with self._lock:
+            if (notice := self._notice()) != self.parts["notice"]:
+                self.parts = self.parts | {"notice": notice}
+                self._publish()
+            return self._screen is None
+
+    def _publish(self) -> None:
+        if self._screen is not None:
+            self._screen.parts = self.parts
+        self._still.update(theme.bundle(self.still(), self._text), raw=True)
+
+    def _notice(self) -> Markup:
+        subject = self._subject
+        replaced = "" if subject is None else subject.replacement()
+        if not hasattr(self, "inspection"):
+            return view.notice(replaced or "Newer inspectors have closed this one.", "Run its cell to look again.")
+        if change := self.inspection.change():
+            words = change_in_words("what it shows" if subject is None else subject.text, change)
+            return view.notice(replaced or words, "It shows what was there then.", True, change == "layers")
+        return view.notice(replaced, "It shows the earlier one.") if replaced else Markup()
+
     def _receive(self, _: object, message: dict[str, Any], __: object) -> None:
         with self._lock:
             if (screen := self._screen) is None:
@@ -85,20 +110,33 @@ class Inspector:
                     readout = self.readout(*message["value"])
                 else:
                     self.act(message["do"], message.get("value"), message.get("axis", 0))
-                    screen.parts = self.parts
-                    self._still.update(theme.bundle(self.still(), self._text), raw=True)
+                    self._publish()
             except Exception as error:  # a callback's traceback would go to a log that nobody reads
                 problem = theme.note(f"{type(error).__name__}: {error}", kind="bad")
-                screen.parts = self.parts | {"status": problem}
+                screen.parts = self.parts | {"notice": self._notice(), "status": problem}
             finally:
                 screen.send({"readout": readout})
 
     def act(self, action: str, value: Any = None, axis: int = 0) -> None:
-        """Does what the control of that name does."""
+        """Does what the control of that name does.
+
+        If values have changed, it reads them again first. If layers have, the controls are those of a network that is
+        gone, so only Refresh works. A change of width is not the user's wish to see anything new.
+        """
         look, before, shape = self.inspection, self.inspection.frame, self.inspection.shape
+        if action == "width":
+            self.style.width = int(np.clip(value, 320, 1600))
+        if (change := look.change()) and action != "refresh":
+            if change == "layers" or action == "width":
+                self.parts = self.parts | {"notice": self._notice()}
+                return
+            listed = list(look.contents or ())
+            look.refresh()
+            if look.shape != shape or listed != list(look.contents or ()):
+                action = action if action in ("kind", "name") and self._offers(action, value) else "width"
         match action:
             case "width":
-                self.style.width = int(np.clip(value, 320, 1600))
+                pass
             case "logarithmic":
                 self.style.logarithmic = bool(value)
             case "summary" if value in view.SUMMARIES:
@@ -136,6 +174,11 @@ class Inspector:
         if look.pointed is not None and look.frame.position(look.pointed) is None:
             look.pointed = None
         self._draw()
+
+    def _offers(self, action: str, value: str) -> bool:
+        look = self.inspection
+        assert look.contents is not None and look.key is not None
+        return (look.key[0], value) in look.contents if action == "name" else value in dict(list(look.contents))
 
     def _choose(self, action: str, value: str) -> None:
         look = self.inspection
@@ -225,7 +268,9 @@ class Inspector:
             advice = "Click a value for its bits; the arrow keys move on."
         elif drawing.mosaic is not None:
             advice = "Click or drag to zoom."
+        self._caption = self._status()
         self.parts = {
+            "notice": self._notice(),
             "tabs": view.tabs(look.contents, look.key[0] if look.key else ""),
             "listing": view.listing(look),
             "controls": view.controls(look, drawing, bool(self._earlier)),

@@ -20,14 +20,20 @@ STYLE = theme.style_sheet("values.css")
 SUMMARIES = ("extreme", "mean")
 
 _HEIGHT, _LIST_WIDTH, _BETWEEN = 340, 224, 14
+_NARROW, _NARROWEST_PANE = 700, 250  # below the first the list lies above the panes, as in values.css
 _MOST_LISTED = 400  # with a histogram each; a saved notebook must stay small
+# For when Python cannot answer. The style sheet shows them.
+_UNHEARD = {
+    "gl-orphaned": ("The kernel has been restarted or stopped, and these values with it.", "Run the cell again."),
+    "gl-waiting": ("Waiting for the kernel.", "The controls work when no cell is running."),
+}
 
 
 @dataclass
 class Style:
     """How the panes are drawn. `summary` is what a cell shows of the several elements that it stands for."""
 
-    width: int = 980
+    width: int = 760
     summary: str = SUMMARIES[0]
     logarithmic: bool = False
 
@@ -37,8 +43,9 @@ class Drawing:
 
     def __init__(self, inspection: Inspection, style: Style) -> None:
         self.frame, self.style, count = inspection.frame, style, len(inspection.titles)
-        free = style.width - _LIST_WIDTH * (inspection.contents is not None)
-        self.width = max((free + _BETWEEN) // count - _BETWEEN - 2, 200)
+        free = style.width - _LIST_WIDTH * (inspection.contents is not None and style.width >= _NARROW)
+        abreast = max(min(count, (free + _BETWEEN) // (_NARROWEST_PANE + _BETWEEN)), 1)
+        self.width = (free + _BETWEEN) // abreast - _BETWEEN - 2
         across, rows, columns = Mosaic.room(self.frame, self.width, _HEIGHT)
         self.panes = inspection.panes(rows, columns)
         self.block = self.panes[0].heat_map.block
@@ -126,6 +133,16 @@ def _glance(found: Statistics, with_histogram: bool) -> Markup:
     return Markup(badges.bars_html(found, 48, 13) if with_histogram and found.has_spread else "")
 
 
+def notice(what: str, remark: str, can_refresh: bool = False, locks: bool = False) -> Markup:
+    """Says that the view is out of date. One that `locks` turns the other controls off."""
+    button = tag("span", tag("button", "Refresh", data_do="refresh"), class_="gl-buttons") if can_refresh else ""
+    return tag("div", callout(what, theme.join([remark, " ", button]), "warning"), class_="gl-locks" if locks else None)
+
+
+def callout(what: str, advice: str, kind: str) -> Markup:
+    return tag("div", tag("div", tag("b", what), " ", advice), class_=f"gl-finding gl-{kind}")
+
+
 def tabs(contents: Contents | None, chosen: str) -> Markup:
     """A tab for each kind of tensor. One that has broken tensors is marked."""
     broken: dict[str, bool] = {}
@@ -190,11 +207,13 @@ def _flag(is_true: bool) -> str:
     return "true" if is_true else "false"
 
 
-def skeleton(parts: dict[str, Markup], class_: str) -> Markup:
+def skeleton(parts: dict[str, Markup], class_: str, is_live: bool = False) -> Markup:
     """The whole view. The browser replaces only the parts that change."""
 
     def part(name: str) -> Markup:
         return tag("div", parts.get(name, ""), data_part=name)
 
+    unheard = [tag("div", notice(*words), class_=name) for name, words in _UNHEARD.items() if is_live]
     main = tag("div", part("controls"), part("panes"), part("status"), class_="gl-main")
-    return theme.panel(STYLE, part("tabs"), tag("div", part("listing"), main, class_="gl-body"), class_=class_)
+    body = tag("div", part("listing"), main, class_="gl-body")
+    return theme.panel(STYLE, *unheard, part("notice"), part("tabs"), body, class_=class_)

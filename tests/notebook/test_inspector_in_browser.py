@@ -1,6 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.notebook.jupyterlab import assert_readable
+
 pytestmark = pytest.mark.xdist_group("browser")
 
 SETUP = """
@@ -74,3 +76,38 @@ def test_the_controls_change_what_is_shown(lab):
     expect(lab.output(1).locator(".gl-still .gl-element")).to_contain_text("[2, 124, 457]")
     expect(lab.output(2).locator(".gl-still .gl-picture:visible")).to_have_count(3)
     expect(lab.output(2).locator(".jp-OutputArea-child:visible")).to_have_count(1)
+
+
+def test_typing_a_range_and_views_that_fall_behind(lab):
+    train = "%gpulab train net batch batch[:, :3] --steps 3 --no-dashboard\n%gpulab grads net"
+    lab.open(SETUP, train, "%gpulab inspect net --gradient", "%gpulab inspect x[0]", "net[2] = nn.Linear(8, 3)")
+    lab.run(0, 1, 2, 3)
+    keyboard, view = lab.page.keyboard, settled(lab.output(3).locator(".gl-live-inspector"))
+    status = view.locator("[data-part=status]")
+    view.get_by_label("axis 0 start").click(click_count=3)
+    keyboard.type("20")
+    keyboard.press("Tab")
+    expect(status).to_contain_text("[20:300, :]")
+    settled(view)
+    keyboard.type("50")  # over the old value, which Tab selected
+    keyboard.press("Enter")
+    expect(status).to_contain_text("[20:50, :]")
+    expect(view.get_by_label("axis 0 stop")).to_be_focused()
+    view.get_by_label("axis 1 stop").fill("9999")
+    keyboard.press("Enter")
+    expect(view.get_by_label("axis 1 stop")).to_have_value("500")
+
+    for cell in (1, 2):
+        assert_readable(lab.output(cell))
+    lab.run(4)
+    expect(lab.output(1)).to_contain_text("The layers of net have changed")
+    other = settled(lab.output(2).locator(".gl-live-inspector"))
+    notice = other.locator("[data-part=notice]")
+    expect(notice).to_contain_text("The layers of net have changed")
+    notice.get_by_role("button", name="Refresh").click()
+    expect(notice).to_be_empty()
+
+    restarted = view.get_by_text("The kernel has been restarted")
+    expect(restarted).to_be_hidden()
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(restarted).to_be_visible()

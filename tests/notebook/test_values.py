@@ -70,13 +70,93 @@ def test_debug(shell):
     assert "No watched dispatch made a NaN." in shown(shell, f"%%gpulab debug --nan-only\n{cell}")[1]
 
 
-def test_open_inspectors_do_not_keep_memory(shell, monkeypatch):
+@pytest.fixture
+def audience(shell, monkeypatch):
+    """Makes the shell act as under a front end, and gathers what it then sends to outputs that are already there."""
+
     class Kernel:
         def get_parent(self):
             return {"content": {"allow_stdin": True}, "metadata": {"cellId": "one"}}
 
-    monkeypatch.setattr(shell, "kernel", Kernel(), raising=False)
+    def publish(data, update=False, **_):
+        updates.extend([data.get("text/html")] * update)
 
+    updates = []
+    monkeypatch.setattr(shell, "kernel", Kernel(), raising=False)
+    monkeypatch.setattr(shell.display_pub, "publish", publish)
+    return updates
+
+
+@pytest.mark.parametrize("command", ["inspect", "grads"])
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("gl.fit(net, x, y)", "The values of net have changed"),
+        ("net.add_module('0', nn.Linear(8, 8))", "The layers of net have changed"),
+        ("old, net = net, nn.Linear(8, 8)", "net has been replaced"),
+        ("net = nn.Linear(8, 8)", "net has been replaced"),
+        ("del net", "net has been deleted"),
+    ],
+)
+def test_an_open_view_says_when_its_network_has_changed(shell, audience, command, cell, words):
+    shell.run("x, y, net = gl.randn(32, 8), gl.randint(0, 8, (32,)), nn.Sequential(nn.Linear(8, 8))")
+    shell.run(f"%gpulab {command} net x y")
+    shell.run("gl.predict(net, x); gl.gradient_report(net, x, y); optimizer = gl.optim.SGD(net.parameters(), 1)")
+    assert not audience
+    shell.run(cell)
+    shell.run("pass")
+    assert len(audience) == 1 and words in audience[0]
+
+
+def test_an_inspector_never_mixes_a_network_before_and_after_a_change():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    inspector = Inspector(gl.Inspection(model, gl.randn(32, 8)))
+    with gl.no_grad():
+        model[0].weight.fill_(float("nan"))
+    drawn = inspector.parts["panes"]
+    inspector.act("width", 600)
+    assert inspector.parts["panes"] == drawn and "values of what it shows have changed" in inspector.parts["notice"]
+    inspector.act("logarithmic", True)
+    assert "64 NaN" in inspector.parts["panes"] and "NaN" in inspector.parts["listing"]
+    assert not inspector.parts["notice"]
+
+    model.add_module("0", nn.Sequential(nn.Linear(8, 3)))
+    before = inspector.parts
+    inspector.act("name", "0.bias")
+    assert inspector.parts | {"notice": ""} == before and "gl-locks" in inspector.parts["notice"]
+    inspector.act("refresh")
+    assert "0.0.weight" in inspector.parts["panes"] and "NaN" not in inspector.parts["listing"]
+
+
+def test_after_debug_the_views_have_the_batch_of_a_loop_of_ones_own(shell):
+    shell.run("x, y = gl.randn(3, 32, 8), gl.randint(0, 8, (32,))\nx[2, 5, 7] = float('inf')")
+    loop = """%%gpulab debug --keep-going
+net = nn.Linear(8, 8)
+optimizer = gl.optim.SGD(net.parameters(), 0.1)
+for batch in x:
+    F.cross_entropy(net(batch), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    assert "at step 3" in shown(shell, loop)[1]
+    assert "[5, 7] = +inf" in shown(shell, "%gpulab inspect net --worst")[1]
+    assert "the batch holds +inf" in shown(shell, "%gpulab grads net")[0]
+
+
+@pytest.mark.parametrize("command", ["inspect", "grads"])
+def test_a_mistake_in_the_batch_is_named(shell, command):
+    shell.run("x, y, net = gl.randn(32, 8), gl.randint(0, 8, (32,)), nn.Linear(8, 8)")
+    for rest, problem in [
+        ("x y[:5]", "the input has 32 examples, but the target has 5"),
+        ("x[:8] y.float() --loss mse_loss", "the input has 8 examples, but the target has 32"),
+        ("x y --loss 3", "the loss must be a function"),
+        ("x x --loss (lambda a, b: a - b)", r"one number, but it gave shape \(32, 8\)"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=problem):
+            shell.run(f"%gpulab {command} net {rest}")
+
+
+def test_open_inspectors_do_not_keep_memory(shell, audience):
     def live():
         gc.collect()
         return gl.memory_stats().live

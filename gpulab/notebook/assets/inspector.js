@@ -2,6 +2,28 @@
 
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
+// Changes only what differs, so that a field keeps its focus, its selection and what is being typed into it.
+function patch(old, fresh) {
+  const children = [...fresh.childNodes];
+  for (const [i, child] of children.entries()) {
+    const twin = old.childNodes[i];
+    if (!twin) old.append(child);
+    else if (!(child instanceof HTMLElement) || twin.nodeName !== child.nodeName || twin.dataset.do !== child.dataset.do) {
+      twin.replaceWith(child);
+    } else {
+      const { value, checked } = child;
+      for (const name of twin.getAttributeNames()) if (!child.hasAttribute(name)) twin.removeAttribute(name);
+      for (const each of child.attributes) {
+        if (twin.getAttribute(each.name) !== each.value) twin.setAttribute(each.name, each.value);
+      }
+      patch(twin, child);
+      if (twin.matches("input, select") && !twin.isEdited && twin.value !== value) twin.value = value;
+      if (twin.type === "checkbox") twin.checked = checked;
+    }
+  }
+  while (old.childNodes.length > children.length) old.lastChild.remove();
+}
+
 function render({ model, el }) {
   el.innerHTML = model.get("skeleton");
   const view = el.firstElementChild, shown = {};
@@ -29,14 +51,9 @@ function render({ model, el }) {
 
   function draw() {
     for (const [name, html] of Object.entries(model.get("parts"))) {
-      if (shown[name] === html || (name === "controls" && sliding)) continue;
-      const element = part(name), { scrollTop } = element, focused = document.activeElement;
-      const twin = (each) => each.dataset.do === focused.dataset.do && each.dataset.axis === focused.dataset.axis
-        && (each.tagName !== "BUTTON" || each.value === focused.value);
-      const hadFocus = element !== focused && element.contains(focused);
-      element.innerHTML = shown[name] = html;
-      element.scrollTop = scrollTop;
-      if (hadFocus) [...element.querySelectorAll("[data-do]")].find(twin)?.focus({ preventScroll: true });
+      // While more is on its way, the controls would jump back to what the user has since changed.
+      if (shown[name] === html || (name === "controls" && (sliding || queue.some((each) => each.do !== "hover")))) continue;
+      patch(part(name), Object.assign(document.createElement("div"), { innerHTML: shown[name] = html }));
     }
     const list = part("listing"), chosen = list.querySelector("[aria-pressed=true]");
     const top = chosen?.offsetTop ?? 0;
@@ -64,16 +81,32 @@ function render({ model, el }) {
     if (button) report(button);
   });
   view.addEventListener("input", ({ target }) => {
+    target.isEdited = target.type === "number";
     if (target.type !== "range") return;
     sliding = true;
     target.nextElementSibling.value = target.value;
     report(target);
   });
-  view.addEventListener("change", ({ target }) => {
-    sliding = false;
+  function commit(field) {
+    sliding = field.isEdited = false;
     shown.controls = null; // Python may refuse the value, and then sends the same controls as before
-    report(target);
+    if (field.value === "") draw();
+    else report(field);
+  }
+
+  view.addEventListener("change", ({ target }) => {
+    if (target.type !== "number" || target.isEdited) commit(target);
   });
+  // The notebook takes Enter for itself on its way down, so the field never hears of it.
+  function onEnter(event) {
+    if (event.key !== "Enter" || event.shiftKey || event.ctrlKey || event.metaKey || !view.contains(event.target)) return;
+    if (!event.target.matches("input[type=number], button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (event.target.type === "number") commit(event.target);
+    else event.target.click();
+  }
+  window.addEventListener("keydown", onEnter, true);
   part("panes").addEventListener("keydown", (event) => {
     if (!(event.key in ARROWS)) return;
     event.preventDefault();
@@ -122,7 +155,10 @@ function render({ model, el }) {
   });
   sizes.observe(view);
   draw();
-  return () => sizes.disconnect();
+  return () => {
+    sizes.disconnect();
+    window.removeEventListener("keydown", onEnter, true);
+  };
 }
 
 export default { render };

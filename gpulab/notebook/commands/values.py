@@ -12,11 +12,13 @@ from gpulab.inspect.anomaly import detect_anomaly
 from gpulab.inspect.anomaly_report import AnomalyError
 from gpulab.inspect.gradients import GradientRecorder, gradient_report
 from gpulab.inspect.inspection import Inspection
+from gpulab.inspect.recipe import Recipe
 from gpulab.nn import functional
 from gpulab.nn.module import Module
 from gpulab.notebook import session
 from gpulab.notebook.cells import compile_cell
 from gpulab.notebook.commands import Command
+from gpulab.notebook.outdated import Subject
 from gpulab.optim.optimizer import Optimizer
 from gpulab.tensors.tensor import Tensor
 
@@ -91,7 +93,8 @@ def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Non
             inspection.show_gradient()
     except (KeyError, ValueError) as error:
         raise UsageError(error.args[0]) from None
-    inspector = Inspector(inspection)
+    is_followed = isinstance(subject, (Module, Tensor))
+    inspector = Inspector(inspection, Subject(text or "it", subject, shell.user_ns) if is_followed else None)
     if arguments.worst:
         inspector.act("worst")
     inspector.show()
@@ -111,14 +114,14 @@ def _configure_grads(parser: argparse.ArgumentParser) -> None:
 
 
 def _grads(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
-    from gpulab.notebook import gradients_view, theme
+    from gpulab.notebook.gradients_view import show_gradients
 
-    net = session.find_net(arguments.net, shell)
-    recorders = [each for each in _variables(shell, GradientRecorder) if each.follows(net)]
-    if not (recorders or arguments.batch or hasattr(net, "example_input") or hasattr(net, "last_batch")):
-        raise UsageError(f"grads: give a batch to run it on: %gpulab grads {arguments.net} X Y")
-    report = gradient_report(net, recorder=next(reversed(recorders), None), **_step_of(net, arguments, shell))
-    theme.show(*gradients_view.gradients_parts(report), text=str(report))
+    net, name = session.find_net(arguments.net, shell), arguments.net or session.current_name(shell) or "net"
+    recorder = next((each for each in reversed(_variables(shell, GradientRecorder)) if each.follows(net)), None)
+    if not (arguments.batch or Recipe.of(net, recorder=recorder).inputs):
+        raise UsageError(f"grads: give a batch to run it on: %gpulab grads {name} X Y")
+    report = gradient_report(net, recorder=recorder, **_step_of(net, arguments, shell))
+    show_gradients(report, Subject(name, net, shell.user_ns))
 
 
 def _configure_debug(parser: argparse.ArgumentParser) -> None:
