@@ -140,7 +140,8 @@ class TimedDispatch:
         """By its part in this op; or, where that does not show, as the dispatch that made it calls it."""
         piece = f"{self.label} in {self.layer}" if self.layer else self.label
         if part := role(self.step, binding):
-            return f"{part} of {piece if is_general(self.step) else self.layer or self.label}"
+            owner = piece if is_general(self.step) else self.layer or self.label
+            return part if self.name in _PLAIN_NAMES else f"{part} of {owner}"
         if writer := self.writer_of(binding.view.buffer):
             made = (b for b in writer.step.assembly.bindings if b.writes and b.view.buffer == binding.view.buffer)
             return writer._name_of(next(made))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import sys
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
@@ -20,6 +19,7 @@ from gpulab.tensors.tensor import Tensor
 # From an object of these packages everything in the process can be reached, so no search goes through one.
 _HUBS = {"IPython", "ipykernel", "comm", "zmq", "tornado", "asyncio", "logging", "threading"}
 _CONTAINERS = list, tuple, dict, set, deque
+_ITSELF, _GRADIENTS, _OPTIMIZER, _GRAPH = _PARTS = "{}", "gradients of {}", "optimizer of {}", "autograd graph of {}"
 
 
 def find_holders(variables: Mapping[str, object]) -> dict[Buffer, list[str]]:
@@ -42,11 +42,6 @@ class _Search:
         self.namespaces = {id(variables), id(sys.modules), *(id(vars(module)) for module in modules.values())}
         self.ours = [value for name, m in modules.items() if name.startswith("gpulab.") for value in vars(m).values()]
         self.users = {name: module for name, module in modules.items() if _is_users(name, module)}
-        self.notes: dict[int, list[object]] = defaultdict(list)  # what gpulab keeps for as long as an object lives
-        for table in self.ours:
-            if type(table) is weakref.WeakKeyDictionary:
-                for key, note in table.items():
-                    self.notes[id(key)].append(note)
 
     def other_variables(self) -> Iterator[tuple[str, object]]:
         for module_name, module in self.users.items():
@@ -58,15 +53,8 @@ class _Search:
         found: dict[Buffer, list[str]] = defaultdict(list)
         for name, root in roots:
             own = f"{name}[…]" if issubclass(type(root), _CONTAINERS) and " " not in name else name
-            waiting, seen = deque([(root, own)] if id(root) in useful else []), {id(root)}
-            while waiting:
-                holder, label = waiting.popleft()
-                if type(holder) is Buffer:
-                    found[holder].append(label)
-                for held in useful[id(holder)]:
-                    if id(held) not in seen:
-                        seen.add(id(held))
-                        waiting.append((held, _part(root, holder, held).format(own) if label == own else label))
+            for buffer, part in _held_by(root, useful):
+                found[buffer].append(part.format(own))
         return found
 
     def _on_the_way_to_buffers(self, roots: Iterable[object]) -> dict[int, list[object]]:
@@ -79,8 +67,7 @@ class _Search:
             if type(holder) is Buffer:
                 buffers.append(holder)
                 continue
-            referents = filter(gc.is_tracked, [*gc.get_referents(holder), *self.notes.get(id(holder), ())])
-            for held in filter(self._is_followed, referents):
+            for held in filter(self._is_followed, filter(gc.is_tracked, gc.get_referents(holder))):
                 if id(held) not in referrers:
                     waiting.append(held)
                 referrers.setdefault(id(held), []).append(holder)
@@ -109,12 +96,25 @@ def _is_users(name: str, module: ModuleType) -> bool:
     return not is_library and name.partition(".")[0] != "gpulab"
 
 
+def _held_by(root: object, references: dict[int, list[object]]) -> Iterator[tuple[Buffer, str]]:
+    """Each buffer once, with the first of _PARTS through which it is reached."""
+    waiting: dict[str, list[object]] = {part: [] for part in _PARTS} | {_ITSELF: [root]}
+    seen = set()
+    while part := next((part for part in _PARTS if waiting[part]), None):
+        if id(holder := waiting[part].pop()) not in seen:
+            seen.add(id(holder))
+            if type(holder) is Buffer:
+                yield holder, part
+            for held in references.get(id(holder), ()):
+                waiting[_part(root, holder, held) if part == _ITSELF else part].append(held)
+
+
 def _part(root: object, holder: Any, held: object) -> str:
-    """How to name what lies beyond one reference, with {} for the variable's name."""
+    """What lies beyond one reference is to the variable."""
     is_model = issubclass(type(root), Module)
     if type(held) is Node:
-        return "autograd graph of {}"
+        return _GRAPH
     if is_model and issubclass(type(held), Optimizer):
-        return "optimizer of {}"
+        return _OPTIMIZER
     is_gradient = issubclass(type(holder), Tensor) and holder._grad is held
-    return "gradients of {}" if is_gradient and (is_model or holder is root) else "{}"
+    return _GRADIENTS if is_gradient and (is_model or holder is root) else _ITSELF

@@ -26,9 +26,9 @@ class Curves:
             series.follow(getattr(history, name))
         return self
 
-    def plot(self, total_steps: int | None = None, height: int = 260, bottom: float = 0.0) -> Plot:
-        """The curves side by side, from `bottom` to the top of the figure."""
-        plot: Plot = {"data": [], "layout": {"height": height, "annotations": []}}
+    def plot(self, total_steps: int | None = None, height: int = 260, bottom: float = 0, continued_at: int = 0) -> Plot:
+        """The curves side by side, from `bottom` to the top of the figure. A line marks where training went on."""
+        plot: Plot = {"data": [], "layout": {"height": height, "annotations": [], "shapes": []}}
         if self.series["validation_loss"].length:  # the legend gets a line of its own, above the titles
             legend = {"x": 1, "xanchor": "right", "yref": "container", "y": 1, "yanchor": "top"}
             plot["layout"] |= {"legend": legend, "margin": {"t": 48}, "height": height + 12}
@@ -42,9 +42,10 @@ class Curves:
             plot["layout"][f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}"} | steps
             plot["layout"][f"yaxis{suffix}"] = {"domain": [bottom, 1], "anchor": f"x{suffix}"} | self._scale(name)
             plot["layout"]["annotations"].append(title(f"<b>{name.title()}</b> by step", across[0]))
+            if continued_at:
+                plot["layout"]["shapes"].append(_upright(continued_at, suffix, color=theme.GREY, width=1, dash="dot"))
         if (broken := self.series["loss"].first_not_finite) is not None:
-            line = {"type": "line", "x0": broken + 1, "x1": broken + 1, "yref": "y domain", "y0": 0, "y1": 1}
-            plot["layout"]["shapes"] = [line | {"line": {"color": theme.RED, "width": 2}}]
+            plot["layout"]["shapes"].append(_upright(broken + 1, "", color=theme.RED, width=2))
         return plot
 
     def _traces(self, name: str) -> list[dict[str, Any]]:
@@ -74,6 +75,11 @@ class Curves:
         if low > 0 and high > 30 * low:  # a loss that falls this far would lie flat on the axis
             return {"type": "log", "dtick": max(1, round(np.log10(high / low) / 5)), "tickformat": "~g"}
         return {"type": "linear", "nticks": 6}
+
+
+def _upright(step: int, axes: str, **line: object) -> dict[str, object]:
+    across = {"xref": f"x{axes}", "x0": step, "x1": step}
+    return {"type": "line", "yref": f"y{axes} domain", "y0": 0, "y1": 1, "line": line} | across
 
 
 def training_figure(history: History) -> go.Figure:

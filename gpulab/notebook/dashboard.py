@@ -31,7 +31,7 @@ class Dashboard(Callback):
 
     def on_start(self, progress: Progress) -> None:
         self._view, self._curves, self._pace = LiveView(), Curves(), Pace()
-        self._started = time.perf_counter()
+        self._started, self._earlier_steps = time.perf_counter(), progress.step
         self._first = self._started, progress.step
         self._recent: list[tuple[float, int]] = []  # times and steps, from after the first step, which compiles
         self._sampler = Sampler(training=True)
@@ -71,8 +71,8 @@ class Dashboard(Callback):
 
     def _plot(self, progress: Progress, timings: Snapshot) -> Plot:
         if "timestamps" not in timings.device.features:
-            return self._curves.plot(progress.total_steps)
-        plot = self._curves.plot(progress.total_steps, height=430, bottom=0.44)
+            return self._curves.plot(progress.total_steps, continued_at=self._earlier_steps)
+        plot = self._curves.plot(progress.total_steps, height=430, bottom=0.44, continued_at=self._earlier_steps)
         add_step_bars(plot, timings, 3, 0.26)
         return plot
 
@@ -80,7 +80,7 @@ class Dashboard(Callback):
         if not self._recent:
             return 0.0
         (then, earlier), (now, later) = self._recent[0], self._recent[-1]
-        return (later - earlier) / max(now - then, 1e-9)
+        return max(later - earlier, 0) / max(now - then, 1e-9)
 
     def _figures(self, progress: Progress) -> dict[str, str]:
         return figures_of(progress) | {"steps a second": format_count(self._steps_a_second())}
@@ -94,6 +94,7 @@ class Dashboard(Callback):
             state = "compiling the step"
         else:
             state = f"{clock}, about {_clock((total - progress.step) / rate)} left" if total and rate else clock
+        state += f", continued from step {self._earlier_steps:,}" if self._earlier_steps else ""
         done = progress.step / total if total else progress.epoch / progress.epochs if progress.epochs else float(ended)
         color = theme.BLUE if not ended else theme.GREEN if progress.error is None else theme.ORANGE
         filled = theme.tag("i", style=f"width:{100 * done:.1f}%;background:{color}")

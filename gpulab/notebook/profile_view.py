@@ -15,7 +15,7 @@ from gpulab.inspect.profile import Profile
 from gpulab.inspect.roofline import Ceilings
 from gpulab.inspect.text import format_count, format_time, shorten
 from gpulab.notebook import theme
-from gpulab.notebook.dispatch_table import MOST_ROWS, phase_color, selectable_table
+from gpulab.notebook.dispatch_table import MOST_ROWS, STYLE, phase_color, selectable_table
 from gpulab.notebook.plots import time_unit, title
 from gpulab.notebook.timing_summary import summary
 
@@ -55,8 +55,7 @@ def hover_text(dispatch: TimedDispatch) -> str:
 
 
 def _bar_text(dispatch: TimedDispatch) -> str:
-    op, _, rest = theme.label(dispatch.label).partition("_grad_")
-    return f"{op}<br>grad_{rest}" if rest else op + (f" + {len(dispatch.fused)}" if dispatch.fused else "")
+    return theme.label(dispatch.label) + (f" + {len(dispatch.fused)}" if dispatch.fused else "")
 
 
 def _typical_runs(profile: Profile) -> list[DispatchRecord]:
@@ -177,7 +176,7 @@ def comparison_parts(comparison: Comparison) -> list[go.Figure | str]:
     return [
         theme.panel(heading, theme.tiles(tiles), theme.note(comparison.basis)),
         *([comparison_figure(comparison)] if comparison.speedup else []),
-        theme.panel(theme.table(comparing.COLUMNS, rows, comparing.COLUMNS[3:])),
+        theme.panel(STYLE, theme.table(comparing.COLUMNS, rows, comparing.COLUMNS[3:]), class_="gl-changes"),
     ]
 
 

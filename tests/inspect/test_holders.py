@@ -99,6 +99,16 @@ def test_a_captured_step_holds_its_own_memory_and_its_result_does_not():
     assert max(place.largest for place in places if place.holders == ("step",)) >= 4 * 256 * 512
 
 
+def test_a_models_weights_are_its_own_though_its_optimiser_has_them_too():
+    model = nn.Sequential(nn.Sequential(nn.Linear(COUNT, 1, bias=False)))
+    model.optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model(big()[None]).sum().backward()
+    model.optimizer.step()
+    places = gl.memory_report(variables={"model": model}).places
+    named = {name for place in places if place.largest == 4 * COUNT for name in place.holders}
+    assert named == {"model", "gradients of model", "optimizer of model"}
+
+
 def test_the_last_error_holds_the_locals_of_its_frames(monkeypatch):
     def fails():
         activations = big()

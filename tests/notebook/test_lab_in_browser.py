@@ -79,7 +79,8 @@ def test_the_dashboard_changes_while_its_cell_runs_and_stays_without_a_kernel(la
 def test_a_reload_loses_neither_the_live_view_nor_the_final_one(lab):
     slowly = "import time\ndef slowly():\n    while not time.sleep(0.05):\n        yield x[:8], y[:8]"
     watched = "%%gpulab watch\nfor batch, _ in slowly():\n    net(gl.tensor(batch)).numpy()"
-    lab.open(SETUP + slowly, BLOCK, watched, "%gpulab train slowly() --steps 1000000")
+    printing = "%%gpulab watch\nprint('once')"
+    lab.open(SETUP + slowly, BLOCK, watched, "%gpulab train slowly() --steps 1000000", printing)
     lab.run(0, 1)
     for index, counter, ending in [(2, "dispatches", "Watched"), (3, "step", "interrupted after")]:
         output = lab.output(index)
@@ -94,6 +95,8 @@ def test_a_reload_loses_neither_the_live_view_nor_the_final_one(lab):
         expect(output).to_contain_text(ending)
         expect(output.locator(".gl-glsl")).not_to_be_empty()
     expect(output).to_contain_text("Run the cell again to train on")
+    lab.run(4)  # this page's own runs are left to JupyterLab
+    assert [each["text"] for each in lab.outputs(4) if "text" in each] == ["once\n"]
 
     lab.reload()  # the run is over, and the file still has its widget
     expect(output).to_contain_text(ending)

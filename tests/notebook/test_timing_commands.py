@@ -1,11 +1,17 @@
 """`%%gpulab profile`, `%%gpulab watch`, `%gpulab memory` and the dashboard, in an IPython with no front end."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from IPython.core.error import UsageError
+from IPython.utils.capture import capture_output
 
 from gpulab.inspect.profile import Profile
+from gpulab.notebook import dashboard
+from gpulab.notebook.curves import Curves
+from gpulab.training.callbacks import Progress
+from gpulab.training.history import History
 from tests.notebook import test_magics
 
 show = test_magics.show
@@ -55,3 +61,25 @@ def test_the_headline_counts_every_row_alike(show):
     show("model.load_state_dict({'weight': gl.zeros(2, 1), 'bias': gl.tensor([1.0, 0.0])})")
     labels = "np.array([0] * 32 + [1] * 97)"  # the last batch is one row, which is wrong
     assert "accuracy 24.8%" in show(f"train(model, np.zeros((129, 1)), {labels}, lr=0.0, shuffle=False);").text
+
+
+def test_a_dashboard_that_goes_on_shows_the_whole_run_and_its_own_rate(show, monkeypatch):
+    history = History(loss=[1.0] * 1000)
+    progress = Progress(None, None, None, history, total_steps=1020, epochs=None, step=1000)
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(dashboard, "time", clock)
+    with capture_output() as captured:
+        (board := dashboard.Dashboard()).on_start(progress)
+        history.loss += [0.5] * 20
+        progress.step, clock.now = 1020, 4.0
+        board.on_end(progress)
+    above, figure, _ = (output.data for output in captured.outputs)
+    assert re.search(r"step 1,020 / 1,020, .*steps a second 5\n", above["text/plain"])
+    assert "continued from step 1,000" in above["text/html"]
+    layout = figure[test_magics.PLOT]["layout"]
+    assert (layout["xaxis"]["range"], [shape["x0"] for shape in layout["shapes"]]) == ([0, 1020], [1000])
+
+
+def test_curves_follow_a_run_that_goes_back():
+    curves = Curves().follow(History(loss=[3.0, 2.0, float("nan")])).follow(History(loss=[3.0, 2.0]))
+    assert (curves.series["loss"].mean.tolist(), curves.plot()["layout"]["shapes"]) == ([3, 2], [])

@@ -1,6 +1,7 @@
 // JupyterLab gives a cell's outputs only to the page that ran it. In any other page, as after a reload, this code
 // listens to the kernel and puts a LiveView's frames into the notebook itself, as plain outputs.
 
+const FIGURE = "application/vnd.plotly.v1+json";
 const REDRAW_MS = 1000; // plotly's output takes a picture of every figure that it draws
 const isOfView = (request) => (output) => output.metadata?.gpulab?.view === request.view;
 const isOfRun = (request) => (output) => output.metadata?.gpulab?.message === request.message;
@@ -28,9 +29,10 @@ class Follower {
     else if (request && frame && Date.now() > this.drawnAt + REDRAW_MS) {
       const { above, plot, below } = JSON.parse(frame);
       this.drawnAt = Date.now();
-      this.place(request, [{ "text/html": above }, { "application/vnd.plotly.v1+json": plot }, { "text/html": below }], "frame");
+      this.place(request, [{ "text/html": above }, { [FIGURE]: plot }, { "text/html": below }], "frame");
     } else if (["stream", "error", "execute_result"].includes(header.msg_type)) {
-      this.cellWith(isOfRun({ message: parent_header.msg_id }))?.outputs.add({ output_type: header.msg_type, ...content });
+      const run = [...this.requests.values()].find(({ message }) => message === parent_header.msg_id);
+      if (run) this.cellWith(isOfRun(run))?.outputs.add({ output_type: header.msg_type, ...content });
     }
   }
 
@@ -43,11 +45,16 @@ class Follower {
     const holder = this.cellWith(isOfView(request));
     const cell = holder ?? (mayAdd && [...this.notebook.cells].find(({ id }) => id === request.cell));
     if (!cell?.outputs) return;
-    const old = cell.outputs.toJSON(), first = old.findIndex(isOfView(request)), before = old[first]?.metadata.gpulab.stage;
+    const old = cell.outputs.toJSON(), first = old.findIndex(isOfView(request));
+    const before = old[first]?.metadata.gpulab.stage;
     if (before === "final") return;
-    if (before === stage && cell.trusted) return bundles.forEach((data, i) => cell.outputs.get(first + i).setData({ data }));
+    if (before === stage && cell.trusted) {
+      return bundles.forEach((data, i) => cell.outputs.get(first + i).setData({ data }));
+    }
+    // What an earlier run left in the file was cleared when this one began.
     const outputs = old.some(isOfRun(request)) ? old.filter((output) => !isOfView(request)(output)) : [];
-    const added = bundles.map((data) => ({ output_type: "display_data", data, metadata: { gpulab: { ...request, stage } } }));
+    const metadata = { gpulab: { ...request, stage } };
+    const added = bundles.map((data) => ({ output_type: "display_data", data, metadata }));
     outputs.splice(holder ? first : outputs.length, 0, ...added);
     cell.outputs.clear();
     cell.trusted = true; // as running it made it: all that it now holds came from this run
