@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulab import dtypes
+from gpulab.autograd.differences import Differences, Slope, joined, typical
 from gpulab.autograd.engine import grad
-from gpulab.graph import autocast, enable_grad, no_grad
+from gpulab.graph import autocast, enable_grad
 from gpulab.ops.creation import tensor
 from gpulab.tensors.tensor import Tensor
 
-_DIRECTIONS = 3
-_ROUNDING = 4 * float(np.finfo(np.float32).eps)  # how far off, relatively, an output may be by rounding alone
+_WEIGHTINGS = 3
+_PILOTS = 3  # elements that the length of the step is fitted to
+_BLURRED = 0.5  # bounds this far apart, as a share of the slope, prove nothing
+_NEGLIGIBLE = 1e-3  # of a typical slope
 
 
 class GradcheckError(RuntimeError):
     """Backward does not give the derivative of forward."""
+
+
+class Comparison(NamedTuple):
+    """Of one input's gradient. If it is neither `wrong` nor `unknown`, it is right; each of those says why."""
+
+    wrong: str = ""
+    unknown: str = ""
 
 
 def gradcheck(
@@ -34,7 +44,8 @@ def gradcheck(
 ) -> bool:
     """Whether the gradients of `func(*inputs)` agree with finite differences, for inputs that require gradients.
 
-    Each element of an input, or `samples` of them at random, is moved both ways by `eps` (times its size, above 1).
+    Each element of an input is moved both ways by about `eps` (times its size, above 1). In an input of more than
+    `samples` elements, all are moved together to search for a wrong one, and that many are then tried alone.
     The outputs are weighted at random, since a plain sum hides errors. The device has no float64, so the steps are
     longer than PyTorch's and the tolerance grows by what float32 rounding can add. At a kink, any slope between the
     two sides passes. Raises GradcheckError with the worst element, unless `raise_exception` is False.
@@ -46,88 +57,130 @@ def gradcheck(
     for i in varied:
         if arguments[i].dtype is not dtypes.float32:
             raise TypeError(f"gradcheck: input {i} is {arguments[i].dtype}, too coarse for differences; use float32")
-    values = {i: arguments[i].detach().numpy() for i in varied}
-    random = np.random.default_rng(0)
+    for i in varied:
 
-    def run(replaced: dict[int, Tensor]) -> list[Tensor]:
+        def run(x: Tensor, replaced: Tensor = arguments[i]) -> Any:
+            return func(*(x if each is replaced else each for each in arguments))
+
+        found = compare_gradient(run, arguments[i], f"input {i}", samples, eps, atol, rtol, nondet_tol)
+        if problem := found.wrong or found.unknown:
+            if raise_exception:
+                raise GradcheckError(f"gradcheck: {problem}")
+            return False
+    return True
+
+
+@np.errstate(all="ignore")
+def compare_gradient(
+    func: Callable[[Tensor], Any],
+    x: Tensor,
+    name: str,
+    samples: int,
+    eps: float = 2e-3,
+    atol: float | None = None,
+    rtol: float = 5e-3,
+    nondet_tol: float = 0.0,
+) -> Comparison:
+    """`gradcheck` for one input, of any floating type. Without `atol`, that is a small share of a typical slope."""
+
+    def run(x: Tensor) -> list[Tensor]:
         with autocast(False):
-            result = func(*(replaced.get(i, x) for i, x in enumerate(arguments)))
+            result = func(x)
         results = result if isinstance(result, (tuple, list)) else [result]
         return [y for y in results if isinstance(y, Tensor) and y.dtype.is_floating_point]
 
     with enable_grad():
-        leaves = [arguments[i] for i in varied]
-        outputs = run({})
-    tracked = [i for i, y in enumerate(outputs) if y.requires_grad]
-    problem = None if tracked else "no output has a gradient"
-    if tracked:
-        outputs = [outputs[i] for i in tracked]
-        weights = [[random.standard_normal(y.shape).astype(np.float32) for y in outputs] for _ in range(_DIRECTIONS)]
-        analytic = [_backward(outputs, leaves, each) for each in [*weights, weights[0]]]
-        matrix = np.stack([_joined(each) for each in weights])
-        centre = _joined([y.detach().numpy() for y in outputs])
+        results = run(x)
+    tracked = [i for i, y in enumerate(results) if y.requires_grad]
+    if not tracked:
+        return Comparison(wrong="no output has a gradient")
+    outputs = [results[i] for i in tracked]
+    if not (x.numel() and any(y.numel() for y in outputs)):
+        return Comparison()
 
-        def moved(i: int, element: int, step: float) -> tuple[np.ndarray, np.ndarray]:
-            """The slopes on one side, and how much of them may be rounding."""
-            array = values[i].copy()
-            array.flat[element] += step * max(1.0, abs(array.flat[element]))
-            step = float(array.flat[element]) - float(values[i].flat[element])
-            with no_grad():
-                results = run({j: tensor(array) for j in varied if arguments[j] is arguments[i]})
-            change = _joined([results[j].numpy() for j in tracked]) - centre
-            noise = _ROUNDING * np.linalg.norm(matrix * (np.abs(centre) * (change != 0)), axis=1)
-            # An output that did not move at all may have been held back by rounding too.
-            noise = np.maximum(noise, _ROUNDING * np.abs(centre).mean()) if centre.size else noise
-            return matrix @ change / step, noise / abs(step)
+    def run_tracked(x: Tensor) -> list[Tensor]:
+        return [y for i, y in enumerate(run(x)) if i in tracked]
 
-        for position, i in enumerate(varied):
-            claimed = np.stack([each[position].reshape(-1) for each in analytic])
-            if not np.allclose(claimed[0], claimed[-1], rtol=0, atol=nondet_tol, equal_nan=True):
-                problem = f"the gradient of input {i} changes from one backward pass to the next"
-                break
-            elements = np.sort(random.permutation(values[i].size)[:samples])
-            if not elements.size:
-                continue
-            # Axes: element, side, slope or noise, direction.
-            sides = np.array([[moved(i, element, step) for step in (eps, -eps)] for element in elements])
-            if problem := _disagreement(i, values[i], elements, claimed[:-1, elements].T, sides, atol, rtol):
-                break
-    if problem and raise_exception:
-        raise GradcheckError(f"gradcheck: {problem}")
-    return problem is None
+    def backward(weights: np.ndarray) -> np.ndarray:
+        return np.stack([_gradient(outputs, x, row) for row in weights])
+
+    differences = Differences(run_tracked, x, outputs, _WEIGHTINGS, eps)
+    if not differences.finite.any():
+        return Comparison(unknown=f"no output is finite, so {name} has no gradient to compare")
+    claimed = backward(differences.weights)
+    if not np.allclose(claimed[:1], backward(differences.weights[:1]), rtol=0, atol=nondet_tol, equal_nan=True):
+        return Comparison(wrong=f"the gradient of {name} changes from one backward pass to the next")
+    # Where outputs are not finite, a right backward may spread that.
+    candidates = np.flatnonzero(np.isfinite(claimed).all(axis=0) | differences.finite.all())
+    if not candidates.size:
+        return Comparison(unknown=f"some outputs are not finite, and neither is any of the gradient of {name}")
+    elements = differences.random.permutation(candidates)[:samples].tolist()
+    differences.fit_step({element: claimed[:, element] for element in elements[:_PILOTS]})
+    if len(elements) < len(candidates):
+        likely = [*differences.doubtful(backward), *_extremes(differences.values, claimed[0], x.shape)]
+        elements += np.intersect1d(likely, candidates).tolist()
+    return _judge(differences, {element: claimed[:, element] for element in sorted(elements)}, name, atol, rtol)
 
 
-def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate([array.astype(np.float64).reshape(-1) for array in arrays])
+def _gradient(outputs: list[Tensor], x: Tensor, weights: np.ndarray) -> np.ndarray:
+    parts = np.split(weights.astype(np.float32), np.cumsum([y.numel() for y in outputs])[:-1])
+    seeds = [tensor(part.reshape(y.shape), y.dtype) for part, y in zip(parts, outputs, strict=True)]
+    (found,) = grad(outputs, [x], seeds, retain_graph=True, allow_unused=True)
+    return np.zeros(x.numel()) if found is None else joined([found])
 
 
-def _backward(outputs: list[Tensor], leaves: list[Tensor], weights: list[np.ndarray]) -> list[np.ndarray]:
-    seeds = [tensor(each, y.dtype) for each, y in zip(weights, outputs, strict=True)]
-    found = grad(outputs, leaves, seeds, retain_graph=True, allow_unused=True)
-    return [np.zeros(x.shape) if g is None else g.numpy() for x, g in zip(leaves, found, strict=True)]
+def _extremes(values: np.ndarray, claimed: np.ndarray, shape: tuple[int, ...]) -> list[int]:
+    """Where mistakes gather: the corners, the extreme values, and the largest gradient, or one that is NaN."""
+    corners = [0, shape[-1] - 1, values.size - shape[-1], values.size - 1]
+    return [*corners, *(int(each.argmax()) for each in (values, -values, -np.abs(values), np.abs(claimed)))]
 
 
-def _disagreement(
-    position: int, x: np.ndarray, elements: np.ndarray, claimed: np.ndarray, sides: np.ndarray, atol: float, rtol: float
-) -> str | None:
-    slopes, noise = sides[:, :, 0], sides[:, :, 1].max(axis=1)
-    central = slopes.mean(axis=1)
-    outside = np.maximum(slopes.min(axis=1) - claimed, claimed - slopes.max(axis=1))
-    excess = np.nan_to_num(outside - (atol + rtol * np.abs(central) + noise), nan=np.inf)
-    wrong = (excess > 0).any(axis=1)
-    if not wrong.any():
-        return None
-    worst = np.unravel_index(excess.argmax(), excess.shape)
-    index = tuple(map(int, np.unravel_index(elements[worst[0]], x.shape)))
-    text = (
-        f"the gradient of input {position} is wrong at {wrong.sum()} of the {len(elements)} elements tried. "
-        f"At {list(index)}, where the input is {x[index]:.4g}, backward gives {claimed[worst]:.4g} "
-        f"and finite differences give {central[worst]:.4g}."
-    )
-    if np.isfinite(claimed).all() and np.isfinite(central).all() and central.any():
-        factor = (claimed * central).sum() / (central * central).sum()
-        if not claimed.any():
-            text += " Backward gives zero everywhere."
-        elif claimed.size > _DIRECTIONS and np.abs(claimed - factor * central).max() < 0.01 * np.abs(claimed).max():
-            text += f" Everywhere backward gives {factor:.3g} times the right value."
-    return text
+def _judge(
+    differences: Differences, claims: dict[int, np.ndarray], name: str, atol: float | None, rtol: float
+) -> Comparison:
+    slopes: dict[int, Slope] = {}
+    for element in claims:
+        quick = differences.slope(element)
+        for slope in [quick] if np.isfinite(quick.width) else differences.careful_slopes(element)[:1]:
+            slopes[element] = slope
+    sizes = {e: max(np.linalg.norm(slope.central), np.linalg.norm(claims[e])) for e, slope in slopes.items()}
+    size = typical(np.array(list(sizes.values())))
+    slack = _NEGLIGIBLE * size if atol is None else atol
+
+    def excess(element: int, slope: Slope) -> np.ndarray:
+        outside = np.maximum(slope.low - claims[element], claims[element] - slope.high)
+        return np.nan_to_num(outside - slack - rtol * np.abs(slope.central), nan=np.inf)
+
+    excesses = {element: excess(element, slope).max() for element, slope in slopes.items()}
+    suspects = sorted((element for element in slopes if excesses[element] > 0), key=lambda e: -excesses[e])
+    for cleared, element in enumerate(suspects):
+        careful = differences.careful_slopes(element) or [slopes[element]]
+        # Beside a pole the function is far from straight over any step, and no bounds hold.
+        is_straight = careful[0].width <= _BLURRED * max(size, float(np.linalg.norm(careful[0].central)))
+        if (is_straight or np.isnan(claims[element]).any()) and all(
+            excess(element, each).max() > 0 for each in careful
+        ):
+            index = [int(i) for i in np.unravel_index(element, differences.x.shape)]
+            row = excess(element, careful[0]).argmax()
+            return Comparison(
+                f"the gradient of {name} is wrong at {len(suspects) - cleared} of the {len(slopes)} elements tried. "
+                f"At {index}, where {name} is {differences.values[element]:.4g}, backward gives "
+                f"{claims[element][row]:.4g} and finite differences give {careful[0].central[row]:.4g}."
+                + _pattern(np.array([claims[e] for e in slopes]), np.array([each.central for each in slopes.values()]))
+            )
+    if not slopes:
+        return Comparison(unknown=f"{name} lies at the edge of the function's domain, where no slope can be measured")
+    if size and all(slope.width > max(_BLURRED * max(size, sizes[e]), slack) for e, slope in slopes.items()):
+        return Comparison(unknown=f"a small change of {name} is lost in the rounding of the outputs")
+    return Comparison()
+
+
+def _pattern(claimed: np.ndarray, central: np.ndarray) -> str:
+    if not (np.isfinite(claimed).all() and central.any()):
+        return ""
+    if not claimed.any():
+        return " Backward gives zero everywhere."
+    factor = (claimed * central).sum() / (central * central).sum()
+    if len(claimed) > 1 and np.allclose(claimed, factor * central, rtol=0.01, atol=0.02 * typical(claimed)):
+        return f" Everywhere backward gives {factor:.3g} times the right value."
+    return ""
