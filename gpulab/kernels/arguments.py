@@ -25,11 +25,11 @@ _WIDENED = {dtypes.float16: dtypes.float32, dtypes.bfloat16: dtypes.float32, dty
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of {value.dtype.name} with shape {value.shape}"
-    return (
-        f"the {type(value).__name__} {value!r}"
-        if isinstance(value, (numbers.Number, str))
-        else f"a {type(value).__name__}"
-    )
+    kind = type(value)
+    if isinstance(value, (numbers.Number, str)):
+        return f"the {kind.__name__} {value!r}"
+    library = kind.__module__.partition(".")[0]
+    return f"a {library}.{kind.__name__}" if library in ("numpy", "torch", "pandas") else f"a {kind.__name__}"
 
 
 @contextlib.contextmanager
@@ -59,6 +59,7 @@ def as_number(name: str, kind: str, value: Any) -> Any:
         return float(value)
     if not is_whole:
         hint = "; pass its item(), or declare a buffer" if isinstance(value, Tensor) else ""
+        hint += "; give one value, since only `tune` tries several" * isinstance(value, (tuple, list, range))
         raise ShaderError(
             f"{name} is {'an' if kind == 'int' else 'a'} {kind} constant, but got {describe(value)}{hint}"
         )
@@ -66,6 +67,12 @@ def as_number(name: str, kind: str, value: Any) -> Any:
     if not low <= int(value) < end:
         raise ShaderError(f"{name} is {'an' if kind == 'int' else 'a'} {kind} constant, which cannot hold {value}")
     return bool(value) if kind == "bool" else int(value)
+
+
+def as_size(name: str, value: Any) -> int:
+    if not (isinstance(value, (int, np.integer)) and 0 <= value < 1 << 32):
+        raise ShaderError(f"{name} is a size, so it is a whole number from 0 to 2**32 - 1, not {describe(value)}")
+    return int(value)
 
 
 def as_operand(binding: Binding, role: str, value: Any) -> Tensor:

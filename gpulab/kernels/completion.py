@@ -53,9 +53,8 @@ def complete(
         subgroup_size = 0  # the user's own name
     lines = [version[0] if version else "#version 460", "#extension GL_GOOGLE_cpp_style_line_directive : require"]
     if watch:
-        by_subgroup = int("subgroupBarrier" in declared.code)
         lines += [
-            f"#define GPULAB_BY_SUBGROUP {by_subgroup}",
+            f"#define GPULAB_BY_SUBGROUP {int(declared.orders_subgroups)}",
             f"#define GPULAB_ON_A_CPU {int(info.is_software)}",
             shaders.expand('#include "kernels/sanitizer.glsl"', "glue", set()),
         ]

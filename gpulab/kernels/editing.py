@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
 from gpulab.errors import LimitError, ShaderError
@@ -15,6 +15,7 @@ from gpulab.runtime.bounds import check_shared
 from gpulab.runtime.dispatch import Call, make_node
 from gpulab.runtime.glue import assemble
 from gpulab.runtime.pipelines import compile_glsl
+from gpulab.runtime.plan import describe
 from gpulab.runtime.spirv import Module
 from gpulab.runtime.views import View
 
@@ -39,10 +40,7 @@ def apply_swaps(swaps: Mapping[str, str]) -> None:
     """
     for file in swaps:
         shaders.read(file)  # an unknown file is refused before anything changes
-    device = runtime.current_if_open()
-    with device.lock if device else contextlib.nullcontext():
-        if device:
-            _settle()
+    with _swapping() if runtime.current_if_open() else contextlib.nullcontext():
         for file in swapped_shaders() | dict(swaps):
             shaders.override(file, swaps.get(file))
 
@@ -91,11 +89,10 @@ def swap_shader(name: str, source: str | Listing) -> int:
     The new text is first compiled for the dispatches that lately used the old one, and their number is returned. If
     that fails, or the operands or constants differ, it raises `gl.ShaderError` and nothing changes.
     """
-    file, device = find_file(name), runtime.current()
+    file = find_file(name)
     listing = source if isinstance(source, Listing) else Listing(normalised(source), file)
     listing = Listing(listing.text, listing.where, listing.first_line, mark=file)
-    with device.lock:
-        _settle()
+    with _swapping():
         before, interface = swapped_shaders().get(file), _interface()
         shaders.override(file, listing.text)
         try:
@@ -115,12 +112,25 @@ def restore_shader(name: str | None = None) -> list[str]:
     return files
 
 
-def _settle() -> None:
-    """What was asked for before the swap runs with the text of that time."""
+@contextlib.contextmanager
+def _swapping() -> Iterator[None]:
+    """What was asked for before a swap runs with the text of that time or, if that does not compile, with the new."""
     stream = runtime.current().stream
-    stream.refuse_in_capture("swapping a shader")
-    stream.flush()
-    runtime.renew_captures()
+    with stream.lock:
+        stream.refuse_in_capture("swapping a shader")
+        with contextlib.suppress(ShaderError, LimitError):
+            if stream.pending:
+                stream.plan(describe(stream.pending, stream.fuse, specialise=False)[0])  # a failed flush drops work
+                stream.flush()
+        try:
+            yield
+        finally:
+            stream.pending[:] = [each._replace(call=_renewed(each.call)) for each in stream.pending]
+            runtime.renew_captures()
+
+
+def _renewed(call: Call) -> Call:
+    return call._replace(shader=shaders.load(call.shader.name)) if call.shader.glued else call
 
 
 def _interface() -> dict[str, object]:
@@ -139,7 +149,7 @@ def _recent_calls() -> list[Call]:
             if call.shader.glued:
                 defines = tuple(pair for pair in call.values if pair[0].isupper())
                 kinds.setdefault((call.name, call.shader.name, call.function, call.kinds, defines), call)
-    return [call._replace(shader=shaders.load(call.shader.name)) for call in kinds.values()]
+    return list(map(_renewed, kinds.values()))
 
 
 def _compile_uses(file: str, listing: Listing) -> int:

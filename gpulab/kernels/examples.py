@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from gpulab.tensors.tensor import Shape, Tensor
 
 Inputs = Callable[..., Mapping[str, Any]]
 Sizes = dict[str, int]
+Ranges = dict[str, tuple[float, float]]  # for made-up floats that cannot be standard normal
 
 # Round sizes show that the idea is right. Those beside them, and the primes, leave a workgroup or a tile part full.
 _LENGTHS = (1, 2, 3, 31, 64, 255, 256, 257, 1000, 1024, 4099)
@@ -37,10 +38,20 @@ class Example:
 
     sizes: Sizes
     given: dict[str, Any]
+    made_up: list[str] = field(default_factory=list)  # the float tensors and constants that are random
 
     @property
     def label(self) -> str:
         return " ".join(f"{name}={size}" for name, size in self.sizes.items()) or "the given tensors"
+
+    def within(self, ranges: Ranges) -> Example:
+        """The same call with some of its made-up floats drawn evenly from these ranges."""
+        given = dict(self.given)
+        for name in ranges.keys() & self.made_up:
+            random, old = np.random.default_rng([self.made_up.index(name), *self.sizes.values()]), given[name]
+            values = random.uniform(*ranges[name], np.shape(old)).astype(np.float32)
+            given[name] = tensor(values, old.dtype) if isinstance(old, Tensor) else values.tolist()
+        return replace(self, given=given)
 
     def fresh(self, kernel: Kernel) -> dict[str, Any]:
         """The arguments, with a copy of each tensor that the kernel writes."""
@@ -57,6 +68,11 @@ class Examples:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"needs a gl.Kernel, not {arguments.describe(kernel)}")
         self.kernel, self.inputs = kernel, inputs
+        if inputs is not None and not callable(inputs):
+            raise TypeError(
+                f"{kernel.name}: inputs is a function from sizes to a dict of arguments, not "
+                f"{arguments.describe(inputs)}; give fixed tensors by their own names"
+            )
         self.wanted = list(inspect.signature(inputs).parameters) if inputs else []
         if not (inputs or kernel.declared.operands or fixed.keys() & kernel.roles.keys()):
             self.inputs, self.wanted = self._vectors, [self._length_name(fixed)]
@@ -64,11 +80,13 @@ class Examples:
         with arguments.blamed_on(kernel.name):
             arguments.refuse_unknown(fixed, list(dict.fromkeys([*kernel.names, *self.names])))
             self.chosen = {
-                name: [arguments.as_number(name, "uint", size) for size in listed(fixed[name])]
+                name: [arguments.as_size(name, size) for size in listed(fixed[name])]
                 for name in self.names
                 if name in fixed
             }
-        self.fixed = _on_device({name: value for name, value in fixed.items() if name not in self.chosen})
+            if empty := [name for name, sizes in self.chosen.items() if not sizes]:
+                raise ValueError(f"{empty[0]} has no size to try")
+        self.fixed = self._on_device({name: value for name, value in fixed.items() if name not in self.chosen})
         self.free = [name for name in self.names if name not in self.chosen]
 
     def awkward(self) -> list[Example]:
@@ -86,7 +104,13 @@ class Examples:
     def large(self) -> Example:
         """One call that keeps the device busy, though not for long even if the kernel is naive."""
         if several := [name for name, sizes in self.chosen.items() if len(sizes) != 1]:
-            raise ValueError(f"{self.kernel.name}: timing takes one value for {several[0]}")
+            name, sizes = several[0], self.chosen[several[0]]
+            raise ValueError(
+                f"{self.kernel.name}: is timed at one size, but {name} has {len(sizes)} values; "
+                f"run it once for each, as with {name}={sizes[0]}"
+            )
+        if empty := [name for name, sizes in self.chosen.items() if sizes == [0]]:
+            raise ValueError(f"{self.kernel.name}: with {empty[0]}=0 there is nothing to time")
         elements, work = (1 << 18, 1 << 22) if runtime.current().info.is_software else (1 << 24, 1 << 30)
         for size in (1 << power for power in reversed(range(25))):
             (sizes,) = self._with_chosen([(size,) * len(self.free)])
@@ -111,7 +135,8 @@ class Examples:
         made = self.inputs(**{name: sizes[name] for name in self.wanted}) if self.inputs else {}
         if not isinstance(made, Mapping):
             raise TypeError(f"{kernel.name}: inputs must return a dict of arguments, not {arguments.describe(made)}")
-        given = _on_device(made) | self.fixed
+        given = self._on_device(made) | self.fixed
+        theirs = set(self.fixed if self.inputs == self._vectors else given)
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         told = kernel.constants | {name: value for name, value in given.items() if name not in tensors}
         told |= {name: sizes[name] for name in self.chosen}
@@ -129,7 +154,20 @@ class Examples:
             if each.kind == "float" and each.name not in given and each.name not in kernel.declared.defaults:
                 given[each.name] = random.uniform(0.5, 1.5, len(each.words)).astype(np.float32).squeeze().tolist()
         given |= {name: size for name, size in sizes.items() if name in kernel.pushed and name not in given}
-        return Example(sizes, given)
+        if missing := [name for name in kernel.pushed if name not in given and name not in kernel.declared.defaults]:
+            raise ShaderError(f"{kernel.name}: cannot make up a value for {missing[0]}; give one, as in {missing[0]}=1")
+        floats = [each.name for each in kernel.interface.constants if each.kind == "float"]
+        floats += [name for name, x in given.items() if isinstance(x, Tensor) and x.dtype.is_floating_point]
+        made_up = [name for name in floats if name in given.keys() - theirs and kernel.roles.get(name) != "output"]
+        return Example(sizes, given, made_up)
+
+    def _on_device(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        found = dict(given)
+        with arguments.blamed_on(self.kernel.name):
+            for binding in self.kernel.interface.bindings:
+                if binding.name in given:
+                    found[binding.name] = arguments.as_operand(binding, "input", given[binding.name]).detach()
+        return found
 
     def _length_name(self, fixed: Mapping[str, Any]) -> str:
         whole = [each.name for each in self.kernel.interface.constants if each.kind in ("int", "uint")]
@@ -173,10 +211,3 @@ def _random(random: np.random.Generator, shape: Shape, dtype: DType, bound: int)
     if dtype.is_floating_point:
         return tensor(random.standard_normal(shape, np.float32), dtype)
     return tensor(random.integers(0, 2 if dtype is dtypes.bool else max(bound, 1), shape), dtype)
-
-
-def _on_device(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: tensor(x) if isinstance(x, np.ndarray) else x.detach() if isinstance(x, Tensor) else x
-        for name, x in given.items()
-    }

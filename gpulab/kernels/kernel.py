@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import os
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from typing import Any
 from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
 from gpulab.graph import needs_gradient, record
-from gpulab.kernels import arguments, declarations, remembered
+from gpulab.kernels import arguments, declarations, remembered, summary
 from gpulab.kernels.completion import THREAD_COUNT, Grid
+from gpulab.kernels.diagnosis import diagnose
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.kernels.program import Build, Program
+from gpulab.kernels.reflection import Interface
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
 from gpulab.runtime.glue import folded
@@ -92,33 +94,79 @@ class Kernel:
         ):
             path = Path(source).expanduser()
             source, name = Listing(normalised(path.read_text(encoding="utf-8")), str(path)), name or path.stem
-        self.listing = source if isinstance(source, Listing) else Listing(normalised(source))
         self.name = self.__name__ = name or "kernel"
-        self.guard = guard
-        self.successor: Kernel | None = None  # what its cell made when it was run again
-        self.declared = declared = declarations.parse(self.name, self.listing)
         self.fixed: dict[str, Any] = {}  # by `specialise`
-        self._launches: dict[Hashable, tuple[Launch, dict[str, tuple[Shape, DType]]]] = {}
-        self._choices: dict[DeviceInfo, list[remembered.Choice]] = {}
-        self._compile = functools.lru_cache(_REMEMBERED_PROGRAMS)(
-            functools.partial(Program, self.name, self.listing, declared)
-        )
+        self.on_tuned: Callable[[], None] | None = None
+        self._family = weakref.WeakSet([self])  # it and all that `specialise` makes of it
+        self._define(source if isinstance(source, Listing) else Listing(normalised(source)), guard)
 
-        program = self._compile(runtime.current().info, Build(guard=guard, edits=shaders.overrides()))
-        self.interface = program.interface
-        self.roles = {each.name: each.role for each in self.interface.bindings}
+    def _define(self, listing: Listing, guard: bool) -> None:
+        """Sets all that follows from the text, or nothing if that does not compile."""
+        try:
+            declared = declarations.parse(self.name, listing)
+            compiled = functools.lru_cache(_REMEMBERED_PROGRAMS)(
+                functools.partial(Program, self.name, listing, declared)
+            )
+            program = compiled(runtime.current().info, Build(guard=guard, edits=shaders.overrides()))
+        except ShaderError as error:
+            raise diagnose(self.name, listing) or error from None
+
+        self.listing, self.guard, self.declared, self._compile = listing, guard, declared, compiled
+        self._failed_edit = ""
+        self._launches: dict[Hashable, tuple[Launch, dict[str, tuple[Shape, DType]]]] = {}
+        self._choices: dict[tuple[DeviceInfo, str], list[remembered.Choice]] = {}
+        self._interface = program.interface
+        self.roles = {each.name: each.role for each in program.interface.bindings}
         self.roles |= {name: operand.role for name, operand in declared.operands.items()}
         self._tunable = {name: declarations.number(match[2]) for name, match in declared.defines.items()}
         self._kinds = {name: "float" if isinstance(value, float) else "int" for name, value in self._tunable.items()}
         for key, (_, kind, default) in program.specialisable.items():
             self._tunable[key], self._kinds[key] = default, kind
-        self.pushed = [each.name for each in self.interface.constants if each.name != THREAD_COUNT]
+        self.pushed = [each.name for each in program.interface.constants if each.name != THREAD_COUNT]
         self.allocated = [name for name, operand in declared.operands.items() if operand.role == "output"]
         self.written = [name for name, role in self.roles.items() if role != "input"]
         self.required = [name for name in [*self.roles, *self.pushed] if name not in [*self.allocated, *declared.sizes]]
         self._own_names = [*self.roles, *self.pushed, *self._tunable]
         self._grid_names = [name for name in ("threads", "groups") if name not in self._own_names]
         self.names = [*self._own_names, *self._grid_names]
+        self.fixed = {name: value for name, value in self.fixed.items() if name in self._tunable}
+
+    def edit(self, listing: Listing, *, guard: bool = True) -> None:
+        """Gives the kernel a new text in place, so that whatever was made from it follows.
+
+        If that does not compile, calls go on with the old text, but `refuse_stale` raises until an edit succeeds.
+        """
+        try:
+            self._define(listing, guard)
+        except BaseException as error:
+            for kernel in self._family:
+                kernel._failed_edit = str(error).removeprefix(f"{self.name}: ") or type(error).__name__
+            raise
+        for kernel in set(self._family) - {self}:
+            kernel._define(listing, guard)
+        runtime.renew_captures()
+
+    def refuse_stale(self) -> None:
+        """A verdict on the old text would be taken for one on the text that the user sees."""
+        if self._failed_edit:
+            raise ShaderError(
+                f"{self.name}: its cell did not compile when it last ran; mend it and run it again. {self._failed_edit}"
+            )
+
+    def snapshot(self) -> Kernel:
+        """The kernel as it is now, which later edits do not reach."""
+        twin = object.__new__(Kernel)
+        vars(twin).update(vars(self))
+        return twin
+
+    @property
+    def interface(self) -> Interface:
+        """Its buffers, push constants and workgroup, with the constants that `specialise` fixed."""
+        return self.interface_with(self.fixed) if self.fixed else self._interface
+
+    def interface_with(self, constants: dict[str, Any]) -> Interface:
+        build = Build(self._changed(constants), self.guard, edits=shaders.overrides())
+        return self._compile(runtime.current().info, build).interface
 
     @property
     def source(self) -> str:
@@ -127,7 +175,7 @@ class Kernel:
 
     @property
     def constants(self) -> dict[str, Any]:
-        """The constants that are compiled in, and that `tune` can sweep, with their values."""
+        """The constants that are compiled in, and that `tune` can sweep, with their values before any tuning."""
         return self._tunable | self.fixed
 
     @property
@@ -136,13 +184,12 @@ class Kernel:
 
     def specialise(self, **constants: Any) -> Kernel:
         """The same kernel with other values for some of its `constants`."""
-        variant = copy.copy(self)
-        variant.successor = None
+        variant = self.snapshot()
         with arguments.blamed_on(self.name):
             arguments.refuse_unknown(constants, self._tunable)
-            variant.fixed = self.fixed | self._typed(constants)
-        build = Build(variant._changed(variant.fixed), self.guard, edits=shaders.overrides())
-        variant.interface = self._compile(runtime.current().info, build).interface
+            variant.fixed = self.fixed | self.typed(constants)
+        variant.interface_with(variant.fixed)  # values that the device cannot run are refused here
+        self._family.add(variant)
         return variant
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
@@ -195,7 +242,7 @@ class Kernel:
                 for each in self.interface.bindings
                 if each.name in given
             }
-            chosen = self.fixed | self._typed(given) or self.tuned_for(given)
+            chosen = self.typed(self.fixed) | (self.typed(given) or self.tuned_for(given))
             values = (
                 self.declared.defaults
                 | self._tunable
@@ -204,7 +251,7 @@ class Kernel:
             )
             for name in self.declared.sizes:
                 if name in values:
-                    values[name] = arguments.as_number(name, "uint", values[name])
+                    values[name] = arguments.as_size(name, values[name])
             for name, shape in arguments.match_shapes(self.declared.operands, tensors, values).items():
                 tensors[name] = allocate(shape, self.declared.operands[name].dtype)
 
@@ -228,33 +275,34 @@ class Kernel:
     def choices(self) -> list[remembered.Choice]:
         """What `tune` has found for this kernel on the current device."""
         info = runtime.current().info
-        if info not in self._choices:
-            self._choices[info] = remembered.load(remembered.path_for(self.source, info)) if self._tunable else []
-        return self._choices[info]
+        key = info, self._tuned_text
+        if key not in self._choices:
+            self._choices[key] = remembered.load(remembered.path_for(self._tuned_text, info)) if self._tunable else []
+        return self._choices[key]
+
+    @property
+    def _tuned_text(self) -> str:
+        """What choices are stored under. Fixed constants may change the results, so such a variant has its own."""
+        return self.source + "".join(f"\0{name}={value}" for name, value in sorted(self.fixed.items()))
 
     def tuned_for(self, given: dict[str, Any]) -> dict[str, Any]:
         """The constants that `tune` chose for a call like this one, if it has."""
         if not (choices := self.choices()):
             return {}
         choice = remembered.nearest(choices, *self.signature(given), given.keys().isdisjoint(self._grid_names))
-        return self._typed(choice.constants) if choice else {}
+        return self.typed(choice.constants) if choice else {}
 
     def remember(self, choice: remembered.Choice) -> bool:
         """Makes calls use a choice from now on. Says whether it could be saved for later sessions too."""
         info = runtime.current().info
-        path = remembered.path_for(self.source, info)
-        known = {each.signature: each for each in [*self.choices(), *remembered.load(path), choice]}
-        self._choices[info] = list(known.values())
+        path = remembered.path_for(self._tuned_text, info)
+        choices = remembered.merged([*self.choices(), *remembered.load(path), choice])
+        self._choices[info, self._tuned_text] = choices
         self._launches.clear()
         runtime.renew_captures()
-        return remembered.save(path, self._choices[info])
-
-    def latest(self) -> Kernel:
-        """This kernel, or the one that has replaced it since."""
-        kernel = self
-        while kernel.successor is not None:
-            kernel = kernel.successor
-        return kernel
+        if self.on_tuned:
+            self.on_tuned()
+        return remembered.save(path, choices)
 
     def as_code(self) -> str:
         """An expression that makes this kernel again."""
@@ -263,7 +311,8 @@ class Kernel:
         made = f"gl.Kernel({text}, {self.name!r}{'' if self.guard else ', guard=False'})"
         return f"{made}.specialise({constants})" if constants else made
 
-    def _typed(self, given: dict[str, Any]) -> dict[str, Any]:
+    def typed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Those of the arguments that are compiled in, each as a number of its own type."""
         return {
             name: arguments.as_number(name, kind, given[name]) for name, kind in self._kinds.items() if name in given
         }
@@ -288,7 +337,7 @@ class Kernel:
         x, y, z = counts if unit == "groups" else (-(-n // size) for n, size in zip(counts, workgroup, strict=True))
         if self.declared.body is not None:
             if y * z * workgroup[1] * workgroup[2] > 1:
-                raise ShaderError("a body runs on a line of threads; write `void main()` to use two or three axes")
+                raise ShaderError(declarations.ONE_AXIS)
             values[THREAD_COUNT] = counts[0] if unit == "threads" else x * workgroup[0]
         if x * y * z >= 1 << 32:
             raise LimitError(f"{self.name}: {x} x {y} x {z} workgroups are too many")
@@ -301,17 +350,5 @@ class Kernel:
         return functools.partial(Kernel, guard=self.guard), (self.listing, self.name), {"fixed": self.fixed}
 
     def __repr__(self) -> str:
-        interface, declared = self.interface, self.declared
-        lines = [f"Kernel {self.name}: workgroups of {' x '.join(str(n) for n in interface.workgroup if n > 1) or 1}"]
-        lines[0] += f", {interface.shared_bytes} bytes shared" * bool(interface.shared_bytes)
-        for binding in interface.bindings:
-            operand = declared.operands.get(binding.name)
-            text = f"{operand.type} {arguments.declaration(operand)}" if operand else f"{binding.type} {binding.name}[]"
-            lines.append(f"  {self.roles[binding.name]:9}{text}")
-        for each in interface.constants:
-            if each.name in self.required:
-                default = f" = {declared.defaults[each.name]}" if each.name in declared.defaults else ""
-                count = f"[{len(each.words)}]" * (len(each.words) > 1)
-                lines.append(f"  constant {declared.constants.get(each.name, each.kind + count)} {each.name}{default}")
-        lines += [f"  tunable  {name} = {value}" for name, value in self.constants.items()]
-        return "\n".join(lines)
+        rows = [f"  {kind:9}{text}" for kind, text in summary.rows(self)]
+        return "\n".join([f"Kernel {self.name}: {summary.workgroups(self)}", *rows])

@@ -75,26 +75,35 @@ def _width(op: KernelOp, learned: dict[str, Any]) -> Formula:
 
 
 def layer_class(op: KernelOp, first_values: dict[str, Any]) -> type[KernelLayer]:
-    kernel = op.forward
-    with arguments.blamed_on(f"{op.name}.layer"):
-        arguments.refuse_unknown(first_values, op.inputs)
     for name, first in first_values.items():
         if not (callable(first) or isinstance(first, numbers.Real)):
             raise TypeError(
                 f"{op.name}.layer: {name} starts as a number or a function of a shape, not {arguments.describe(first)}"
             )
-    operands, defaults = kernel.declared.operands, kernel.declared.defaults
-    learned = {size for name in first_values for dim in operands[name].dims for size in dim.names}
-    sizes = [size for size in kernel.declared.sizes if size in learned]
-    # As in `Linear`, the input's width comes first, and a block fills it in. It stands for the size that it tells.
-    told = _width(op, first_values).solve(1, kernel.constants)
-    if told and told[0] in sizes:
-        sizes = [_WIDTH, *(size for size in sizes if size != told[0])]
-    parameters = [inspect.Parameter(size, inspect.Parameter.POSITIONAL_OR_KEYWORD) for size in sizes]
-    for name in kernel.required:
-        if name not in kernel.roles:
-            default = defaults.get(name, inspect.Parameter.empty)
-            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
     title = "".join(word[:1].upper() + word[1:] for word in op.name.split("_"))
-    members = {"op": op, "first_values": first_values, "__signature__": inspect.Signature(parameters)}
-    return type(title, (KernelLayer,), members | {"__doc__": f"A layer that runs {op!r}."})
+    members = {"op": op, "first_values": first_values, "__signature__": _Signature()}
+    layer = type(title, (KernelLayer,), members | {"__doc__": f"A layer that runs {op!r}."})
+    inspect.signature(layer)  # refuses parameters that the op lacks
+    return layer
+
+
+class _Signature:
+    """A layer class's arguments, worked out at each use since its kernel may have been edited."""
+
+    def __get__(self, layer: KernelLayer | None, owner: type[KernelLayer]) -> inspect.Signature:
+        op, first_values, kernel = owner.op, owner.first_values, owner.op.forward
+        with arguments.blamed_on(f"{op.name}.layer"):
+            arguments.refuse_unknown(first_values, op.inputs)
+        operands, defaults = kernel.declared.operands, kernel.declared.defaults
+        learned = {size for name in first_values for dim in operands[name].dims for size in dim.names}
+        sizes = [size for size in kernel.declared.sizes if size in learned]
+        # As in `Linear`, the input's width comes first, and a block fills it in. It stands for the size that it tells.
+        told = _width(op, first_values).solve(1, kernel.constants)
+        if told and told[0] in sizes:
+            sizes = [_WIDTH, *(size for size in sizes if size != told[0])]
+        parameters = [inspect.Parameter(size, inspect.Parameter.POSITIONAL_OR_KEYWORD) for size in sizes]
+        for name in kernel.required:
+            if name not in kernel.roles:
+                default = defaults.get(name, inspect.Parameter.empty)
+                parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        return inspect.Signature(parameters)

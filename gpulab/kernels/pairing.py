@@ -8,7 +8,7 @@ from typing import Any
 from gpulab.errors import ShaderError
 from gpulab.graph import needs_gradient, record
 from gpulab.kernels.arguments import describe
-from gpulab.kernels.kernel import Kernel
+from gpulab.kernels.kernel import Kernel, Launch
 from gpulab.kernels.layers import KernelLayer, layer_class
 from gpulab.ops.creation import zeros
 from gpulab.tensors.tensor import Shape, Tensor
@@ -21,24 +21,42 @@ class KernelOp:
 
     def __init__(self, forward: Kernel, backwards: tuple[Kernel, ...]) -> None:
         self.name = self.__name__ = forward.name
-        self._kernels: tuple[Kernel, ...] = ()
-        self._pair(forward, *backwards)
+        self.forward, self.backwards = forward, backwards
+        self._snapshots: list[Kernel] = []
+        self.paired()
 
     @property
-    def forward(self) -> Kernel:
-        return self._latest()[0]
+    def inputs(self) -> list[str]:
+        return [name for name in self.forward.roles if name not in self.outputs]
 
     @property
-    def backwards(self) -> tuple[Kernel, ...]:
-        return self._latest()[1:]
+    def outputs(self) -> list[str]:
+        return self.forward.written
+
+    @property
+    def differentiated(self) -> list[str]:
+        """The inputs that have gradients."""
+        return [name for name in self.inputs if any(GRAD + name in kernel.written for kernel in self.backwards)]
+
+    def paired(self) -> list[Kernel]:
+        """Its kernels as they are now, forward first. Raises if edits have left them unfit for each other."""
+        kernels = [self.forward, *self.backwards]
+        if [id(each.declared) for each in kernels] != [id(each.declared) for each in self._snapshots]:
+            self._refuse_unfit()
+            self._snapshots = [kernel.snapshot() for kernel in kernels]
+        return self._snapshots
+
+    def specialise(self, **constants: Any) -> KernelOp:
+        """The same op with other values for some of its forward kernel's `constants`."""
+        return KernelOp(self.forward.specialise(**constants), self.backwards)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        forward, *backwards = self._latest()
+        forward, *backwards = self.paired()  # snapshots, so that an edit before backward cannot mix two versions
         given = forward.bind(positional, named)
         if taken := given.keys() & set(self.outputs):
             raise ShaderError(f"{self.name}: makes {taken.pop()} itself, so it cannot be given")
         launch = forward.prepare(given)
-        tensors, values, names = launch.tensors, launch.values, self.inputs
+        tensors, names = launch.tensors, self.inputs
         wanted = {GRAD + name for name in names if needs_gradient(tensors[name])}
         if missing := sorted(wanted - {GRAD + name for name in self.differentiated}):
             raise ShaderError(
@@ -46,22 +64,18 @@ class KernelOp:
                 f"output {missing[0]}; add it, or detach() the input"
             )
         launch.run()
-        needed = [kernel for kernel in backwards if wanted.intersection(kernel.written)]
+        needed = {each: self.handed_on(given, launch, each) for each in backwards if wanted.intersection(each.written)}
         kept = [name for name in tensors if any(name in kernel.roles for kernel in needed)]
         layouts = {name: (x.shape, x.dtype) for name, x in tensors.items()}
         outputs = self.outputs
-        # A #define may be part of the formula. Only those that were tuned, or size the workgroup, are forward's own.
-        asked = [name for name in forward.constants if name in given or name in forward.fixed]
-        defines = {name: values[name] for name in asked if not name.startswith("local_size")}
 
         def backward(*arrived: Any) -> list[Tensor | None]:
             known = dict(zip(kept, arrived[len(outputs) :], strict=True))
             for name, gradient in zip(outputs, arrived, strict=False):
                 known[GRAD + name] = zeros(layouts[name][0], dtype=layouts[name][1]) if gradient is None else gradient
             found: dict[str, Tensor] = {}
-            for kernel in needed:
-                shared = {name: value for name, value in defines.items() if name in kernel.constants}
-                run = kernel.prepare(self.arguments_for(kernel, known, values) | shared)
+            for kernel, numbers in needed.items():
+                run = kernel.prepare(self.arguments_for(kernel, known, numbers))
                 run.run()
                 found |= {name: run.tensors[name] for name in kernel.written}
             return [
@@ -82,11 +96,17 @@ class KernelOp:
         """
         return layer_class(self, parameters)
 
+    def handed_on(self, given: Mapping[str, Any], launch: Launch, kernel: Kernel) -> dict[str, Any]:
+        """The sizes and constants that a backward kernel gets of a forward call."""
+        # A #define may be part of the formula. Only those that were tuned, or size the workgroup, are forward's own.
+        asked = [name for name in [*given, *self.forward.fixed] if not name.startswith("local_size")]
+        names = [*kernel.pushed, *(name for name in asked if name in kernel.constants)]
+        return {name: launch.values[name] for name in names if name in launch.values}
+
     @staticmethod
-    def arguments_for(kernel: Kernel, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
-        """What a backward kernel gets of the forward call's tensors, sizes and constants."""
+    def arguments_for(kernel: Kernel, tensors: Mapping[str, Tensor], numbers: dict[str, Any]) -> dict[str, Any]:
+        """A backward kernel's arguments: those of the tensors that it reads, zeros to add to, and the numbers."""
         given = {name: x for name, x in tensors.items() if kernel.roles.get(name) == "input"}
-        numbers = {name: value for name, value in values.items() if name in kernel.pushed}
         for name, role in kernel.roles.items():
             if role == "inout":
                 operand = kernel.declared.operands[name]
@@ -95,14 +115,10 @@ class KernelOp:
 
     def as_code(self) -> str:
         """An expression that makes this op again."""
-        return f"gl.differentiable({', '.join(kernel.as_code() for kernel in self._latest())})"
+        return f"gl.differentiable({', '.join(kernel.as_code() for kernel in self.paired())})"
 
-    def _latest(self) -> tuple[Kernel, ...]:
-        if any(kernel.successor for kernel in self._kernels):
-            self._pair(*(kernel.latest() for kernel in self._kernels))
-        return self._kernels
-
-    def _pair(self, forward: Kernel, *backwards: Kernel) -> None:
+    def _refuse_unfit(self) -> None:
+        forward, backwards = self.forward, self.backwards
         for kernel in (forward, *backwards):
             if undeclared := [name for name in kernel.roles if name not in kernel.declared.operands]:
                 raise ShaderError(
@@ -111,9 +127,8 @@ class KernelOp:
                 )
         if forward.written != forward.allocated:
             raise ShaderError(f"{forward.name}: a forward kernel cannot have an inout, since backward needs its inputs")
-        inputs = [name for name in forward.roles if name not in forward.written]
         readable = [*forward.roles, *(GRAD + name for name in forward.written)]
-        writable = [GRAD + name for name in inputs]
+        writable = [GRAD + name for name in self.inputs]
         for kernel in backwards:
             for name, role in kernel.roles.items():
                 verb, allowed = ("read", readable) if role == "input" else ("write", writable)
@@ -128,8 +143,6 @@ class KernelOp:
         written = [name for kernel in backwards for name in kernel.written]
         if twice := [name for name in written if written.count(name) > 1]:
             raise ShaderError(f"{forward.name}: two backward kernels write {twice[0]}")
-        self._kernels, self.inputs, self.outputs = (forward, *backwards), inputs, forward.written
-        self.differentiated = [name for name in inputs if GRAD + name in written]
 
     def _fitted(self, name: str, gradient: Tensor, shape: Shape) -> Tensor:
         """The gradient in its input's shape, or with more axes in front, which autograd sums."""
@@ -145,7 +158,7 @@ class KernelOp:
         return self
 
     def __repr__(self) -> str:
-        forward, *backwards = self._latest()
+        forward, backwards = self.forward, self.backwards
         return (
             f"{self.name}({', '.join(forward.required)}) -> {', '.join(self.outputs)}, with gradients for "
             f"{', '.join(self.differentiated)} from {', '.join(kernel.name for kernel in backwards)}"
@@ -157,7 +170,16 @@ def forward_of(function: Any) -> Any:
     return function.forward if isinstance(function, KernelOp) else function
 
 
-def differentiable(forward: Kernel, *backward: Kernel) -> KernelOp:
+def refuse_stale(*functions: Any) -> None:
+    """Raises if one of these is a kernel, or an op of kernels, whose last edit did not take."""
+    for function in functions:
+        kernels = [function.forward, *function.backwards] if isinstance(function, KernelOp) else [function]
+        for kernel in kernels:
+            if isinstance(kernel, Kernel):
+                kernel.refuse_stale()
+
+
+def differentiable(forward: Kernel | KernelOp, *backward: Kernel) -> KernelOp:
     """An op that runs `forward`, and whose gradients come from the `backward` kernels.
 
         square = gl.differentiable(
@@ -169,11 +191,12 @@ def differentiable(forward: Kernel, *backward: Kernel) -> KernelOp:
     `grad_y` for each output `y`. It writes `grad_x` for an input `x`. If that has extra axes in front, as when every
     row has its share of a weight's gradient, they are summed. Only the kernels whose gradients are needed run.
     """
-    for kernel in (forward, *backward):
+    first = forward_of(forward)  # so that `op = gl.differentiable(op, ...)` can be run again
+    for kernel in (first, *backward):
         if not isinstance(kernel, Kernel):
             raise TypeError(
                 f"differentiable: takes kernels, not {describe(kernel)}; gl.autograd.Function takes any code"
             )
     if not backward:
         raise TypeError("differentiable: needs a backward kernel after the forward one")
-    return KernelOp(forward, backward)
+    return KernelOp(first, backward)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ from gpulab import dtypes
 from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels import reflection
 from gpulab.kernels.completion import Grid, complete
-from gpulab.kernels.declarations import Declarations
+from gpulab.kernels.declarations import ONE_AXIS, Declarations
+from gpulab.kernels.instrumenting import find_stops
 from gpulab.kernels.listing import Listing
-from gpulab.kernels.reflection import Binding
+from gpulab.kernels.reflection import Binding, Interface
 from gpulab.kernels.sanitizer import Sanitizer
 from gpulab.runtime.memory import ALIGNMENT
 from gpulab.runtime.pipelines import compile_glsl
@@ -23,6 +25,16 @@ from gpulab.tensors.mapping import copy, layout_of
 from gpulab.tensors.tensor import Tensor, allocate
 
 _TAKEN = {"shader", "name", "grid", "flops", "SUBGROUP_SIZE"}  # by `launch`
+# Words in a refusal, and what to look for in the text.
+_CAUSES = {
+    "uses double": r"\b(double|dvec\d|\d[\d.]*lf)\b",
+    "64-bit": r"\bu?int64_t\b",
+    "float atomics": r"\batomic[A-Z]",
+    "a workgroup has": r"local_size",
+    "SUBGROUP_SIZE": r"local_size",
+    "shared memory": r"\bshared\b",
+    "uniform block": r"\buniform\b",
+}
 
 
 class Build(NamedTuple):
@@ -52,15 +64,17 @@ class Program:
             reflection.check_limits(module, interface, info)
             if self.subgroup_size and interface.workgroup[0] % self.subgroup_size:
                 raise LimitError(f"uses SUBGROUP_SIZE, so local_size_x must be a multiple of {self.subgroup_size}")
-            if declared.body is not None and any(each[0] == Op.BARRIER for each in module.code):
-                raise ShaderError(
-                    "a body's spare threads return at once, and would miss its barrier; write `void main()`"
-                )
             if all(binding.role == "input" for binding in interface.bindings) and not declared.operands:
                 raise ShaderError("writes to no buffer")
         except (ShaderError, LimitError) as error:
-            raise type(error)(f"{name}: {error}") from None
-        self.sanitizer = Sanitizer(module, interface) if build.watch else None
+            cause = next(
+                (re.search(code, declared.code) for words, code in _CAUSES.items() if words in str(error)), None
+            )
+            excerpt = f"\n{listing.excerpt(listing.mark, listing.line_at(cause.start()))}" if cause else ""
+            raise type(error)(f"{name}: {error}{excerpt}") from None
+        if declared.body is not None and (misfit := _unfit_for_a_body(module, interface, declared)):
+            raise listing.error(name, *misfit)
+        self.sanitizer = Sanitizer(module, interface, declared.orders_subgroups) if build.watch else None
         slots = [
             Slot(each.name + "_" * (each.name in _TAKEN), each.role, "float", (), frozenset())
             for each in interface.bindings
@@ -88,6 +102,24 @@ class Program:
         launch(self.shader, self.name, grid, flops, **arguments)
         for bound, x in stand_ins:
             copy(bound, out=x)
+
+
+def _unfit_for_a_body(module: Module, interface: Interface, declared: Declarations) -> tuple[int, str] | None:
+    """What takes a `main` of the user's own, and where it stands."""
+    code, body = declared.code, declared.body or 0
+    if not code[body:].strip():
+        advice = "after the declarations, say what thread i does, or name a function `main`"
+        return len(code.rstrip()) - 1, f"has no statement to run; {advice}"
+    if interface.workgroup[1:] != (1, 1):
+        return max(code.find("local_size"), 0), ONE_AXIS
+    if any(each[0] == Op.BARRIER for each in module.code):
+        waiting = {"barrier", "subgroupBarrier", *(callee for _, callee in find_stops(module).values() if callee)}
+        call = re.compile(rf"\b({'|'.join(waiting)})\s*\(").search(code, body)
+        return (
+            call.start() if call else body,
+            "a body's spare threads return at once, and would miss its barrier; write `void main()`",
+        )
+    return None
 
 
 def _can_bind(binding: Binding, x: Tensor) -> bool:

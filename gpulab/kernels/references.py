@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+import numbers
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from gpulab import dtypes
+from gpulab.autograd.differences import ROUNDING, typical
+from gpulab.errors import DeviceError, OutOfMemoryError
+from gpulab.kernels.arguments import describe
 from gpulab.kernels.examples import Example
 from gpulab.kernels.kernel import Kernel
 from gpulab.kernels.pairing import KernelOp, forward_of
+from gpulab.ops.creation import tensor
 from gpulab.tensors.tensor import Shape, Tensor
 
 Arrays = dict[str, np.ndarray]
 
 _SAMPLE = 1 << 16
 _RTOL = {dtypes.float32: 1e-4, dtypes.float16: 4e-3, dtypes.bfloat16: 3e-2}
+_ADVICE = {
+    "truth value|to Python scalars|exactly one element": "It gets whole arrays: use np.where, np.exp and so on",
+    "must be Tensor": "PyTorch's functions need torch.from_numpy(x), and cannot be timed here",
+    "does not support ufuncs": "It gets tensors: use gpulab's functions, since NumPy's do not run on the GPU",
+    "'bitwise_xor'": "A power is written **",
+}
 
 
 def host(x: Any) -> np.ndarray:
@@ -37,6 +51,10 @@ def bound(function: Callable[..., Any], kernel: Kernel, given: Mapping[str, Any]
             named = {name: value for name, value in named.items() if name not in [*other.roles, *other.declared.sizes]}
             named |= dict(zip(other.required, (values[name] for name in kernel.required), strict=False))
         return lambda: function(**named)
+    if isinstance(function, type):
+        raise TypeError(f"it is a class; write {function.__name__}() to make one")
+    if isinstance(function, np.ufunc) and function.nin < len(read):  # it would take the next one as its output
+        raise TypeError(f"it takes {function.nin} of the kernel's {len(read)} inputs")
     parameters: list[inspect.Parameter] = []
     with contextlib.suppress(ValueError):  # many functions written in C have no signature
         parameters = list(inspect.signature(function).parameters.values())
@@ -46,7 +64,7 @@ def bound(function: Callable[..., Any], kernel: Kernel, given: Mapping[str, Any]
     named = {each.name: values[each.name] for each in parameters if each.name in constants and each.name not in needed}
     values = kernel.constants | values
     can_name = all(each.kind is not each.POSITIONAL_ONLY for each in parameters)
-    if can_name and set(needed) <= values.keys() and set(needed) & set(read):
+    if can_name and set(needed) <= values.keys() and (set(needed) & set(read) or not read):
         return lambda: function(**named, **{name: values[name] for name in needed})
     positional = [values[name] for name in [*read, *constants][: max(len(read), len(needed))]]
     return lambda: function(*positional, **named)
@@ -57,20 +75,71 @@ def expected(reference: Callable[..., Any], kernel: Kernel, example: Example) ->
     if not callable(reference):
         raise TypeError(f"{kernel.name}: the reference must be a function, not a {type(reference).__name__}")
     given = example.fresh(kernel)
-    if not str(getattr(reference, "__module__", "")).startswith("gpulab"):
-        arrays = {
-            name: host(x) if x.dtype.is_floating_point else x.numpy()
-            for name, x in given.items()
-            if isinstance(x, Tensor)
-        }
-        try:
-            with np.errstate(all="ignore"):
-                result = bound(reference, kernel, given | arrays)()
-        except (TypeError, AttributeError):  # it uses what only tensors have; any other fault comes up again
-            result = bound(reference, kernel, given)()
-    else:
-        result = bound(reference, kernel, given)()
+    with (
+        blamed_on_function(f"{kernel.name}: the reference {name_of(reference)}", kernel, example),
+        np.errstate(all="ignore"),
+    ):
+        result = _on_arrays_or_tensors(reference, kernel, given)
     return by_output(kernel, result)
+
+
+def _on_arrays_or_tensors(reference: Callable[..., Any], kernel: Kernel, given: dict[str, Any]) -> Any:
+    if str(getattr(reference, "__module__", "")).startswith("gpulab"):
+        return bound(reference, kernel, given)()
+    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    arrays = {name: host(x) if x.dtype.is_floating_point else x.numpy() for name, x in tensors.items()}
+    try:
+        return bound(reference, kernel, given | arrays)()
+    except (TypeError, AttributeError) as error:  # it may use what only tensors have
+        first = error
+    try:
+        return bound(reference, kernel, given)()
+    except Exception:
+        *_, (frame, _) = traceback.walk_tb(first.__traceback__)
+        in_an_op = frame.f_globals["__name__"].startswith("gpulab.") and frame.f_globals["__name__"] != __name__
+        if in_an_op or isinstance(getattr(first, "obj", None), np.ndarray):
+            raise  # it is written for tensors, so this is its real fault
+    raise first
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+@contextlib.contextmanager
+def blamed_on_function(who: str, kernel: Kernel, example: Example) -> Iterator[None]:
+    """An error inside says whose it is and what that was given, since the user made up none of the arguments."""
+    try:
+        yield
+    except (OutOfMemoryError, DeviceError):
+        raise
+    except Exception as error:
+        shapes = [
+            f"{name} {x.shape}" for name, x in example.given.items() if kernel.roles.get(name, "output") != "output"
+        ]
+        advice = next((f" {text}." for words, text in _ADVICE.items() if re.search(words, str(error))), "")
+        given = f", given {' and '.join(shapes)}" * bool(shapes)
+        raise ValueError(f"{who} failed{given}.{advice}\n{type(error).__name__}: {error}") from error
+
+
+def leeway(reference: Callable[..., Any], kernel: Kernel, example: Example, wanted: Arrays) -> Arrays:
+    """How far the reference moves when made-up inputs move by a rounding. Near a pole or a jump, that is far.
+
+    No float32 kernel can do better, since its first operation rounds as much.
+    """
+    given, random = example.given, np.random.default_rng(0)
+    names = [name for name in example.made_up if getattr(given[name], "dtype", None) is dtypes.float32]
+    found = {name: np.zeros(x.shape) for name, x in wanted.items()}
+    again = expected(reference, kernel, example)
+    is_steady = all(np.array_equal(again[name], x, equal_nan=True) for name, x in wanted.items())
+    for mixed in (False, True, True) if names and is_steady else ():
+        signs = {name: random.choice((-1, 1), given[name].shape) if mixed else 1 for name in names}
+        for step in (ROUNDING[dtypes.float32], -ROUNDING[dtypes.float32]):
+            moved = {name: tensor(host(given[name]) * (1 + step * signs[name]), dtypes.float32) for name in names}
+            for name, x in expected(reference, kernel, dataclasses.replace(example, given=given | moved)).items():
+                with np.errstate(invalid="ignore"):
+                    found[name] = np.fmax(found[name], np.abs(x - wanted[name]))
+    return found
 
 
 def by_output(kernel: Kernel, result: Any) -> Arrays:
@@ -83,7 +152,15 @@ def by_output(kernel: Kernel, result: Any) -> Arrays:
             f"{kernel.name}: writes {', '.join(kernel.written)}, so the reference must return "
             + ("one array" if len(kernel.written) == 1 else "a tuple of these, or a dict of some of them")
         )
-    return {name: host(x) for name, x in result.items()}
+    found = {}
+    for name, x in result.items():
+        try:
+            found[name] = values = host(x)
+        except (TypeError, ValueError):
+            raise ValueError(f"{kernel.name}: the reference must give an array for {name}, not {describe(x)}") from None
+        if any(each.name == name and each.type == "uint" for each in kernel.interface.bindings):
+            values[(values >= 1 << 31) & (values < 1 << 32)] -= 1 << 32  # as the int32 tensor holds them
+    return found
 
 
 def common_shape(name: str, got: Shape, wanted: Shape) -> Shape:
@@ -96,15 +173,19 @@ def common_shape(name: str, got: Shape, wanted: Shape) -> Shape:
 
 def typical_size(x: np.ndarray) -> float:
     """The median size of the values that are finite and not zero, or of a sample of them."""
-    x = x.reshape(-1)[:: x.size // _SAMPLE | 1]
-    sizes = np.abs(x[np.isfinite(x) & (x != 0)])
-    return float(np.median(sizes)) if sizes.size else 0.0
+    return typical(x.reshape(-1)[:: x.size // _SAMPLE | 1])
 
 
 def default_rtol(tensors: Mapping[str, Any], output: str) -> float:
     """What rounding explains in the coarsest type among a call's tensors. Whole numbers must be exact."""
     types = [x.dtype for x in tensors.values() if isinstance(x, Tensor)]
     return max(_RTOL.get(dtype, 0.0) for dtype in types) if tensors[output].dtype.is_floating_point else 0.0
+
+
+def refuse_negative(**tolerances: float | None) -> None:
+    for name, value in tolerances.items():
+        if value is not None and not (isinstance(value, numbers.Real) and value >= 0):
+            raise ValueError(f"{name} is a tolerance, so it is a number from 0 up, not {describe(value)}")
 
 
 def differs(got: np.ndarray, wanted: np.ndarray, rtol: float, atol: float | None = None) -> np.ndarray:

@@ -58,9 +58,18 @@ def save(path: Path, choices: list[Choice]) -> bool:
     return False
 
 
+def merged(choices: list[Choice]) -> list[Choice]:
+    """The latest for each signature. One that holds for its own call alone leaves a general one to the other sizes."""
+    kept: list[Choice] = []
+    for choice in choices:
+        kept = [each for each in kept if each.signature != choice.signature or each.general > choice.general]
+        kept.append(choice)
+    return kept
+
+
 def nearest(choices: list[Choice], signature: str, elements: int, any_size: bool) -> Choice | None:
     """The choice for this very call or, with `any_size`, the general one that was tuned nearest its size."""
-    exact = [choice for choice in choices if choice.signature == signature]
+    exact = [choice for choice in reversed(choices) if choice.signature == signature]
     general = [choice for choice in choices if choice.general and any_size]
     return min(exact or general, key=lambda choice: abs(math.log((1 + choice.elements) / (1 + elements))), default=None)
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from gpulab.autograd.engine import grad
 from gpulab.graph import set_grad_enabled
-from gpulab.inspect.profile import profile
+from gpulab.inspect.profile import Profile, profile
 from gpulab.inspect.roofline import Ceilings, ceilings
 from gpulab.inspect.text import device_label, format_count, format_time, text_table
 from gpulab.kernels import references
 from gpulab.kernels.examples import Example, Examples, Inputs
 from gpulab.kernels.kernel import Kernel
-from gpulab.kernels.pairing import GRAD, KernelOp, forward_of
+from gpulab.kernels.pairing import GRAD, KernelOp, forward_of, refuse_stale
 from gpulab.ops.random import fork_rng, randn
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor
@@ -25,6 +25,9 @@ from gpulab.tensors.tensor import Tensor
 COLUMNS = ("variant", "median", "spread", "runs", "speed-up", "arithmetic", "memory", "of the ceiling")
 
 _FEWEST_RUNS, _MOST_RUNS = 5, 100
+_NOT_ON_THE_GPU = (
+    "bench: {} ran nothing on the GPU, so there is nothing to time. Time gpulab's own function; NumPy's are for `check`"
+)
 _SECONDS_EACH = 0.2
 _WARM_UP = 0.25  # seconds, for an idle GPU to raise its clock
 
@@ -118,6 +121,7 @@ def bench(
     `gl.differentiable`, and each run also works out the gradients.
     """
     runtime.current().stream.refuse_in_capture("bench")
+    refuse_stale(*variants)
     if backward and not (variants and isinstance(variants[0], KernelOp)):
         raise TypeError("bench: to time backward, the first variant must be an op from gl.differentiable")
     functions: list[Any] = list(variants) if backward else _specialised(variants, arguments)
@@ -129,11 +133,19 @@ def bench(
             tensors |= {
                 GRAD + name: randn(tensors[name].shape) for name in [*kernel.written, *functions[0].differentiated]
             }
-        calls = [_with_backward(function, functions[0], example, tensors) for function in functions]
-    else:
-        calls = [references.bound(function, kernel, example.fresh(kernel)) for function in functions]
+    calls, firsts = [], []
     with set_grad_enabled(backward):
-        firsts = [_first_run(name, call, kernel) for name, call in zip(_names(functions), calls, strict=True)]
+        for name, function in zip(_names(functions), functions, strict=True):
+            if isinstance(function, np.ufunc):
+                raise ValueError(_NOT_ON_THE_GPU.format(name))
+            with references.blamed_on_function(f"bench: {name}", kernel, example):
+                if backward:
+                    calls.append(_with_backward(function, functions[0], example, tensors))
+                else:
+                    calls.append(references.bound(function, kernel, example.fresh(kernel)))
+                with profile() as run:
+                    result = calls[-1]()
+            firsts.append(_first_run(name, result, run, kernel))
         times = time_calls(calls, repeats)
     timings = [
         Timing(first.name, own, references.agrees(first.results, firsts[0].results, tensors), first.on_matrix_units)
@@ -144,6 +156,10 @@ def bench(
     ]
     flops = flops or next(filter(None, [first.declared_flops for first in firsts] + built_in), 0)
     notes = [] if flops else ["No kernel declares its `flops`, so one is counted for each element written."]
+    for name in {each.label for i, each in enumerate(variants) if isinstance(each, Kernel) and each in variants[:i]}:
+        notes.append(
+            f"{name} is given twice. A cell that is run again changes its kernel, so give each version a name."
+        )
     if "timestamps" not in runtime.current().info.features:
         notes.append("These are the host's times, and include the submission.")
     for each in functions:
@@ -192,11 +208,9 @@ class _FirstRun(NamedTuple):
     on_matrix_units: bool
 
 
-def _first_run(name: str, call: Callable[[], Any], kernel: Kernel) -> _FirstRun:
-    with profile() as run:
-        result = call()
+def _first_run(name: str, result: Any, run: Profile, kernel: Kernel) -> _FirstRun:
     if isinstance(result, np.ndarray) or not run.dispatches:
-        raise ValueError(f"bench: {name} ran nothing on the GPU, so there is nothing to time")
+        raise ValueError(_NOT_ON_THE_GPU.format(name))
     # A built-in shader holds the text for matrix units whether or not it takes that path.
     marks = (
         ("coopMatMulAdd" if each.step.assembly.exact else "#define MMA_M ") in each.source for each in run.dispatches
@@ -211,8 +225,8 @@ def _first_run(name: str, call: Callable[[], Any], kernel: Kernel) -> _FirstRun:
 
 def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[list[float]]:
     """Microseconds for each run of each call. They take turns, so that a drifting clock treats all alike."""
-    if repeats is not None and repeats < 1:
-        raise ValueError(f"repeats must be at least 1, not {repeats}")
+    if repeats is not None and not (isinstance(repeats, int) and repeats >= 1):
+        raise ValueError(f"repeats must be a whole number of at least 1, not {repeats!r}")
     for call in calls:
         _run(call)  # builds its pipeline
     warm = time.perf_counter() + _WARM_UP * (not runtime.current().info.is_software)
@@ -246,5 +260,5 @@ def _names(functions: list[Any]) -> list[str]:
 def _name(function: Callable[..., Any]) -> str:
     if isinstance(function, Kernel):
         return function.label
-    name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    name = references.name_of(function)
     return f"built-in {name}" if str(getattr(function, "__module__", "")).startswith("gpulab.ops") else name

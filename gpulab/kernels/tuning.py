@@ -13,10 +13,11 @@ from gpulab.errors import LimitError, ShaderError
 from gpulab.graph import no_grad
 from gpulab.inspect.text import ABSENT, device_label, format_time, text_table
 from gpulab.kernels import references, verdicts
-from gpulab.kernels.checking import judge_all
+from gpulab.kernels.arguments import blamed_on
+from gpulab.kernels.checking import judge_all, suited
 from gpulab.kernels.examples import Example, Examples, Inputs, listed
 from gpulab.kernels.kernel import Kernel
-from gpulab.kernels.pairing import KernelOp, forward_of
+from gpulab.kernels.pairing import KernelOp, forward_of, refuse_stale
 from gpulab.kernels.remembered import Choice
 from gpulab.kernels.timing import Timing, time_calls
 from gpulab.runtime import device as runtime
@@ -50,6 +51,7 @@ class Tuning:
     device: DeviceInfo
     trials: list[Trial]
     written: Trial  # the constants in the source
+    earlier: Trial | None  # those that the call used until now, if it was tuned
     general: bool  # whether the best proved right at awkward sizes too
     saved: bool
 
@@ -74,7 +76,8 @@ class Tuning:
         if trial.rejected or timing is None:
             return [trial.label, ABSENT, ABSENT, ABSENT, f"rejected: {trial.rejected}"]
         gain = f"{base.median_us / timing.median_us:.2f}×" if base else ABSENT
-        verdict = ", ".join(["best"] * (trial is self.trials[0]) + ["as written"] * (trial is self.written))
+        marks = {"best": self.trials[0], "as written": self.written, "as tuned before": self.earlier}
+        verdict = ", ".join(mark for mark, marked in marks.items() if marked is trial)
         return [trial.label, format_time(timing.median_us), timing.spread, gain, verdict]
 
     def __repr__(self) -> str:
@@ -97,24 +100,29 @@ def tune(
     Each of `kernel.constants` in `arguments` has a list of values; with none, a body's workgroup size is swept. The
     other arguments are as for `bench`. A variant is rejected if it does not compile, differs from `reference` (by
     default the kernel as written), strays or races. The best is kept in the user's cache folder for this source and
-    device, and calls that name no constant use it.
+    device, and calls that name no constant use it. Constants that are not swept stay as they were last tuned.
     """
     info = runtime.current().info
     runtime.current().stream.refuse_in_capture("tune")
     kernel = forward_of(kernel)
+    refuse_stale(kernel, reference)
+    references.refuse_negative(rtol=rtol)
     constants = kernel.constants if isinstance(kernel, Kernel) else {}
     space = {name: listed(arguments.pop(name)) for name in list(arguments) if name in constants}
     examples = Examples(kernel, inputs, arguments)
-    trials, written = _trials(kernel, space)
-    reference = reference or kernel.specialise(**written.constants)
+    space = _search_space(kernel, space)
+    reference = kernel.specialise(**constants) if reference is None else reference
     variants: dict[str, Kernel] = {}
     with no_grad():
-        example = examples.large()
-        kernel.prepare(example.given)
+        (example,), _ = suited(kernel, [examples.large()], reference)
+        trials, written, earlier = _trials(kernel, space, kernel.tuned_for(example.given))
         wanted = references.expected(reference, kernel, example)
+        for name, x in kernel.prepare(example.given).tensors.items():
+            if name in wanted:
+                references.common_shape(name, x.shape, wanted[name].shape)
         for trial in trials:
             try:
-                variant = kernel.specialise(**trial.constants)
+                variant = kernel.specialise(**constants | trial.constants)
                 tensors = verdicts.run_poisoned(variant, example)
                 got = {name: references.host(tensors[name]) for name in wanted}
             except (ShaderError, LimitError) as error:
@@ -139,12 +147,12 @@ def tune(
             )
             general = _is_general(variants[best.label], other_sizes, reference, rtol)
             signature, elements = kernel.signature(example.given)
-            saved = kernel.remember(Choice(signature, elements, general, variants[best.label].fixed))
+            saved = kernel.remember(Choice(signature, elements, general, best.constants))
     trials.sort(key=lambda trial: bool(trial.rejected))
-    return Tuning(kernel.name, example.label, info, trials, written, general, saved)
+    return Tuning(kernel.name, example.label, info, trials, written, earlier, general, saved)
 
 
-def _trials(kernel: Kernel, space: dict[str, list[Any]]) -> tuple[list[Trial], Trial]:
+def _search_space(kernel: Kernel, space: dict[str, list[Any]]) -> dict[str, list[Any]]:
     if not space and "local_size_x" in kernel.constants:
         space = {"local_size_x": [size for size in _WORKGROUPS if size <= runtime.current().info.threads]}
     if not kernel.constants:
@@ -155,10 +163,21 @@ def _trials(kernel: Kernel, space: dict[str, list[Any]]) -> tuple[list[Trial], T
         raise ValueError(
             f"tune: that makes {count:,} variants, and each must be compiled; try at most {_MOST_VARIANTS}"
         )
-    own = tuple(kernel.constants[name] for name in space)
-    mixes = dict.fromkeys([own, *itertools.product(*space.values())])
-    trials = [Trial(dict(zip(space, mix, strict=True))) for mix in mixes]
-    return trials, trials[0]
+    if fixed := sorted(space.keys() & kernel.fixed.keys()):
+        raise ValueError(f"tune: {fixed[0]} was fixed by specialise; sweep it on {kernel.name} itself")
+    with blamed_on(kernel.name):
+        return {name: [kernel.typed({name: value})[name] for value in values] for name, values in space.items()}
+
+
+def _trials(
+    kernel: Kernel, space: dict[str, list[Any]], tuned: dict[str, Any]
+) -> tuple[list[Trial], Trial, Trial | None]:
+    """All trials, and among them the one as written and the one as tuned before."""
+    written = {name: value for name, value in kernel.constants.items() if name in space or name in tuned}
+    earlier = written | tuned
+    mixes = [earlier | dict(zip(space, mix, strict=True)) for mix in itertools.product(*space.values())]
+    trials = {tuple(mix.values()): Trial(mix) for mix in [written, earlier, *mixes]}
+    return list(trials.values()), trials[tuple(written.values())], trials[tuple(earlier.values())] if tuned else None
 
 
 def _is_sound(variant: Kernel, example: Example, trial: Trial) -> bool:
@@ -170,7 +189,7 @@ def _is_sound(variant: Kernel, example: Example, trial: Trial) -> bool:
 
 def _is_general(variant: Kernel, examples: Examples, reference: Callable[..., Any], rtol: float | None) -> bool:
     try:
-        awkward = examples.awkward()
+        awkward, _ = suited(variant, examples.awkward(), reference)
         return len(awkward) > 1 and all(case.passed for case in judge_all(variant, awkward, reference, rtol))
     except (ShaderError, LimitError, ValueError):  # the kernel or its reference refuses those sizes
         return False

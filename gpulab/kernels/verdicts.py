@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -74,16 +76,17 @@ class Output:
 
 @dataclass(frozen=True)
 class Case:
-    """One call that was checked."""
+    """One call that was checked. If it showed no fault but proves nothing either, `unknown` says why."""
 
     kernel: str
     label: str  # its sizes
     problems: list[Problem]
     outputs: list[Output] = field(default_factory=list)
+    unknown: str = ""
 
     @property
     def passed(self) -> bool:
-        return not self.problems
+        return not (self.problems or self.unknown)
 
     @property
     def error(self) -> float | None:
@@ -95,7 +98,7 @@ def watch(kernel: Kernel, example: Example) -> list[Problem]:
     launch = kernel.prepare(example.fresh(kernel), guard=True, watch=True)
     sanitizer = launch.program.sanitizer
     assert sanitizer is not None
-    buffers = sanitizer.buffers()
+    buffers = sanitizer.buffers(math.prod(launch.grid))
     launch.run(**buffers)
     return sanitizer.problems(buffers, kernel.listing)
 
@@ -110,10 +113,25 @@ def run_poisoned(kernel: Kernel, example: Example, poison: int = 0) -> dict[str,
     return launch.tensors
 
 
+def results(kernel: Kernel, example: Example) -> Arrays:
+    """What a guarded run writes."""
+    tensors = run_poisoned(kernel, example, 1)
+    return {name: references.host(tensors[name]) for name in kernel.written}
+
+
 def judge(
-    kernel: Kernel, example: Example, wanted: Arrays, rtol: float | None, atol: float | None, scales: dict[str, float]
+    kernel: Kernel,
+    example: Example,
+    wanted: Arrays,
+    rtol: float | None,
+    atol: float | None,
+    scales: dict[str, float],
+    leeway: Callable[[], Arrays],
 ) -> Case:
-    """`scales` are the least sizes that each output's errors are measured against."""
+    """`scales` are the least sizes that each output's errors are measured against.
+
+    Under the default tolerances, a cell may also be off by its `leeway`, which is worked out only if one needs it.
+    """
     problems = watch(kernel, example)
     if any(problem.kind == "uneven barrier" for problem in problems):  # not to be run again: a GPU may hang on it
         return Case(kernel.name, example.label, problems)
@@ -128,7 +146,11 @@ def judge(
             right = right.reshape(shape)
             relative = references.default_rtol(runs[0], name) if rtol is None else rtol
             absolute = relative * (references.typical_size(right) + scales[name]) if atol is None else atol
-            verdicts[references.differs(got, right, relative, absolute)] = Verdict.WRONG
+            wrong = references.differs(got, right, relative, absolute)
+            if wrong.any() and rtol is None and atol is None:
+                with np.errstate(invalid="ignore"):
+                    wrong &= ~(np.abs(got - right) <= leeway()[name].reshape(shape) * (1 + relative) + absolute)
+            verdicts[wrong] = Verdict.WRONG
         poisons, is_poisoned = _POISONS[dtype.kind], kernel.roles[name] == "output"
         # A race can make two runs differ by chance, so a float counts as stale only if the NaN came through.
         carried = is_poisoned and (np.isnan(got) if dtype.is_floating_point else not problems)
@@ -139,7 +161,9 @@ def judge(
             verdicts[~_same(second, other)] = Verdict.CHANGING
         verdicts[is_poisoned & _same(got, poisons[0]) & _same(second, poisons[1])] = Verdict.UNWRITTEN
         outputs.append(Output(name, got, right, verdicts))
-    return Case(kernel.name, example.label, problems + [each for x in outputs for each in x.problems()], outputs)
+    problems += [each for x in outputs for each in x.problems()]
+    is_void = not problems and any(x.size for x in wanted.values()) and all(np.isnan(x).all() for x in wanted.values())
+    return Case(kernel.name, example.label, problems, outputs, "the reference gives nothing but NaN" * is_void)
 
 
 def _same(a: np.ndarray, b: np.ndarray | float) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from gpulab.inspect.text import device_label, format_count, format_time, shorten
-from gpulab.kernels import Benchmark, Check, Kernel, Tuning, editing, timing, tuning
+from gpulab.kernels import Benchmark, Check, Kernel, Tuning, editing, summary, timing, tuning
+from gpulab.kernels.checking import GRADIENTS
 from gpulab.kernels.timing import Timing
 from gpulab.kernels.verdicts import Case, Output, Verdict
 from gpulab.notebook import theme
@@ -21,6 +22,9 @@ from gpulab.notebook.theme import Markup, tag
 _STYLE = STYLE + theme.style_sheet("kernels.css")
 _VERDICT_COLORS = ("rgba(34,165,101,0.3)", theme.RED, theme.BLUE, theme.PURPLE, theme.ORANGE)
 _MOST_ROWS, _MOST_COLUMNS = 64, 128  # of cells that are drawn
+_LEAST_HEIGHT = 44
+_MAP_MARGIN = {"l": 50, "r": 30, "t": 36, "b": 76}
+_ROOFLINE, _GAP = 180, 64  # pixels: its height, and from the bars above it
 _LINE = 64  # cells of a vector in each row of its picture
 
 
@@ -28,43 +32,59 @@ def _panel(*children: object) -> Markup:
     return theme.panel(Markup(_STYLE), *children, class_="gl-kernels")
 
 
-def kernel_panel(kernel: Kernel) -> Markup:
-    """What a kernel takes."""
-    head, *lines = repr(kernel).split("\n")
+def kernel_panel(kernel: Kernel, remark: str = "") -> Markup:
+    """What a kernel takes, and the constants that it runs with."""
     kinds: dict[str, list[str]] = {}
-    for kind, text in (line.split(None, 1) for line in lines):
+    for kind, text in summary.rows(kernel):
         kinds.setdefault(kind, []).append(text)
     parts = [
-        tag("span", tag("span", kind, class_="gl-muted"), " ", tag("code", ", ".join(texts)))
+        tag(
+            "div",
+            tag("span", kind, class_="gl-muted"),
+            " ",
+            tag("code", ("; " if kind == "tuned" else ", ").join(texts)),
+        )
         for kind, texts in kinds.items()
     ]
-    return _panel(theme.heading(kernel.name, head.rpartition(": ")[2]), tag("div", *parts, class_="gl-legend"))
+    head = theme.heading(kernel.name, summary.workgroups(kernel))
+    return _panel(head, tag("div", *parts, class_="gl-arguments"), theme.note(remark) if remark else "")
 
 
 def check_parts(check: Check) -> list[go.Figure | str]:
     """The verdict, a chip for each case, the faults with their lines, and a picture of the cells in one case."""
-    verdict = tag("span", check.headline, class_="gl-good" if check else "gl-bad")
-    kernels = dict.fromkeys(case.kernel for case in check.cases)
-    parts = [tag("div", tag("b", check.name), " ", verdict, class_="gl-heading")]
-    for name in kernels:
-        label = tag("span", name, class_="gl-muted") if len(kernels) > 1 else ""
-        parts.append(
-            tag("div", label, *(_chip(case) for case in check.cases if case.kernel == name), class_="gl-chips")
-        )
+    kind = "good" if check else "bad" if check.shown else "warning"
+    parts = [
+        tag("div", tag("b", check.name), " ", tag("span", check.headline, class_=f"gl-{kind}"), class_="gl-heading")
+    ]
+    rows: dict[str, list[Markup]] = {}
+    for case in check.cases:
+        rows.setdefault(case.kernel, []).append(_chip(case))
+    for name, chips in rows.items():
+        parts += [tag("div", _subject(check, name), class_="gl-muted gl-subject")] * (len(rows) > 1)
+        parts.append(tag("div", *chips, class_="gl-chips"))
     for case, problem in check.problems:
         text = [tag("b", problem.kind, class_="gl-bad"), " ", tag("span", f"{check.place(case)}:", class_="gl-muted")]
         parts.append(tag("div", *text, f" {problem.message}", class_="gl-problem"))
         parts += [tag("pre", problem.excerpt)] if problem.excerpt else []
+    parts += map(theme.note, check.remarks)
     shown = check.shown
     faulty = [output for output in shown.outputs if output.verdicts.any()] if shown else []
     return [_panel(*parts), *(verdict_figure(output, shown.label) for output in faulty if shown)]
 
 
+def _subject(check: Check, kernel: str) -> str:
+    """What a row of chips vouches for."""
+    if kernel == GRADIENTS:
+        return "gradients, against finite differences"
+    return f"{kernel}: {'values, ' * (check.compared and kernel == check.name)}writes, indices and races"
+
+
 def _chip(case: Case) -> Markup:
-    about = ", ".join(dict.fromkeys(problem.kind for problem in case.problems))
+    about = ", ".join(dict.fromkeys(problem.kind for problem in case.problems)) or case.unknown
     about = about or ("" if case.error is None else f"the largest error is {case.error:.2g}")
-    mark = tag("b", "✓", class_="gl-good") if case.passed else tag("b", "✗", class_="gl-bad")
-    return tag("span", mark, " ", case.label, title=about, class_="gl-chip" + " gl-failed" * (not case.passed))
+    sign, kind = ("✓", "good") if case.passed else ("✗", "bad") if case.problems else ("?", "warning")
+    mark = tag("b", sign, class_=f"gl-{kind}")
+    return tag("span", mark, " ", case.label, title=about, class_="gl-chip" + " gl-failed" * bool(case.problems))
 
 
 def verdict_figure(output: Output, sizes: str) -> go.Figure:
@@ -85,8 +105,9 @@ def verdict_figure(output: Output, sizes: str) -> go.Figure:
 
     step = columns if is_vector else 1
     scale = [[(i + edge) / len(Verdict), color] for i, color in enumerate(_VERDICT_COLORS) for edge in (0, 1)]
-    side = min(22, 300 // worst.shape[0], 640 // worst.shape[1])
-    fig = theme.figure(height=max(side * worst.shape[0], 130) + 70, width=side * worst.shape[1] + 290)
+    side = min(22, 300 // high, 640 // wide)  # of a square, where the window is wide enough
+    drawn = max(side * high, _LEAST_HEIGHT)
+    fig = theme.figure(height=drawn + sum(_MAP_MARGIN[edge] for edge in "tb"), margin=_MAP_MARGIN)
     fig.add_heatmap(
         z=[[None if cell == count else int(verdicts[cell]) for cell in row] for row in worst],
         text=[[_hover(output, cell) if verdicts[cell] > 0 else "" for cell in row] for row in worst],
@@ -99,13 +120,15 @@ def verdict_figure(output: Output, sizes: str) -> go.Figure:
         marker = {"symbol": "square", "size": 11, "color": _VERDICT_COLORS[verdict]}
         fig.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=name, showlegend=True)
     layout = f", {columns} cells to a row" * (is_vector and rows > 1)
-    fig.add_annotation(title(f"<b>{theme.label(output.name)}</b> at {theme.label(sizes)}{layout}", 0))
-    axis = {"showgrid": False, "zeroline": False, "tickformat": "d", "automargin": False}
+    heading = f"<b>{theme.label(shorten(output.name, 20))}</b> at {theme.label(shorten(sizes, 36))}{layout}"
+    fig.add_annotation(title(heading, 0))
+    # The picture keeps its proportions, and shrinks towards its corner in a narrow window.
+    axis = {"showgrid": False, "zeroline": False, "tickformat": "d", "automargin": False, "constrain": "domain"}
+    proportion = {"scaleanchor": "x", "scaleratio": drawn / (side * high) * across / (step * down)}
     return fig.update_layout(
-        xaxis=axis | {"dtick": _tick(columns)},
-        yaxis=axis | {"autorange": "reversed", "dtick": step * _tick(rows)},
-        legend={"orientation": "v", "x": 1, "xanchor": "left", "y": 1, "yanchor": "top", "itemclick": False},
-        margin={"l": 50, "r": 240, "t": 36, "b": 34},
+        xaxis=axis | {"dtick": _tick(columns), "constraintoward": "left"},
+        yaxis=axis | proportion | {"autorange": "reversed", "dtick": step * _tick(rows), "constraintoward": "top"},
+        legend={"y": 0, "yref": "container", "yanchor": "bottom", "itemclick": False, "itemdoubleclick": False},
     )
 
 
@@ -122,26 +145,29 @@ def _hover(output: Output, cell: int) -> str:
 
 
 def bench_parts(benchmark: Benchmark) -> list[go.Figure | str]:
-    """The table, and the times beside the roofline."""
+    """The table, and the times above the roofline."""
     rows = []
     for i, each in enumerate(benchmark.timings):
         name, *cells = benchmark.cells(each)
         rows.append([theme.dot(_color(i), name), *cells])
     head = theme.heading(benchmark.label, device_label(benchmark.ceilings.device))
     notes = [*(theme.note(text, kind="bad") for text in benchmark.warnings), *map(theme.note, benchmark.remarks)]
-    return [_panel(head, theme.table(timing.COLUMNS, rows, timing.COLUMNS[1:]), *notes), bench_figure(benchmark)]
+    table = tag("div", theme.table(timing.COLUMNS, rows, timing.COLUMNS[1:]), class_="gl-timings")
+    return [_panel(head, table, *notes), bench_figure(benchmark)]
 
 
 def bench_figure(benchmark: Benchmark) -> go.Figure:
     timings = benchmark.timings
     colors = [_color(i) for i in range(len(timings))]
-    fig = _time_bars(timings, colors, max(270, 70 + 24 * len(timings)))
-    fig.update_layout(xaxis_domain=[0, 0.46])
+    bars = 24 * len(timings)
+    height = bars + _GAP + _ROOFLINE
+    fig = _time_bars(timings, colors, height + 76)
+    fig.update_layout(yaxis_domain=[1 - bars / height, 1])
     intensity = benchmark.flops / benchmark.bytes
     ceilings = benchmark.ceilings
     if not any(each.on_matrix_units for each in timings):
         ceilings = dataclasses.replace(ceilings, matrix_flops=None)
-    draw_roofs(fig, [intensity], ceilings, 0.56)
+    draw_roofs(fig, [intensity], ceilings, 0, _ROOFLINE / height)
     rates = [1e6 * benchmark.flops / each.median_us for each in timings]
     texts = [
         f"<b>{theme.label(each.name)}</b> {format_count(rate, 'FLOP/s')}"
@@ -177,7 +203,7 @@ def _time_bars(timings: list[Timing], colors: list[str], height: int) -> go.Figu
     medians = np.array([each.median_us for each in timings]) / size
     low, high = np.array([each.quartiles_us for each in timings]).T / size
     places = list(range(len(timings)))
-    fig = theme.figure(height=height, showlegend=False, hovermode="closest", bargap=0.45, margin={"b": 36, "t": 30})
+    fig = theme.figure(height=height, showlegend=False, hovermode="closest", bargap=0.45, margin={"b": 46, "t": 30})
     fig.add_bar(
         **{"x": medians, "y": places, "orientation": "h", "marker": {"color": colors, "line": {"width": 0}}},
         error_x={"array": high - medians, "arrayminus": medians - low, "color": theme.GREY, "thickness": 1.5},
@@ -185,7 +211,7 @@ def _time_bars(timings: list[Timing], colors: list[str], height: int) -> go.Figu
         hoverinfo="text",
     )
     fig.add_annotation(title("<b>Time</b> median and quartiles", 0))
-    names = [theme.label(shorten(each.name, 32)) + " " for each in timings]
+    names = [theme.label(shorten(each.name, 20)) + " " for each in timings]
     rows = {"tickvals": places, "ticktext": names, "autorange": "reversed", "showgrid": False, "zeroline": False}
     return fig.update_layout(xaxis={"ticksuffix": f" {unit}"}, yaxis=rows)
 

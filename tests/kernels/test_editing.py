@@ -8,6 +8,7 @@ from gpulab.kernels.editing import apply_swaps
 from tests.helpers import assert_close
 
 RELU = "float op_relu(float x) { return x > 0 || is_nan(x) ? x : 0; }"
+SOFTMAX = shader_source("softmax")
 
 
 @pytest.fixture(autouse=True)
@@ -98,3 +99,12 @@ def test_swaps_can_be_handed_on():
     assert list(swapped_shaders()) == ["norm/softmax.comp"]
     apply_swaps(swaps)
     assert swapped_shaders() == swaps and x.relu().tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("mend", [restore_shader, lambda: swap_shader("softmax", SOFTMAX + "// mended")])
+def test_work_that_waits_for_a_broken_shader_runs_once_it_is_mended(monkeypatch, mend):
+    monkeypatch.setattr("gpulab.kernels.editing._recent_calls", list)  # as if nothing had used it yet
+    swap_shader("softmax", edited("softmax", "team_max(top)", "team_max(tip)"))
+    waiting = gl.zeros(1, 4).softmax(-1)
+    mend()
+    assert "tip" not in shader_source("softmax") and waiting.tolist() == [[0.25] * 4]

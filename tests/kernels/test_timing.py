@@ -115,3 +115,49 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(later_is_faster, cache):
     cache.write_text("a file where the folder should be")
     kernel = gl.Kernel(PIECES)
     assert "could not be saved" in tune(kernel, PIECE=[2], n=8).headline and len(kernel.choices()) == 1
+
+
+TWO_KNOBS = """#define THREADS 8
+#define PIECE 1
+#define GAIN 1
+layout(local_size_x = THREADS) in;
+input float x[n]; output float y[n];
+threads ceil_div(n, PIECE);
+for (uint j = i * PIECE; j < min(n, (i + 1) * PIECE); j++) y[j] = GAIN * x[j];
+"""
+
+
+def test_a_second_tune_keeps_the_first_ones_constants(later_is_faster):
+    kernel, x = gl.Kernel(TWO_KNOBS), gl.ones(256)
+    tune(kernel, THREADS=[32], n=256)
+    result = tune(kernel, PIECE=[2], n=256)
+    assert result.best == {"THREADS": 32, "PIECE": 2} and "as tuned before" in repr(result)
+    assert grid_of(lambda: gl.Kernel(TWO_KNOBS)(x)) == (4, 1, 1)
+    assert "workgroups of 32" in repr(kernel) and "THREADS = 32\n  tunable  PIECE = 2" in repr(kernel)
+    assert tune(kernel, THREADS=[16], n=512).best == {"THREADS": 16, "PIECE": 2}
+    assert "THREADS = 32 or 16" in repr(kernel) and "THREADS=16 PIECE=2 at x (512,)" in repr(kernel)
+
+
+def test_a_choice_for_one_size_leaves_the_others_tuned(later_is_faster):
+    kernel = gl.Kernel(PIECES)
+    assert tune(kernel, local_size_x=[32], n=256).general and not tune(kernel, PIECE=[4], n=256).general
+    assert [grid_of(lambda n=n: kernel(gl.ones(n)))[0] for n in (256, 320)] == [2, 10]
+    assert "PIECE = 1\n" in repr(kernel) and "only for x (256,)" in repr(kernel)
+
+
+def test_tuning_a_specialised_kernel_leaves_the_plain_one_alone(later_is_faster):
+    kernel, x = gl.Kernel(TWO_KNOBS), gl.ones(64)
+    triple = kernel.specialise(GAIN=3)
+    assert tune(triple, THREADS=[32], n=64).best == {"THREADS": 32}
+    assert (kernel(x)[0].item(), triple(x)[0].item()) == (1, 3)
+    assert (grid_of(lambda: kernel(x)), grid_of(lambda: triple(x))) == ((8, 1, 1), (2, 1, 1))
+    with pytest.raises(ValueError, match="GAIN was fixed by specialise"):
+        tune(triple, GAIN=[2])
+
+
+def test_tune_compares_inside_the_domain(later_is_faster):
+    kernel = gl.Kernel("""#define TERMS 4
+        input float x[n][4]; output float y[n]; y[i] = 0;
+        for (uint j = 0; j < TERMS; j++) y[i] += sqrt(x(i, j) - 6);
+    """)
+    assert tune(kernel, TERMS=[2], n=8).best == {"TERMS": 4}

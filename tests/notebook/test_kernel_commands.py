@@ -10,7 +10,7 @@ import gpulab as gl
 from gpulab.kernels.verdicts import Output, Verdict
 from gpulab.notebook.kernel_views import verdict_figure
 from tests.helpers import assert_close
-from tests.kernels.sources import NAIVE, SAXPY, SNAKE, SNAKE_BACKWARD, TILED
+from tests.kernels.sources import NAIVE, SAXPY, SCALE, SNAKE, SNAKE_BACKWARD, TILED
 
 PLOTLY = "application/vnd.plotly.v1+json"
 LAST_COLUMN_MISSING = NAIVE.replace("c[i] = sum", "if (column < n - 1) c[i] = sum")
@@ -85,12 +85,45 @@ def test_bench_and_tune(shell):
         ("%gpulab bench naive n=unknown", "cannot evaluate unknown"),
         ("%%gpulab kernel 2x\nvoid main() {}", "cannot be a variable's name"),
         ("%gpulab shader --edit", "needs a name"),
+        ('%gpulab check naive "a @ q"', "q, in .* is neither a variable nor one of naive's names .a, b"),
+        ('%gpulab check naive "exp(a)"', "did you mean np.exp"),
+        ('%gpulab check naive "c = a @ b"', 'write "a @ b"'),
+        ("%gpulab check naive c=a@b", 'write "a@b"'),
+        ('%gpulab check naive "a[i]"', "needs no index"),
+        ("%gpulab tune naive local_size_x=32, 64", "there is a space after `local_size_x=32,`"),
+        ("%gpulab check naive --into naive", "would replace that kernel"),
     ],
 )
 def test_misuse_is_explained(shell, cell, message):
     shell.run(f"%%gpulab kernel naive\n{NAIVE}")
     with pytest.raises(UsageError, match=message):
         shell.run(cell)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("bench k np.abs n=8", "absolute ran nothing on the GPU"),
+        ('bench k "np.abs(x)" n=8', "NumPy's do not run on the GPU"),
+        ("bench k n=64,128", "is timed at one size, but n has 2 values"),
+        ("bench k n=0", "with n=0 there is nothing to time"),
+        ("bench k gl.matmul n=8", r"matmul failed, given x \(8,\)"),
+        ('check k "max(x, 0)" n=8', "It gets whole arrays"),
+        ('check k "x.sum(5)" n=8', "axis 5 is out of bounds"),
+        ('check k "x.abs().view(3)" n=8', r"view.*\(8,\)"),
+        ("check k nn.ReLU n=8", r"write ReLU\(\)"),
+        ("check k n=1e3", "n is a size, so it is a whole number"),
+        ("check k rtol=-1", "rtol is a tolerance"),
+        ("check k --inputs 3", "inputs is a function"),
+        ("check k local_size_x=32,64", "only `tune` tries several"),
+        ('tune k "x[:2]" n=8', r"has shape \(8,\), but the reference gives \(2,\)"),
+    ],
+)
+def test_a_wrong_argument_gives_a_short_message_with_its_cause(shell, line, message):
+    shell.run(f"%%gpulab kernel k\n{SCALE}")
+    with pytest.raises((ValueError, TypeError, gl.ShaderError), match=message) as raised:
+        shell.run(f"%gpulab {line}")
+    assert "\n".join(raised.value._render_traceback_()).count("\n") < 5
 
 
 def test_an_op_in_a_block_follows_its_cells_and_is_exported(shell, tmp_path):

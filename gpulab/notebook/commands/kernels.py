@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import contextlib
+import itertools
 import keyword
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -17,9 +17,8 @@ from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels import Kernel, KernelOp, editing
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.kernels.pairing import forward_of
-from gpulab.notebook import kernel_views, session, theme
+from gpulab.notebook import kernel_cells, kernel_formulas, kernel_views, session, theme
 from gpulab.notebook.commands import Command
-from gpulab.runtime import device as runtime
 
 _SETTING = re.compile(r"(\w+)=(?!=)(.+)", re.DOTALL)
 _REFERENCE = 'a function such as np.matmul, another kernel, or a formula in the kernel\'s names such as "a @ b"'
@@ -27,7 +26,7 @@ _REFERENCE = 'a function such as np.matmul, another kernel, or a formula in the 
 
 @contextlib.contextmanager
 def _briefly() -> Iterator[None]:
-    """The fault is in the user's GLSL or arguments, so gpulab's own frames are left out of its traceback."""
+    """The fault is in the user's GLSL, and the message has its line, so no traceback is shown."""
     try:
         yield
     except (ShaderError, LimitError) as error:
@@ -42,16 +41,14 @@ def _configure_kernel(parser: argparse.ArgumentParser) -> None:
 
 
 def _kernel(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
-    name = arguments.name
-    if not name.isidentifier() or keyword.iskeyword(name):
-        raise UsageError(f"kernel: {name!r} cannot be a variable's name")
     with _briefly():
-        kernel = Kernel(_listing(cell), name, guard=not arguments.no_guard)
-    earlier, shell.user_ns[name] = shell.user_ns.get(name), kernel
-    if isinstance(earlier, Kernel) and earlier.name == name:
-        earlier.successor = kernel
-    runtime.renew_captures()
-    theme.show(kernel_views.kernel_panel(kernel), text=repr(kernel))
+        kernel_cells.define(_variable(arguments.name), _listing(cell), not arguments.no_guard, shell)
+
+
+def _variable(name: str) -> str:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"{name!r} cannot be a variable's name")
+    return str(name)
 
 
 def _listing(cell: str | None) -> Listing:
@@ -74,8 +71,7 @@ def _configure_check(parser: argparse.ArgumentParser) -> None:
 
 def _check(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     functions, settings = _read(arguments, shell, most=2)
-    with _briefly():
-        result = kernels.check(*functions, rtol=arguments.rtol, atol=arguments.atol, **settings)
+    result = kernels.check(*functions, **{"rtol": arguments.rtol, "atol": arguments.atol} | settings)
     _present(result, kernel_views.check_parts(result), arguments, shell)
 
 
@@ -88,8 +84,7 @@ def _configure_bench(parser: argparse.ArgumentParser) -> None:
 
 def _bench(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     functions, settings = _read(arguments, shell)
-    with _briefly():
-        result = kernels.bench(*functions, backward=arguments.backward, repeats=arguments.repeats, **settings)
+    result = kernels.bench(*functions, **{"backward": arguments.backward, "repeats": arguments.repeats} | settings)
     _present(result, kernel_views.bench_parts(result), arguments, shell)
 
 
@@ -102,8 +97,7 @@ def _configure_tune(parser: argparse.ArgumentParser) -> None:
 
 def _tune(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     functions, settings = _read(arguments, shell, most=2)
-    with _briefly():
-        result = kernels.tune(*functions, repeats=arguments.repeats, rtol=arguments.rtol, **settings)
+    result = kernels.tune(*functions, **{"repeats": arguments.repeats, "rtol": arguments.rtol} | settings)
     _present(result, kernel_views.tuning_parts(result), arguments, shell)
 
 
@@ -115,35 +109,32 @@ def _present(result: object, parts: list[Any], arguments: argparse.Namespace, sh
 
 def _read(arguments: argparse.Namespace, shell: Any, most: int | None = None) -> tuple[list[Any], dict[str, Any]]:
     """The kernel and the functions after it, and the values of the words like `n=100`."""
+    if arguments.into and isinstance(shell.user_ns.get(_variable(arguments.into)), (Kernel, KernelOp)):
+        raise UsageError(f"--into {arguments.into} would replace that kernel; name a new variable for the result")
+    for word, following in itertools.pairwise(arguments.words):
+        if word.endswith(("=", ",")) or ("=" in word and following.isdigit()):
+            raise UsageError(f"there is a space after `{word}`; a setting has none, as in n=64,128")
     matches = [_SETTING.fullmatch(word) for word in arguments.words]
-    settings = {match[1]: session.evaluate(match[2], shell) for match in matches if match}
-    settings |= {"inputs": session.evaluate(arguments.inputs, shell)} if arguments.inputs else {}
-    words = [word for word, match in zip(arguments.words, matches, strict=True) if not match]
-    if most and len(words) > most:
-        raise UsageError(f'expected a kernel and one reference; put a formula in quotes: "{" ".join(words[1:])}"')
+    words = [str(word) for word, match in zip(arguments.words, matches, strict=True) if not match]
     kernel = session.evaluate(words[0], shell) if words else None
     if not isinstance(kernel, (Kernel, KernelOp)):
-        raise UsageError(f"{words[0] if words else 'the first word'} is not a kernel; %%gpulab kernel NAME makes one")
-    return [kernel, *(_function(word, forward_of(kernel), shell) for word in words[1:])], settings
+        first = words[0] if words else "the first word"
+        raise UsageError(f"{first} is not a kernel. The kernel comes first, and %%gpulab kernel NAME makes one")
+    if most and len(words) > most:
+        raise UsageError(f'expected a kernel and one reference; put a formula in quotes: "{" ".join(words[1:])}"')
+    functions = [kernel_formulas.function_of(word, forward_of(kernel), shell) for word in words[1:]]
+    settings = {match[1]: _value(match, forward_of(kernel), shell) for match in matches if match}
+    settings |= {"inputs": session.evaluate(str(arguments.inputs), shell)} if arguments.inputs else {}
+    return [kernel, *functions], settings
 
 
-def _function(text: str, kernel: Kernel, shell: Any) -> Callable[..., Any]:
-    """A function, or one made of a formula in the kernel's own names."""
+def _value(setting: re.Match[str], kernel: Kernel, shell: Any) -> Any:
     try:
-        tree = ast.parse(text.strip(), mode="eval").body
-    except SyntaxError as error:
-        raise UsageError(f"cannot read {text}: {error.msg}") from None
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    read = [name for name, role in kernel.roles.items() if role != "output"]
-    if not isinstance(tree, ast.Lambda) and used & set(read):
-        names = [name for name in [*read, *kernel.pushed, *kernel.constants] if name in used]
-        function = session.evaluate(f"lambda {', '.join(names)}: ({text})", shell)
-        function.__name__ = text
-        return function
-    function = session.evaluate(text, shell)
-    if not callable(function):
-        raise UsageError(f"{text} is neither a function nor a formula in {', '.join(read)}")
-    return function
+        return session.evaluate(setting[2], shell)
+    except UsageError:
+        if setting[1] in kernel.allocated:
+            raise UsageError(f'a formula is only what {setting[1]} should be: write "{setting[2]}"') from None
+        raise
 
 
 def _configure_shader(parser: argparse.ArgumentParser) -> None:
