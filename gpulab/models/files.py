@@ -54,6 +54,10 @@ class Checkpoint:
             raise FileNotFoundError(f"from_pretrained: {self.name} has no {file}")
         return path
 
+    def text(self, file: str) -> str | None:
+        path = self.find(file)
+        return path.read_text(encoding="utf-8-sig") if path else None
+
     def settings(self, file: str) -> dict[str, Any]:
         """A JSON file's contents, or nothing if there is no such file."""
         path = self.find(file)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ def generate(
     Tokens give an int32 tensor, and text gives text. Chat messages, `[{"role": "user", "content": ...}]`, give the
     reply alone. Several prompts run as one batch; texts, or rows of unequal length, come back as a list.
 
-    A sequence ends with any of `stop_tokens`, by default the checkpoint's, and repeats that token until all have ended.
+    A row of tokens ends with any of `stop_tokens`, by default the checkpoint's, and repeats it until all have ended.
     A network of your own has no cache, so give it `context`: each step then reads that many of the latest tokens.
     """
     prompts = _read_prompts(model, prompt)
@@ -49,7 +49,10 @@ def generate(
     new = np.array(steps, np.int32).reshape(len(steps), len(prompts.rows)).T
     results: list[Any] = [np.concatenate(parts) for parts in zip(prompts.rows, new, strict=True)]
     if prompts.kind != "tokens":
-        results = [model.tokenizer.decode(row) for row in (new if prompts.kind == "chat" else results)]
+        stopped = np.isin(new, _stop_tokens(model, stop_tokens))
+        repeats = np.maximum(stopped.sum(1) - 1, 0)  # of a stop token, while other rows went on
+        rows = new if prompts.kind == "chat" else results
+        results = [model.tokenizer.decode(row[: len(row) - extra]) for row, extra in zip(rows, repeats, strict=True)]
     elif prompts.batched and len({len(row) for row in results}) == 1:
         return tensor(np.stack(results))
     else:
@@ -104,13 +107,21 @@ def _read_prompts(model: Module, prompt: Any) -> _Prompts:
     return _Prompts([row.astype(np.int32) for row in rows], kind, batched)
 
 
+def _stop_tokens(model: Module, given: Sequence[int] | None) -> np.ndarray:
+    stops = getattr(model, "stop_tokens", ()) if given is None else given
+    stops = np.array(list(stops) if isinstance(stops, Iterable) else [stops])
+    if stops.size and stops.dtype.kind not in "iu":
+        raise TypeError(f"generate: stop_tokens are whole numbers, got {given!r}")
+    return stops
+
+
 def _new_tokens(
     model: Module, prompts: _Prompts, count: int, temperature: float, top_k: int | None, top_p: float,
     stop_tokens: Sequence[int] | None, context: int | None,
 ) -> Iterator[np.ndarray]:  # fmt: skip
     """Checks its arguments at once, and runs as it is iterated."""
     settings, rows = sampling_settings("generate", temperature, top_k, top_p), prompts.rows
-    stops = getattr(model, "stop_tokens", ()) if stop_tokens is None else stop_tokens
+    stops = _stop_tokens(model, stop_tokens)
     if operator.index(count) < 0:
         raise ValueError(f"generate: max_new_tokens cannot be negative, got {count}")
     longest = max(map(len, rows))

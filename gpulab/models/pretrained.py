@@ -13,6 +13,7 @@ from gpulab.models import families
 from gpulab.models.files import Checkpoint, Weights
 from gpulab.models.language_model import LanguageModel
 from gpulab.models.tokenizer import Tokenizer
+from gpulab.models.vocabulary import has_vocabulary
 from gpulab.nn.module import Parameter
 from gpulab.ops.creation import empty_like, tensor
 from gpulab.ops.random import fork_rng
@@ -42,7 +43,7 @@ def from_pretrained(
     _load(model, family, Weights(checkpoint))
     stops = checkpoint.settings("generation_config.json").get("eos_token_id", config.get("eos_token_id"))
     model.stop_tokens = () if stops is None else tuple(np.atleast_1d(stops).tolist())
-    model.tokenizer = Tokenizer(checkpoint) if checkpoint.find("tokenizer.json") else None
+    model.tokenizer = Tokenizer(checkpoint) if has_vocabulary(checkpoint) else None
     return model.eval()
 
 

@@ -4,42 +4,45 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from gpulab.models.files import Checkpoint, optional
+from gpulab.models import chat
+from gpulab.models.files import Checkpoint
+from gpulab.models.vocabulary import Vocabulary
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 
 
 class Tokenizer:
-    """A checkpoint's `tokenizer.json` and chat template. `backend` is the `tokenizers.Tokenizer` itself."""
+    """A checkpoint's vocabulary and chat template. `backend` is the `tokenizers.Tokenizer` itself."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._description = checkpoint.need("tokenizer.json").read_text(encoding="utf-8-sig")
-        settings = checkpoint.settings("tokenizer_config.json")
-        self._checkpoint, self._template = checkpoint, settings.get("chat_template")
-        self._special = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, (str, dict))
-        }
+        self._checkpoint, self._vocabulary = checkpoint, Vocabulary(checkpoint)
 
     @functools.cached_property
     def backend(self) -> Any:
-        backend = optional("tokenizers").Tokenizer.from_str(self._description)
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
+        return self._vocabulary.backend()
+
+    @functools.cached_property
+    def _special_ids(self) -> set[int]:
+        return self._vocabulary.special_ids(self.backend)
 
     @functools.cached_property
     def chat_template(self) -> str | None:
-        if isinstance(self._template, list):
-            return {each["name"]: each["template"] for each in self._template}.get("default")
-        path = None if self._template else self._checkpoint.find("chat_template.jinja")
-        return path.read_text(encoding="utf-8-sig") if path else self._template
+        return self._templates.get("default")
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, str]:
+        """By name. Files of their own come before the settings."""
+        files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+        if found := {name: text for name, file in files.items() if (text := self._checkpoint.text(file))}:
+            return found
+        given = self._vocabulary.settings.get("chat_template") or {}
+        if isinstance(given, list):
+            return {each["name"]: each["template"] for each in given}
+        return {"default": given} if isinstance(given, str) else given
 
     def encode(self, text: str | Sequence[Mapping[str, str]]) -> list[int]:
         """The tokens of a text, or of chat messages up to where the reply begins."""
@@ -49,7 +52,9 @@ class Tokenizer:
 
     def decode(self, tokens: Any, skip_special_tokens: bool = True) -> str:
         """The text of a token or of a row of them."""
-        return self.backend.decode(np.atleast_1d(np.asarray(tokens)).tolist(), skip_special_tokens)
+        skipped = self._special_ids if skip_special_tokens else ()
+        row = np.atleast_1d(np.asarray(tokens)).tolist()
+        return self.backend.decode([token for token in row if token not in skipped], skip_special_tokens)
 
     def pieces(self, tokens: Iterable[int], after: Sequence[int] | np.ndarray = ()) -> Iterator[str]:
         """The text of tokens as they come. One that ends inside a character is held until the character is whole."""
@@ -67,18 +72,15 @@ class Tokenizer:
     def _added(self, shown: list[int], new: list[int]) -> str:
         return self.decode(shown + new)[len(self.decode(shown)) :]
 
-    def chat(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
-        """Messages, each with a "role" and a "content", in the form that the model was tuned on."""
-        if self.chat_template is None:
+    def chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any) -> str:
+        """Messages, each with a "role" and a "content", in the form that the model was tuned on.
+
+        The template also gets `variables`, such as `tools=`, a list of JSON schemas.
+        """
+        if unknown := sorted(variables.keys() & {"continue_final_message", "chat_template", "tokenize"}):
+            raise TypeError(f"chat: has no option {unknown[0]}")
+        for_tools = None if variables.get("tools") is None else self._templates.get("tool_use")
+        if (template := for_tools or self.chat_template) is None:
             raise ValueError("chat: this checkpoint has no chat template; give it plain text")
-
-        def refuse(reason: str) -> NoReturn:
-            raise ValueError(f"chat: {reason}")
-
-        # The template comes with the checkpoint, so it runs in a sandbox.
-        sandbox = optional("jinja2.sandbox").ImmutableSandboxedEnvironment
-        environment = sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        return environment.from_string(self.chat_template).render(
-            messages=messages, add_generation_prompt=add_generation_prompt, tools=None, raise_exception=refuse,
-            strftime_now=datetime.now().strftime, **self._special,
-        )  # fmt: skip
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
+        return chat.render(template, messages, defaults | self._vocabulary.named_tokens | variables)

@@ -167,4 +167,12 @@ def test_text_and_chat(saved, folder):
     assert tokenizer.chat(chat) == "user:{{é}}|"
     expected = saved[1].generate(torch.tensor([tokenizer.encode("café")]), max_new_tokens=20, do_sample=False)[0]
     assert model.generate("café", 20) == "café" + "".join(model.stream("café", 20)) == tokenizer.decode(expected)
-    assert model.generate("user:{{é}}|", 8) == "user:{{é}}|" + model.generate(chat, 8)
+    assert model.generate("user:{{é}}|", 8) == "user:{{é}}" + model.generate(chat, 8)
+
+    stop = model.generate(tokenizer.encode("café"), 1, stop_tokens=()).tolist()[-1]
+    alone = [model.generate(text, 6, stop_tokens={stop}) for text in ("café", "tea")]
+    assert model.generate(["café", "tea"], 6, stop_tokens=[stop]) == alone and alone[0] == "café" + tokenizer.decode(
+        stop
+    )
+    with pytest.raises(TypeError, match="stop_tokens are whole numbers"):
+        model.generate("tea", stop_tokens=["."])
