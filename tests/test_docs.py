@@ -31,8 +31,17 @@ def test_links_lead_somewhere():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("module", [gl, gl.nn, gl.nn.functional, gl.optim], ids=lambda module: module.__name__)
+REFERENCE = {
+    gl: "api",
+    gl.nn: "api",
+    gl.nn.functional: "api",
+    gl.optim: "optimizers",
+    gl.optim.lr_scheduler: "optimizers",
+}
+
+
+@pytest.mark.parametrize("module", REFERENCE, ids=lambda module: module.__name__)
 def test_public_names_are_in_the_manual_and_have_docstrings(module):
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    words = set(re.findall(r"\w+", (ROOT / f"docs/{REFERENCE[module]}.md").read_text()))
     assert public(module).keys() - words - {"load_ipython_extension"} == set()
     assert [name for name, value in public(module).items() if not inspect.getdoc(value)] == []
