@@ -28,7 +28,7 @@ class LRScheduler:
             raise KeyError(
                 f"{type(self).__name__}: last_epoch needs initial_lr in each group; load the optimiser first"
             )
-        self.base_lrs: list[float] = [group.setdefault("initial_lr", group["lr"]) for group in groups]
+        self.base_lrs: list[Any] = [group.setdefault("initial_lr", group["lr"]) for group in groups]
         self._start(last_epoch)
 
     def get_lr(self) -> list[float]:
