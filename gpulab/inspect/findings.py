@@ -147,7 +147,7 @@ class _Case:
             waking = [p.name for p in self.parameters.values() if p.gradient and p.gradient.rms and _is_zero(p)]
             if self.now.loss == 0:
                 yield _NotMade("the loss on this batch is zero, so there is no gradient to follow")
-            elif waking and not self.now.step:
+            elif waking and not self.now.step and all(layer.dead != 1 for layer in self.layers):
                 yield _NotMade(f"{_layers(names)} can get none until a step moves {_listed(waking)} from zero")
             else:
                 advice = "Something further on passes nothing back: dead units, or weights that are all zero."
@@ -205,11 +205,12 @@ class _Case:
         idle: dict[str, UnitHealth] = {}
         tested = [(layer, each) for layer in self.layers for each in layer.units if each.test == test]
         for layer, each in tested:
+            most = _MOST_IDLE["dead" if each.function == "relu" else test]  # half of a new ReLU's outputs are off
             if each.share is None or each.sure_share is None:
                 yield _NotMade(each.obstacle)
-            elif each.sure_share > _MOST_IDLE[test]:
+            elif each.sure_share > most:
                 idle[layer.name] = max(each, idle.get(layer.name, each), key=lambda unit: unit.share or 0)
-            elif each.share > _MOST_IDLE[test]:
+            elif each.share > most:
                 silent = f"{percent(each.share)} of layer {layer.name}'s units were off"
                 yield _NotMade(f"{silent}, but {counted(each.cases, 'example')} cannot show if they always are")
         if not self.is_real_batch:
@@ -243,7 +244,8 @@ class _Case:
         has_matrices = any(len(each.value.shape) > 1 and each.learned for each in self.parameters.values())
         ratios: dict[str, list[float]] = {}
         for layer in (layer for sample in self.samples for layer in sample.layers if layer.gradient_norm):
-            moved = [p for p in layer.parameters if p.update and (len(p.value.shape) > 1 or not has_matrices)]
+            weights = [p for p in layer.parameters if len(p.value.shape) > 1 or not has_matrices]
+            moved = [p for p in weights if p.update and p.gradient and p.gradient.rms]
             if size := math.hypot(*map(_usual_norm, moved)):
                 ratios.setdefault(layer.name, []).append(math.hypot(*(p.update.norm for p in moved if p.update)) / size)
         left_out = [layer.name for layer in self.layers if layer.gradient_norm and not _is_updated(layer)]

@@ -57,6 +57,8 @@ class Recipe:
         )
         if x is not None:
             inputs = tuple(as_tensor(each).detach() for each in (x if type(x) is tuple else (x,)))
+            if inputs and inputs[0].shape[:1] == (0,):
+                raise ValueError(f"the batch has no examples: its shape is {inputs[0].shape}")
             target, loss = (None, loss) if y is None else (as_tensor(y).detach(), loss or known.loss)
             return dataclasses.replace(known, inputs=inputs, target=target, loss=loss, source="given")
         if (call := failed_call(model)) is not None and (call.is_fresh or not known.inputs):

@@ -53,7 +53,8 @@ class Site:
     obstacle: str = ""
 
     def add(self, marked: Tensor, axis: int) -> None:
-        marked = marked.reshape(1, -1) if marked.ndim < 2 else marked
+        if marked.ndim < 2:  # one example
+            marked, axis = marked.reshape(1, -1), 1
         counts = marked.float().sum([each for each in range(marked.ndim) if each != axis % marked.ndim])
         self.counts = counts if self.counts is None else self.counts + counts
         self.cases += marked.numel() // counts.numel()

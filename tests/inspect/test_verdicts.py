@@ -143,6 +143,7 @@ HEALTHY = {
         lambda: nn.Sequential(hidden(activation="relu"), head(), nn.Sigmoid()),
         TRAINED | {"y": ONE_HOT, "lr": 0.03},
     ),
+    "ends in a relu": (lambda: nn.Sequential(head(activation="relu")), {"y": ONE_HOT + 1}),
     "dropout": (lambda: nn.Sequential(hidden(), nn.Dropout(0.9), head()), {"x": X[:4], "y": Y[:4]}),
     "convolution": (lambda: convolutional(0), {}),
     "lstm": (lambda: recurrent(nn.LSTM(8, WIDTH, batch_first=True)), {}),
@@ -199,6 +200,8 @@ BROKEN = {
     ),
     "equal weights": (lambda: nn.Sequential(changed(hidden(), fill=0.01), nn.Tanh(), changed(head(), fill=0.01)),
                       {"steps": 3}, {"identical": ("0",)}),
+    "all weights zero": (lambda: nn.Sequential(changed(hidden(), fill=0), nn.ReLU(), changed(head(), fill=0)), {},
+                         {"no gradient": ("0", "2"), "identical": ("0",), "dead": ("1",)}),
     "a detached layer": (lambda: through(gl.Tensor.detach, hidden()), {}, {"no gradient": ("first",)}),
     "a tiny learning rate": (lambda: stack(1, "relu"), {"lr": 1e-12}, {"slow": ("0", "1")}),
     "a huge learning rate": (lambda: stack(1, "leaky_relu"), {"lr": 1.0}, {"fast": ("0", "1")}),
@@ -284,6 +287,7 @@ def test_what_could_not_be_tested_is_not_passed():
     assert not_made(model, X, Y) == {"step size", "learning"}
     assert "step size" in not_made(model, X, Y, optimizer=optim.SGD(model[1].parameters(), 0.1))
     assert "dead units" in not_made(through(F.relu, changed(hidden(), dead=29)), X[:2], Y[:2])
+    assert "dead units" in not_made(through(F.relu, changed(hidden(), dead=29)), X[0])
     assert "saturated units" in not_made(through(lambda x: 1 / (1 + (-x).exp()), hidden()), X, Y)
     assert "stuck outputs" in not_made(nn.Sequential(head(), nn.Sigmoid()), X)
     assert {"gradient flow", "dead units"} <= not_made(model, X * np.nan, Y)

@@ -149,6 +149,7 @@ def test_a_mistake_in_the_batch_is_named(shell, command):
     for rest, problem in [
         ("x y[:5]", "the input has 32 examples, but the target has 5"),
         ("x[:8] y.float() --loss mse_loss", "the input has 8 examples, but the target has 32"),
+        ("x[:0] y[:0]", "the batch has no examples"),
         ("x y --loss 3", "the loss must be a function"),
         ("x x --loss (lambda a, b: a - b)", r"one number, but it gave shape \(32, 8\)"),
     ]:

@@ -150,6 +150,12 @@ function render({ model, el }) {
     draw();
     sendNext();
   });
+  // No message comes from a kernel that is gone. JupyterLab's connection to it knows.
+  const kernel = model.widget_manager?.kernel;
+  const orphan = () => view.classList.add("gl-is-orphaned");
+  const onStatus = (_, status) => ["restarting", "autorestarting", "terminating", "dead"].includes(status) && orphan();
+  kernel?.statusChanged?.connect(onStatus);
+  kernel?.disposed?.connect(orphan);
   const sizes = new ResizeObserver(() => {
     if (view.clientWidth && Math.abs(view.clientWidth - width) > 24) send({ do: "width", value: width = view.clientWidth });
   });
@@ -157,6 +163,8 @@ function render({ model, el }) {
   draw();
   return () => {
     sizes.disconnect();
+    kernel?.statusChanged?.disconnect(onStatus);
+    kernel?.disposed?.disconnect(orphan);
     window.removeEventListener("keydown", onEnter, true);
   };
 }
