@@ -34,7 +34,8 @@ class _Bar(NamedTuple):
 
 def _step_bars(snapshot: Snapshot) -> list[_Bar]:
     """The step's dispatches in order. Those that only pad or move data share one bar for each kind, at the end."""
-    bars, chores = [], defaultdict(list)
+    bars: list[_Bar] = []
+    chores: dict[str, list[_Bar]] = defaultdict(list)
     for row, number in zip(snapshot.step_rows[:_MOST_BARS], snapshot.row_numbers, strict=False):
         bar = _Bar(row.label, row.phase, row.gpu_us or 0.0, hover_text(row), number)
         is_chore = row.phase == "transfer" or (row.name == "fill" and not row.fused)
