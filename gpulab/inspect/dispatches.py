@@ -129,10 +129,10 @@ class TimedDispatch:
         for binding in self.step.assembly.bindings:
             view = binding.view
             access = " and ".join(["read"] * binding.reads + ["write"] * binding.writes)
-            distinct = tuple(size for size, stride in view.dims if stride)
-            shape = (binding.sizes or (view.count,)) if len(distinct) == len(view.dims) else distinct or (1,)
+            distinct = view._replace(dims=tuple(dim for dim in view.dims if dim[1]))
+            sizes = binding.sizes if distinct == view else tuple(size for size, _ in distinct.dims)
             nbytes = min(view.span[1] - view.span[0], view.count * view.dtype.itemsize)
-            facts = access, view.dtype.name, shape, view.is_contiguous, nbytes, view.buffer
+            facts = access, view.dtype.name, sizes or (distinct.count,), distinct.is_contiguous, nbytes, view.buffer
             uses.append(BufferUse(self._name_of(binding), *facts, binding.name))
         return uses
 

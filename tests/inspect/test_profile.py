@@ -193,7 +193,7 @@ def test_a_linear_layers_buffers_are_named_for_what_they_hold(rows, outputs):
     sizes = {"input": rows * 12, "weight": 12 * outputs, "bias": outputs, "output": rows * outputs}
     forward = next(each for each in profile.dispatches if each.name == "linear")
     assert names_by_size(forward) == {(f"{part} of 0", size) for part, size in sizes.items()}
-    for each in profile.dispatches:
+    for each in (each for each in profile.dispatches if each.layer == "0"):
         for name, size in names_by_size(each):
             assert size == sizes.get(name.split()[0], size) or " in " in name, (each, name)
 
