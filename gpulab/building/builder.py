@@ -30,7 +30,7 @@ class Built:
     kwargs: dict[str, Any]
     module: nn.Module
     kept: bool  # whether it was there before, with its weights
-    settings: Hashable  # as it was made, to tell if it has been changed by hand since
+    settings: tuple[str, Hashable]  # as it was made, to tell if it has been changed by hand since
     output: Flow
     returns_tuple: bool = False
 
@@ -49,7 +49,7 @@ class Built:
             yield from child.walk()
 
 
-def settings_of(module: nn.Module) -> Hashable:
+def settings_of(module: nn.Module) -> tuple[str, Hashable]:
     own = module.extra_repr() if shapes.is_built_in(type(module)) else ""
     return own, tuple(name for name, _ in module.named_parameters(remove_duplicate=False))
 

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
-import linecache
+import builtins
 import os
 import re
+import runpy
 import sys
+import tempfile
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from gpulab import nn
-from gpulab.building import layers
-from gpulab.building.builder import Built, settings_of
+from gpulab.building import fidelity
 from gpulab.building.net import Net
-from gpulab.building.parsing import Written
-from gpulab.building.source import global_names
-from gpulab.dtypes import DType
-from gpulab.training.files import save
+from gpulab.building.writer import CONSTANTS_SUFFIX, Writer, sorted_imports
+from gpulab.dtypes import float32
+from gpulab.inspect.rehearsal import without_side_effects
+from gpulab.training.files import replacing, save
 
 _MODULE = '''"""{title}, for {kind} of shape [batch{sizes}]."""
 
@@ -42,7 +40,7 @@ _LOAD = '''
 def load({needs}):
     """The network with its saved weights, in evaluation mode."""
     model = {title}({needs}){cast}
-    model.load_state_dict(gl.load(Path(__file__).with_suffix(".safetensors")))
+    model.load_state_dict(gl.load({weights}))
     return model.eval()
 '''
 
@@ -52,190 +50,100 @@ def to_source(net: Net, name: str = "Network", with_loader: bool = False) -> str
 
     A module or tensor that a block took from a variable becomes an argument of the class.
     """
-    if not isinstance(net, Net):
-        raise TypeError(f"export: needs a Net, made of blocks; a {type(net).__name__} is Python already")
-    if not name.isidentifier():
-        raise ValueError(f"export: {name!r} cannot be a class's name")
-    writer = _Writer()
-    blocks = []
-    for block_name, block in net.blocks().items():
-        if block.built is None or block.spec.make is None:
-            raise ValueError(f"export: block {block_name} was changed by hand; write the change in its cell")
-        blocks.append(textwrap.indent(f"self.{block_name} = {writer.layer(block.built)}", " " * 8))
-    if not blocks:
-        raise ValueError("export: the network has no blocks")
-    while name in writer.names:
-        name += "Net"
-    if with_loader:
-        writer.imports |= {"from pathlib import Path", "import gpulab as gl"}
-    needs = ", ".join(writer.needs)
-    text = _MODULE.format(
-        title=name,
-        kind="inputs" if net.input_dtype.is_floating_point else "tokens",
-        sizes="".join(f", {size}" for size in net.input_shape),
-        imports=_sorted_imports(writer.imports),
-        definitions="".join(f"{definition}\n\n\n" for definition in writer.definitions),
-        needs=needs and f", {needs}",
-        blocks="\n".join(blocks),
-        calls="\n".join(f"        x = self.{block}(x)" for block in net.blocks()),
-    )
-    types = {parameter.dtype.name for parameter in net.parameters()}
-    cast = f".to(gl.{types.pop()})" if len(types) == 1 and types != {"float32"} else ""
-    return text + (_LOAD.format(title=name, needs=needs, cast=cast) if with_loader else "")
+    return _Export(net, name, with_loader).text()
 
 
 def export(net: Net, path: str | os.PathLike[str], *, weights: bool = True, overwrite: bool = False) -> list[Path]:
     """Writes a Net to `path` as a plain Python module, and its weights beside it. Returns the files.
 
-    The module's `load()` gives a model with the same results. An existing file is replaced only with `overwrite`.
+    The module's `load()` gives a model with the same results: it is built and compared with the network before
+    anything is written. An existing file is replaced only with `overwrite`.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.suffix != ".py":
         raise ValueError(f"export: the file's name must end in .py, got {str(path)!r}")
     title = "".join(word.capitalize() for word in re.findall(r"[^\W_]+", path.stem))
-    text = to_source(net, title if title.isidentifier() else "Network", with_loader=weights)
-    files = [path, path.with_suffix(".safetensors")] if weights else [path]
+    module = _Export(net, title if title.isidentifier() else "Network", weights)
+    imported = {line.split()[1].partition(".")[0] for line in module.writer.imports}
+    if path.stem in {*sys.stdlib_module_names, "numpy", *imported} and not path.with_name("__init__.py").exists():
+        raise ValueError(f"export: {path.name} would hide the module {path.stem}; call it {path.stem}_net.py")
+    data = {path.with_suffix(".safetensors"): net.state_dict()} if weights else {}
+    files = [path, *data, *([path.with_suffix(CONSTANTS_SUFFIX)] if module.writer.constants else [])]
     if not overwrite and (taken := [file for file in files if file.exists()]):
         raise FileExistsError(f"export: {taken[0]} exists already, and overwriting was not asked for")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if weights:
-        save(net.state_dict(), files[1])
-    path.write_text(text, encoding="utf-8")
+    with replacing(path.resolve()) as partial:
+        partial.write_text(module.text(), encoding="utf-8")
+        for file in files[1:]:
+            save(data.get(file, module.writer.constants), file)
     return files
 
 
-class _Writer:
-    """Spells values as code, and gathers the imports, definitions and arguments that the code needs."""
+class _Export:
+    """A network's module, which has been run and found to give the network's results."""
 
-    def __init__(self) -> None:
-        self.imports = {"from gpulab import nn"}
-        self.definitions: list[str] = []
-        self.names: dict[str, Any] = {"nn": nn}
-        self.needs: dict[str, Any] = {}
+    def __init__(self, net: Net, name: str, with_loader: bool) -> None:
+        if not isinstance(net, Net):
+            raise TypeError(f"export: needs a Net, made of blocks; a {type(net).__name__} is Python already")
+        if not name.isidentifier():
+            raise ValueError(f"export: {name!r} cannot be a class's name")
+        self.net, self.name, self.with_loader, self.writer = net, name, with_loader, Writer()
+        self.statements = []
+        for block_name, block in net.blocks().items():
+            if block.built is None or block.spec.make is None:
+                raise ValueError(f"export: block {block_name} was changed by hand; write the change in its cell")
+            self.statements.append(f"self.{block_name} = {self.writer.layer(block.built)}")
+        if not self.statements:
+            raise ValueError("export: the network has no blocks")
+        if with_loader and "load" in self.writer.names:
+            raise ValueError("export: the module defines load(), and a layer uses a load of yours; rename that")
+        types = {parameter.dtype for parameter in net.parameters()}
+        self.cast = types.pop() if len(types) == 1 and float32 not in types else None
+        with self._built() as model:
+            mends = fidelity.attributes_to_set(net, model, self.writer)
+        if mends:
+            self.statements += ["# As they were in the network that was exported.", *mends]
+        with self._built() as model:
+            fidelity.check(net, model, self.writer)
 
-    def layer(self, built: Built) -> str:
-        if built.make is None:
-            return self.value(built.args[0])
-        if settings_of(built.module) != built.settings:
-            raise ValueError(f"export: layer {built.module.path} was changed by hand; write the change in its cell")
-        make = self.value(built.make)
-        if built.make in (nn.Sequential, layers.Chain):
-            if list(built.kwargs) == list(map(str, range(len(built.kwargs)))):
-                return f"{make}({_lines([self.value(each) for each in built.kwargs.values()])})"
-            return f"{make}({{{_lines([f'{self.value(k)}: {self.value(v)}' for k, v in built.kwargs.items()])}}})"
-        parts = [*map(self.value, built.args), *(f"{name}={self.value(each)}" for name, each in built.kwargs.items())]
-        return f"{make}({_lines(parts) if len(built.children()) > 1 else ', '.join(parts)})"
+    def text(self) -> str:
+        net, writer, title = self.net, self.writer, self.title()
+        needs, loader, definitions = ", ".join(writer.needs), "", writer.definitions
+        if self.with_loader:
+            cast = f".to(gl.{self.cast.name})" if self.cast else ""
+            loader = _LOAD.format(title=title, needs=needs, cast=cast, weights=writer.file_beside(".safetensors"))
+        if writer.constants:
+            definitions = [f"_CONSTANTS = gl.load({writer.file_beside(CONSTANTS_SUFFIX)}, numpy=True)", *definitions]
+        module = _MODULE.format(
+            title=title,
+            kind="inputs" if net.input_dtype.is_floating_point else "tokens",
+            sizes="".join(f", {size}" for size in net.input_shape),
+            imports=sorted_imports(writer.imports),
+            definitions="".join(f"{definition}\n\n\n" for definition in definitions),
+            needs=needs and f", {needs}",
+            blocks=textwrap.indent("\n".join(self.statements), " " * 8),
+            calls="\n".join(f"        x = self.{block}(x)" for block in net.blocks()),
+        )
+        return module + loader
 
-    def value(self, value: Any) -> str:
-        if isinstance(value, Built):
-            return self.layer(value)
-        if isinstance(value, Written):
-            if not inspect.isfunction(value.value):
-                return self._need(value.text, value.value)
-            self._define_names_in(value.text, value.value.__globals__)
-            return value.text
-        spelled = self._literal(value)
-        return self._need("argument", value) if spelled is None else spelled
+    def title(self) -> str:
+        """The class's name, which hides no other."""
+        title = self.name
+        while title in {"Path", *self.writer.names, *self.writer.needs, *vars(builtins)}:
+            title += "Net"
+        return title
 
-    def _literal(self, value: Any) -> str | None:
-        value = value.item() if isinstance(value, np.generic) else value
-        if isinstance(value, float) and not np.isfinite(value):
-            return f'float("{value}")'
-        if type(value) is str and value.isidentifier():
-            return f'"{value}"'
-        if value is None or type(value) in (bool, int, float, str, bytes):
-            return repr(value)
-        if type(value) in (tuple, list, dict):
-            parts = [self._literal(item) for item in ([*value, *value.values()] if type(value) is dict else value)]
-            items = [part for part in parts if part is not None]
-            if len(items) < len(parts):
-                return None
-            if type(value) is dict:
-                return "{" + ", ".join(f"{k}: {v}" for k, v in zip(items, items[len(value) :], strict=False)) + "}"
-            return f"[{', '.join(items)}]" if type(value) is list else f"({', '.join(items)}{',' * (len(items) == 1)})"
-        if isinstance(value, DType):
-            self.imports.add("import gpulab as gl")
-            return f"gl.{value.name}"
-        is_code = inspect.isclass(value) or inspect.isroutine(value) or hasattr(value, "as_code")
-        return self._name_of(value) if is_code else None
-
-    def _name_of(self, code: Any) -> str | None:
-        name = code.__name__
-        if "<" in name:
-            return None
-        if getattr(nn, name, None) is code:
-            return f"nn.{name}"
-        if getattr(nn.functional, name, None) is code:
-            self._define("F", nn.functional)
-            return f"F.{name}"
-        self._define(name, code)
-        return name
-
-    def _need(self, text: str, value: Any) -> str:
-        name = re.sub(r"\W+", "_", text).strip("_")
-        while self.needs.setdefault(name, value) is not value:
-            name += "_"
-        return name
-
-    def _define(self, name: str, value: Any) -> None:
-        if name in self.names:
-            if self.names[name] is not value:
-                raise ValueError(f"export: two different things are called {name}; run the blocks' cells again")
-            return
-        self.names[name] = value
-        own_name = getattr(value, "__name__", name)
-        alias = "" if own_name == name else f" as {name}"
-        if hasattr(value, "as_code"):  # a kernel of the user's, or an op or a layer made of some
-            self.imports.add("import gpulab as gl")
-            self.definitions.append(f"{name} = {value.as_code()}")
-        elif inspect.ismodule(value):
-            self.imports.add(f"import {own_name}{alias}")
-        elif not (inspect.isclass(value) or inspect.isroutine(value)):
-            if (spelled := self._literal(value)) is None:
+    @contextmanager
+    def _built(self) -> Iterator[nn.Module]:
+        """A model made by the text so far. It borrows the modules that the network took from variables."""
+        with tempfile.TemporaryDirectory() as folder, without_side_effects(self.net):
+            path = Path(folder, "exported.py")
+            path.write_text(self.text(), encoding="utf-8")
+            if self.writer.constants:
+                save(self.writer.constants, path.with_suffix(CONSTANTS_SUFFIX))
+            try:
+                model = runpy.run_path(str(path))[self.title()](**self.writer.needs)
+            except Exception as error:
                 raise ValueError(
-                    f"export: a layer uses the variable {name}, a {type(value).__name__}; pass it as an argument"
-                )
-            self.definitions.append(f"{name} = {spelled}")
-        elif _is_importable(value):
-            self.imports.add(f"from {value.__module__} import {own_name}{alias}")
-        else:
-            text, variables = _definition(value)
-            if value.__module__ == layers.__name__:
-                text = re.sub(r": (Any|Callable\[\[Any\], Any\])| -> \w+", "", text)  # to spare two imports
-            self._define_names_in(text, variables)
-            self.definitions += [text, f"{name} = {own_name}"] if alias else [text]
-
-    def _define_names_in(self, text: str, variables: dict[str, Any]) -> None:
-        for name in global_names(text):
-            if name in variables:
-                self._define(name, variables[name])
-
-
-def _is_importable(value: Any) -> bool:
-    home = value.__module__
-    return home not in ("__main__", layers.__name__) and getattr(sys.modules.get(home), value.__name__, None) is value
-
-
-def _definition(value: Any) -> tuple[str, dict[str, Any]]:
-    """The text that defined a class or function, and its globals. `inspect` cannot find a class in a notebook."""
-    members = vars(value).values() if inspect.isclass(value) else [value]
-    for function in filter(inspect.isfunction, (inspect.unwrap(getattr(m, "__func__", m)) for m in members)):
-        code = function.__code__
-        lines = linecache.getlines(code.co_filename)
-        for node in ast.parse("".join(lines)).body:
-            if isinstance(node, (ast.ClassDef, ast.FunctionDef)) and node.name == value.__name__:
-                first = min(each.lineno for each in [node, *node.decorator_list])
-                if first <= code.co_firstlineno <= (node.end_lineno or first):
-                    return "".join(lines[first - 1 : node.end_lineno]).rstrip(), function.__globals__
-    raise ValueError(f"export: cannot find the source of {value.__qualname__}; define it at the top level of a cell")
-
-
-def _lines(parts: list[str]) -> str:
-    return "\n" + "".join(textwrap.indent(f"{part},\n", "    ") for part in parts)
-
-
-def _sorted_imports(imports: set[str]) -> str:
-    groups: dict[bool, list[str]] = {True: [], False: []}
-    for line in sorted(imports, key=lambda line: (line.startswith("from"), line)):
-        groups[line.split()[1].partition(".")[0] in sys.stdlib_module_names].append(line)
-    return "\n\n".join("\n".join(group) for group in groups.values() if group)
+                    f"export: the layers cannot be made again ({type(error).__name__}: {error}). {fidelity.ADVICE}"
+                ) from None
+            yield model.to(self.cast) if self.cast else model

@@ -114,7 +114,7 @@ def export_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> N
             print(f"Wrote {' and '.join(map(str, files))}")
     except FileExistsError as error:
         raise UsageError(f"{error} (--overwrite)") from None
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None
 
 
