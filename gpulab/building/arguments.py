@@ -31,6 +31,13 @@ def complete(spec: Spec, flow: Flow) -> Arguments:
     given = call.signature.bind(*args, **call.kwargs).arguments
     if call.is_ours and call.takes_size() and not is_short:
         call.check_size(given)
+    if call.make in (nn.Softmax, nn.LogSoftmax) and given.get("dim") is None:
+        if len(flow.shape) > 2:
+            raise ValueError(
+                f"with no dim, PyTorch takes axis {int(len(flow.shape) > 3)} of this input, not the last. "
+                f"Name the axis: {call.name}(dim=-1)"
+            )
+        return [], {name: value for name, value in given.items() if name != "dim"}
     if call.is_ours and "batch_first" in call.parameters and "batch_first" not in given:
         if is_short:
             return args, call.kwargs | {"batch_first": True}
@@ -59,8 +66,6 @@ class _Call:
             self.kwargs = {name: value for name, value in self.kwargs.items() if name != "inplace"}
             if len(self.args) == len(self.parameters) + 1 and isinstance(self.args[-1], bool):
                 self.args = self.args[:-1]
-        if "bias" not in self.parameters and self.kwargs.get("bias") is True and "affine" in self.parameters:
-            self.kwargs = {name: value for name, value in self.kwargs.items() if name != "bias"}  # as it is printed
         if unknown := [name for name in self.kwargs if name not in self.parameters]:
             rest = [
                 *map(spelled, self.args),

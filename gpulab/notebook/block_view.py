@@ -6,23 +6,27 @@ from gpulab.building.description import COLUMNS, LayerRow, describe_block, descr
 from gpulab.building.net import Net
 from gpulab.inspect.text import text_table
 from gpulab.notebook import theme
+from gpulab.notebook.layer_table import breakable, indented, layer_table
 from gpulab.notebook.theme import Markup, tag
 
 
 def block_view(net: Net, name: str) -> Markup:
+    rows = _rows(net, name)
     cells = [
         [
-            row.path,
-            # A call wraps, where the table would cut it off.
-            tag("div", tag("code", row.call, style="white-space:normal"), style=f"margin-left:{row.depth}em"),
+            breakable(row.path, "."),
+            indented(
+                tag("code", breakable(row.call, "=("), style="white-space:normal;padding:0;font-size:100%"),
+                depth=row.depth,
+            ),
             *row.cells()[2:-1],
             theme.dot(theme.BLUE if row.is_new else theme.GREEN, row.weights) if row.weights else "",
         ]
-        for row in _rows(net, name)
+        for row in rows
     ]
     return theme.panel(
         order_view(net, name),
-        theme.table(COLUMNS, cells, numeric=["parameters"]) if cells else "",
+        layer_table(COLUMNS, cells, COLUMNS[-2:], [row.call for row in rows]) if cells else "",
         *(theme.note(remark, kind="warning") for remark in _remarks(net, name)),
     )
 
@@ -36,9 +40,9 @@ def block_text(net: Net, name: str) -> str:
 def order_view(net: Net, current: str = "") -> Markup:
     parts: list[object] = ["Blocks: input"]
     for name, fault in net.block_order().items():
-        failed = tag("span", f"{name} ({fault})", class_="gl-bad")
+        failed = tag("span", f"{name} ({fault})", style=f"color:{theme.RED}")
         parts += [" → ", failed if fault else tag("b", name) if name == current else name]
-    return tag("div", *parts, class_="gl-heading")
+    return tag("div", *parts, style="margin:6px 0")
 
 
 def _rows(net: Net, name: str) -> list[LayerRow]:

@@ -19,7 +19,7 @@ LINES = {
         *("BatchNorm1d(6)", "BatchNorm1d(6, 1e-2, 0.5, False)", "LayerNorm(6, 0.1)", "RMSNorm(6, eps=0.1)"),
         *("ReLU(True)", "LeakyReLU(0.2, True)", "LeakyReLU(0.2, inplace=True)", "SiLU(inplace=True)", "Sigmoid()"),
         *("Dropout(0.2, inplace=True)", "GELU('tanh')", "Softplus(2, 5)", "Tanh()", "Identity()"),
-        *("Unflatten(1, (2, 3))", "LogSoftmax(dim=1)"),
+        *("Unflatten(1, (2, 3))", "LogSoftmax(dim=1)", "Softmax()"),
     ],
     SEQUENCE: [
         *("Conv1d(5, 16, 3)", "Conv1d(5, 5, 3, 2, 1, groups=5)", "LayerNorm([5, 8])", "Softmax(1)"),
@@ -112,6 +112,7 @@ def test_lines_from_an_init_lazy_layers_and_embeddings():
         (SEQUENCE, "nn.RNN(input_size=8, hidden_size=2)", "RNN(2, batch_first=True)"),
         (SEQUENCE, "Conv1d(5, 3, 2)", "Conv1d(3, 2)"),
         (SEQUENCE, "Conv1d(5, 3, 2)", "Conv1d(5, 3, stride=2)"),
+        (IMAGE, "nn.Softmax()", "Softmax(dim=-1)"),
         (SEQUENCE, "LSTM(8, 2)", "LSTM(8, num_layers=2)"),
     ],
 )
