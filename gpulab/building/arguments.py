@@ -24,6 +24,13 @@ def complete(spec: Spec, flow: Flow) -> Arguments:
     assert spec.make is not None
     call = _Call(spec.make, spec.args, spec.kwargs, flow)
     call.drop_what_is_not_here()
+    if call.make in (nn.Softmax, nn.LogSoftmax) and not call.args and call.kwargs.get("dim") is None:
+        if len(flow.shape) > 2:
+            raise ValueError(
+                f"with no dim, PyTorch takes axis {int(len(flow.shape) > 3)} of this input, not the last. "
+                f"Name the axis: {call.name}(dim=-1)"
+            )
+        call.kwargs = {name: value for name, value in call.kwargs.items() if name != "dim"}
     is_short = call.takes_size() and call.leaves_size_out(spec.has_size)
     args = [call.input_size(), *call.args] if is_short else call.args
     if problem := call.problem(args):
@@ -31,13 +38,6 @@ def complete(spec: Spec, flow: Flow) -> Arguments:
     given = call.signature.bind(*args, **call.kwargs).arguments
     if call.is_ours and call.takes_size() and not is_short:
         call.check_size(given)
-    if call.make in (nn.Softmax, nn.LogSoftmax) and given.get("dim") is None:
-        if len(flow.shape) > 2:
-            raise ValueError(
-                f"with no dim, PyTorch takes axis {int(len(flow.shape) > 3)} of this input, not the last. "
-                f"Name the axis: {call.name}(dim=-1)"
-            )
-        return [], {name: value for name, value in given.items() if name != "dim"}
     if call.is_ours and "batch_first" in call.parameters and "batch_first" not in given:
         if is_short:
             return args, call.kwargs | {"batch_first": True}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -145,7 +146,7 @@ def _users_classes(layer: nn.Module) -> list[type]:
 
 
 def _names_in_code(layer: nn.Module) -> set[str]:
-    """The names that a layer's methods and functions use, with its public settings if it extends a layer of `nn`."""
+    """The names that a layer's methods and functions read, with its public settings if it extends a layer of `nn`."""
     members = [member for kind in _users_classes(layer) for member in vars(kind).values()]
     functions = [
         inspect.unwrap(getattr(each, "fget", each)) for each in members if callable(getattr(each, "fget", each))
@@ -154,7 +155,8 @@ def _names_in_code(layer: nn.Module) -> set[str]:
     names = set()
     while codes:
         code = codes.pop()
-        names |= {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+        names |= {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        names |= {each for each in code.co_consts if isinstance(each, str)}
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
     if any(is_built_in(kind) and kind is not nn.Module for kind in type(layer).__mro__) and members:
         names |= {name for name in vars(layer) if name[0] != "_"}

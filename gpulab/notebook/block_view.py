@@ -19,7 +19,8 @@ def block_view(net: Net, name: str) -> Markup:
                 tag("code", breakable(row.call, "=("), style="white-space:normal;padding:0;font-size:100%"),
                 depth=row.depth,
             ),
-            *row.cells()[2:-1],
+            tag("span", row.output, style="white-space:nowrap"),
+            row.cells()[3],
             theme.dot(theme.BLUE if row.is_new else theme.GREEN, row.weights) if row.weights else "",
         ]
         for row in rows

@@ -42,6 +42,11 @@ class Wide(nn.Linear):
     def forward(self, x):
         return super().forward(x) * 2
 
+class Recording(nn.Module):
+    def forward(self, x):
+        self.seen = x
+        return x
+
 class Outer(nn.Module):
     def __init__(self):
         super().__init__()
@@ -159,3 +164,9 @@ def test_exporting_leaves_a_trained_network_and_its_borrowed_layers_as_they_were
     gl.export(net, tmp_path / "first.py")
     assert state() == before
     assert_exports(net, tmp_path / "second.py", encoder=nn.BatchNorm1d(4))
+
+
+def test_data_that_a_layer_only_keeps_stays_out_of_the_export(tmp_path):
+    net, _ = network("Recording()")
+    net(gl.full((1, 4), 1234.0))
+    assert "1234" not in gl.export(net, tmp_path / "model.py")[0].read_text()

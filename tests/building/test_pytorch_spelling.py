@@ -56,6 +56,7 @@ def built(shape, text, variables=None):
     return net
 
 
+@pytest.mark.filterwarnings("ignore:Implicit dimension choice")
 @pytest.mark.parametrize(("shape", "line"), CASES)
 def test_each_layer_in_each_spelling(shape, line):
     reference = pytorch(line)

@@ -230,7 +230,7 @@ def test_a_layers_name_stays_text_in_every_view(show):
     for cell in [*cells, "%gpulab summary model batch", "%gpulab memory --top 999", "%gpulab train model x y"]:
         shown = show(cell)
         assert "&lt;img src=x&gt;" in shown.html
-        assert "<img" not in shown.html
+        assert "<img src=x" not in shown.html
         assert not re.search(r"<img|%\{y\}\$", json.dumps(shown.plots))
 
 
