@@ -64,7 +64,7 @@ def gradients_parts(report: GradientReport) -> list[go.Figure | str]:
     verdict = verdict or [callout(report.all_clear, "", "undecided" if report.not_made else "good")]
     heading = theme.heading("Gradients", " · ".join(remarks))
     above = theme.panel(STYLE, heading, *verdict, _checks(report), theme.note(report.caveat))
-    return [above, gradients_figure(report), theme.panel(_table(report))]
+    return [above, gradients_figure(report), theme.panel(_table(report), class_="gl-health")]
 
 
 def _checks(report: GradientReport) -> Markup:
@@ -106,9 +106,8 @@ def _table(report: GradientReport) -> Markup:
         sides = [cell for side in _SIDES for cell in distribution(layer, side)]
         norms = map(figure, (layer.weight_norm, layer.gradient_norm, layer.update_ratio))
         rows.append([name, layer.kind, idle_units(layer), *sides, *norms])
-    spread = "now, and over time" if len(moments) > 1 else "histogram"
-    numeric = ["output rms", "gradient rms", "weight norm", "its gradient", "update / weight"]
-    header = ["layer", "type", "units", numeric[0], spread, numeric[1], spread, *numeric[2:]]
+    numeric = ["output rms", "gradient rms", "weight norm", "weight gradient", "update / weight"]
+    header = ["layer", "type", "units", numeric[0], "distribution", numeric[1], "distribution", *numeric[2:]]
     left_out = len(report.layers) - len(rows)
     note = theme.note(f"{left_out:,} more layers are in gl.gradient_report(...).layers.") if left_out else ""
     return theme.join([theme.table(header, rows, numeric), note])
@@ -122,7 +121,7 @@ def _histogram(found: Statistics, color: str) -> Markup:
 def gradients_figure(report: GradientReport) -> go.Figure:
     """Above, outputs and gradients from layer to layer. Below, if training was recorded, each layer step by step."""
     recorded = len(report.samples) > 1
-    legend = {"y": -0.13, "yanchor": "top", "font": {"size": 11}}
+    legend = {"y": -0.17, "yanchor": "top", "font": {"size": 11}}
     fig = theme.figure(height=500 if recorded else 230, legend=legend, showlegend=recorded, margin={"t": 28})
     for number, side in enumerate(_SIDES):
         name, color = _SIDES[side]

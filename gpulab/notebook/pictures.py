@@ -243,7 +243,8 @@ def course_picture(course: dict[int, Statistics], color: str, width: int = 64, h
     bands = (tag("polygon", points=" ".join(lines[i] + lines[4 - i][::-1]), fill=color, opacity=0.3) for i in (0, 1))
     median = tag("polyline", points=" ".join(lines[2]), fill="none", stroke=color, vector_effect="non-scaling-stroke")
     box = {"viewBox": "0 0 99 100", "preserveAspectRatio": "none", "class_": "gl-course"}
-    return tag("svg", *bands, median, width=width, height=height, **box)
+    about = tag("title", "The distribution over training, with its median")
+    return tag("svg", about, *bands, median, width=width, height=height, **box)
 
 
 def _svg(width: int, height: int, *parts: Markup, **attributes: object) -> Markup:
