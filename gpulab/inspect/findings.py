@@ -70,7 +70,7 @@ def judge(samples: Sequence[Sample], is_real_batch: bool = True) -> tuple[tuple[
             results = [each for each in results if isinstance(each, Finding) and each.kind in _MOST_IDLE]
             results = results or [_NotMade("there are non-finite values")]
         failures = [each for each in results if isinstance(each, Finding)]
-        obstacles = [each for each in results if isinstance(each, _NotMade)]
+        obstacles: list[str] = [each for each in results if isinstance(each, _NotMade)]
         remarks = obstacles or [each for each in results if isinstance(each, str)]
         outcome = "failed" if failures else "not made" if obstacles else "passed"
         checks.append(Check(name, outcome, "; ".join(list(dict.fromkeys(remarks))[:3])))

@@ -87,7 +87,7 @@ def figure(value: float | None) -> str:
 def idle_units(layer: LayerHealth) -> str:
     def result(test: str) -> str:
         share = layer.worst_share(test)
-        return "not tested" if share is None else f"{percent(share)} {test}"
+        return f"{test}?" if share is None else f"{percent(share)} {test}"
 
     return ", ".join(dict.fromkeys(result(each.test) for each in layer.units))
 

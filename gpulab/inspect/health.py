@@ -132,7 +132,7 @@ def _norm(parts: Iterable[Statistics | None]) -> float | None:
 class _Rows:
     """Which row of the table each parameter, stage and activation function belongs to.
 
-    A row is a module's call. A module that applies several weights of its own by hand gets a row for each.
+    A row is a module's call. Weights that a module applies by hand, beside others, get a row each.
     """
 
     def __init__(self, model: nn.Module, trial: Trial) -> None:
@@ -141,6 +141,7 @@ class _Rows:
         applied = {stage.weight: stage for stage in trial.stages if stage.weight}
         by_hand = [name for name, stage in applied.items() if stage.nodes[0].name not in ("rnn", "lstm")]
         counts = Counter(self.owners[name] for name in by_hand)
+        counts.update(name for name, module in modules.items() if next(module.children(), None) is not None)
         self.apart = {name: applied[name] for name in by_hand if counts[self.owners[name]] > 1}
         self.owners |= {name: name for name in self.apart}
         owning = set(self.owners.values())
@@ -162,8 +163,8 @@ class _Rows:
     def of_stage(self, stage: Stage) -> str:
         layer = layer_name(stage.layer)
         owner = self.owners.get(stage.weight, layer)
-        is_tied = layer in self.activations and any(True for _ in self.activations[layer].module.parameters(False))
-        is_leaf = is_tied and next(self.activations[layer].module.children(), None) is None
+        # A weight that two layers share has one owner, but each layer has its own stage.
+        is_leaf = layer in self.activations and next(self.activations[layer].module.children(), None) is None
         return layer if is_leaf and stage.weight not in self.apart else owner
 
     def of_site(self, site: Site) -> str:
@@ -244,7 +245,8 @@ def _unit_health(site: Site, counts: np.ndarray | None) -> UnitHealth:
     if counts is None:
         return UnitHealth(*facts, None, None, site.obstacle or "the loss does not depend on the last function's output")
     if site.test != "dead":
-        return UnitHealth(*facts, *[float(counts.mean(dtype=float)) / site.cases] * 2)
+        share = float(counts.mean(dtype=float)) / site.cases
+        return UnitHealth(*facts, share, share)
     never, once, twice = (int((counts == times).sum()) for times in range(3))
     return UnitHealth(*facts, never / counts.size, (never - _yet_to_wake(site.cases, never, once, twice)) / counts.size)
 

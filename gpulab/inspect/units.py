@@ -152,8 +152,11 @@ class Census:
             site(node.name, "dead").add(saved[0] > _OFF_BELOW[node.name], along)
         elif node.name == "exp" and not own and any(user.name in ("add", "sub") for user in ops.users[node]):
             site("exp", "saturated").obstacle = f"the formula with exp at {_place(node.origin)} is not a known function"
-        elif axis is not None and (position := self._gated_input(node, shape, saved)) is not None:
-            site(node.name, "dead").add(self._slope(node, position) != 0, axis)
+        else:
+            if axis is not None and (position := self._gated_input(node, shape, saved)) is not None:
+                site(node.name, "dead").add(self._slope(node, position) != 0, axis)
+            if own:
+                site(node.name, "saturated").obstacle = f"it is not known where {node.name} is meant to be flat"
 
     def _unit_axis(self, stage: Stage, shape: Shape, strides: Shape) -> int | None:
         """The units may have been moved since. A transposition leaves a linear layer's side by side in memory."""

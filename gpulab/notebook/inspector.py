@@ -42,6 +42,7 @@ class Inspector:
         self._earlier: collections.deque[Frame] = collections.deque(maxlen=100)
         self._screen: _Screen | None = None
         self._lock = threading.RLock()
+        self.parts: dict[str, Markup] = {}
         self._draw()
 
     def show(self) -> Inspector:

@@ -245,6 +245,15 @@ def test_every_spelling_of_a_rectifier_is_judged_alike(function):
     assert verdict(report) == {"dead": ("first",)} and report.layers[0].dead == 29 / 32
 
 
+def test_a_kernel_of_ones_own_is_judged_by_its_slope_and_not_its_name():
+    forward = gl.Kernel("input float x[n];\noutput float y[n];\ny[i] = max(x[i], 0.0);", "sigmoid")
+    backward = gl.Kernel(
+        "input float x[n], grad_y[n];\noutput float grad_x[n];\ngrad_x[i] = step(0.0, x[i]) * grad_y[i];"
+    )
+    report = report_on(through(gl.differentiable(forward, backward), changed(hidden(), dead=29)))
+    assert verdict(report) == {"dead": ("first",)} and outcomes(report)["saturated units"] == "not made"
+
+
 @pytest.mark.parametrize(("name", "layer", "gain"), [("relu", nn.ReLU, 0.2), ("sigmoid", nn.Sigmoid, 1.0)])
 def test_modules_options_and_functions_give_the_same_figures(name, layer, gain):
     def figures(wrap):
