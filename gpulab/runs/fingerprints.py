@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from gpulab.dtypes import DType
+from gpulab.kernels import Kernel, KernelOp
 from gpulab.nn.module import Module
 from gpulab.tensors import transfer
 from gpulab.tensors.tensor import Tensor
@@ -43,7 +45,7 @@ def function_parts(function: Any) -> Iterator[str | bytes | memoryview]:
 
     def parts(value: Any) -> Iterator[str | bytes | memoryview]:
         yield f"<{type(value).__name__}>"
-        if value is None or isinstance(value, (bool, int, float, complex, str, bytes, Path, range, np.generic)):
+        if value is None or isinstance(value, (bool, int, float, complex, str, bytes, Path, range, np.generic, DType)):
             yield str(value)
         elif isinstance(value, (set, frozenset)):
             yield from sorted(digest(parts(item)) for item in value)
@@ -94,10 +96,16 @@ def _contents(value: Any, homes: set[Any]) -> Any:
             return value.tolist()
         case Tensor():
             return transfer.download(value)
+        case Kernel():
+            return value.listing.text, value.fixed
+        case KernelOp():
+            return value.forward, value.backwards
         case Module():
             return type(value), repr(value), value.state_dict()
         case _ if type(value).__module__ in (*homes, "types", "argparse"):
             return type(value), getattr(value, "__dict__", None)
+        case _ if hasattr(value, "detach"):  # PyTorch
+            return transfer.as_array(value)[0]
         case _ if hasattr(value, "to_numpy"):
             return list(getattr(value, "columns", ())), value.to_numpy()
     return None
