@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,18 @@ import filelock
 import numpy as np
 
 from gpulab.autograd.scaling import loss_scale
+from gpulab.errors import DeviceError, ReleasedError
 from gpulab.ops.creation import tensor
 from gpulab.runtime import device as runtime
 from gpulab.training import files
 from gpulab.training.callbacks import Progress
-from gpulab.training.history import SERIES
+from gpulab.training.history import SERIES, WEIGHTS
+from gpulab.training.identity import Identity
+from gpulab.training.position import Position
 
-VERSION = 1
+VERSION = 2
 FILE = "checkpoint.safetensors"
-_PER_STEP = ("loss", "accuracy")
+_PER_STEP = ("loss", "accuracy", *WEIGHTS)
 
 
 class CheckpointError(ValueError):
@@ -26,10 +31,12 @@ class CheckpointError(ValueError):
 
 
 class Checkpoint:
-    """Holds the folder's lock while it is entered. `settings` must be equal for a run to resume."""
+    """Holds the folder's lock while it is entered."""
 
-    def __init__(self, folder: str | os.PathLike[str], settings: dict[str, Any]) -> None:
-        self.folder, self.settings = Path(folder).expanduser().absolute(), settings
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser().resolve()
+        self._state: dict[str, Any] | None = None
+        self._identity: Identity | None = None
         self.path = self.folder / FILE
         self._lock = filelock.FileLock(self.folder / ".lock", timeout=0)
 
@@ -46,15 +53,20 @@ class Checkpoint:
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
+        if self._identity is not None:
+            with contextlib.suppress(DeviceError, ReleasedError):  # the device may be what ended the run
+                self._identity.leave(self.path)
+        self._state = self._identity = None
 
-    def save(self, progress: Progress, schedule: Any, position: dict[str, Any]) -> None:
-        history = {name: getattr(progress.history, name) for name in SERIES}
+    def save(self, progress: Progress, schedule: Any, position: Position) -> None:
+        assert self._identity is not None
+        history = {name: getattr(progress.history, name) for name in (*SERIES, *WEIGHTS)}
         history |= {name: np.array(history[name], np.float32) for name in _PER_STEP}
         scaling = runtime.current().residents.get("loss_scale")
         state = {
             "checkpoint_version": VERSION,
-            "settings": self.settings,
-            "position": position,
+            **self._identity.stored,
+            "position": vars(position),
             "model": progress.model,
             "optimizer": progress.optimizer,
             "schedule": schedule,
@@ -63,39 +75,65 @@ class Checkpoint:
         }
         files.save(state, self.path)
 
-    def restore(self, progress: Progress, schedule: Any) -> dict[str, Any] | None:
-        """Loads everything, and returns the position; or returns None if nothing has been saved yet."""
+    def read(self) -> Position | None:
+        """Reads the file, and returns its position; or returns None if nothing has been saved yet."""
         if not self.path.exists():
             return None
-        try:
+        with self._refusing():
             state = files.load(self.path, numpy=True)
-            self._check(state, progress)
-            progress.optimizer.load_state_dict(state["optimizer"])
-        except ValueError as error:
-            raise CheckpointError(
-                f"fit: cannot resume from {self.path}: {error}. To start afresh, delete it or name another folder."
-            ) from None
-        progress.model.load_state_dict(state["model"])
-        if schedule is not None:
-            schedule.load_state_dict(state["schedule"])
-        if state["loss_scale"]:
-            for own, saved in zip((loss_scale().scale, loss_scale().good_steps), state["loss_scale"], strict=True):
-                own.copy_(tensor(saved))
-        for name, values in state["history"].items():
-            setattr(progress.history, name, values.tolist() if name in _PER_STEP else values)
-        return state["position"]
+            version = state.get("checkpoint_version") if isinstance(state, dict) else None
+            if version not in (1, VERSION):
+                raise ValueError(f"it has format {version}, not {VERSION}" if version else "it is no checkpoint")
+        self._state = _migrated(state) if version == 1 else state
+        return Position(**state["position"])
 
-    def _check(self, state: Any, progress: Progress) -> None:
-        version = state.get("checkpoint_version") if isinstance(state, dict) else None
-        if version != VERSION:
-            raise ValueError(f"it has format {version}, not {VERSION}" if version else "it is no checkpoint")
-        saved = state["settings"] | {name: f"{x.dtype.name} {x.shape}" for name, x in state["model"].items()}
-        own = {name: value for name, value in self.settings.items() if name in saved}  # a later release may have more
-        own |= {name: f"{x.dtype.name} {x.shape}" for name, x in progress.model.state_dict().items()}
-        problems = [
-            f"{name} was {saved.get(name, 'absent')} and is now {own.get(name, 'absent')}"
-            for name in saved | own
-            if saved.get(name) != own.get(name)
-        ]
-        if problems:
-            raise ValueError("; ".join(problems[:6]) + f"; and {len(problems) - 6} more" * (len(problems) > 6))
+    def start(self, identity: Identity, progress: Progress, schedule: Any) -> None:
+        """Loads what was read, if this is the run that wrote it."""
+        state, self._state = self._state, None
+        if state is not None:
+            with self._refusing(' Its weights are gl.load(path)["model"].'):
+                identity.take_up(self.path, state)
+                if state["checkpoint_version"] == 1:
+                    _add_frozen_group(state, progress.optimizer)
+                progress.optimizer.load_state_dict(state["optimizer"])
+            _load_the_rest(state, progress, schedule)
+        self._identity = identity
+
+    @contextlib.contextmanager
+    def _refusing(self, more: str = "") -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            advice = f"For a new run, delete it or name another folder.{more}"
+            raise CheckpointError(f"fit: cannot resume from {self.path}: {error}. {advice}") from None
+
+
+def _load_the_rest(state: dict[str, Any], progress: Progress, schedule: Any) -> None:
+    progress.model.load_state_dict(state["model"])
+    if schedule is not None:
+        schedule.load_state_dict(state["schedule"])
+        for own, saved in zip(progress.optimizer.param_groups, state["optimizer"]["param_groups"], strict=True):
+            own["lr"] = saved["lr"]  # which a scheduler cannot work out if it was set by hand
+    if state["loss_scale"]:
+        for own, saved in zip((loss_scale().scale, loss_scale().good_steps), state["loss_scale"], strict=True):
+            own.copy_(tensor(saved))
+    for name, values in state["history"].items():
+        setattr(progress.history, name, values.tolist() if name in _PER_STEP else values)
+
+
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 held out the last examples, and did not keep how much each step counted."""
+    state["position"]["holds_out_end"] = True
+    for name, weights in zip(("loss", "accuracy"), WEIGHTS, strict=True):
+        state["history"][weights] = np.full(len(state["history"][name]), state["settings"].get("batch_size", 1.0))
+    return state
+
+
+def _add_frozen_group(state: dict[str, Any], optimizer: Any) -> None:
+    """Version 1 left frozen parameters out of the optimiser that `fit` made."""
+    groups, (*_, last) = state["optimizer"]["param_groups"], optimizer.param_groups
+    if (len(groups), len(optimizer.param_groups)) == (1, 2) and not any(x.requires_grad for x in last["params"]):
+        first = len(groups[0]["params"])
+        groups.append(groups[0] | {"params": list(range(first, first + len(last["params"])))})
+        if "rates" in (state["schedule"] or ()):
+            state["schedule"]["rates"] *= 2

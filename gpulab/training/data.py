@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gpulab.training.sources import ArraySource, Column, IterableSource, Source
+import numpy as np
+
+from gpulab.training import tables
+from gpulab.training.columns import Column, Reader, find_in, takes_floats
+from gpulab.training.notes import notes_of
+from gpulab.training.sources import ArraySource, IterableSource, Source
 
 
 def check_count(op: str, name: str, value: Any, least: int = 1) -> None:
@@ -19,42 +24,67 @@ def _is_array(data: Any) -> bool:
     return hasattr(data, "shape")
 
 
-def make_source(op: str, x: Any, y: Any, batch_size: int, drop_last: bool = False, with_targets: bool = True) -> Source:
+def _is_rows(data: Any) -> bool:
+    """Whether this is a list of examples that are written out as numbers, rather than a list of batches."""
+    if not isinstance(data, list) or not data:
+        return False
+    first = data[0][0] if isinstance(data[0], tuple) and data[0] else data[0]
+    while isinstance(first, list) and first and not isinstance(data[0], tuple):
+        first = first[0]
+    return first is None or isinstance(first, (numbers.Number, np.bool_))
+
+
+def reader_for(op: str, model: Any) -> Reader:
+    notes = notes_of(model)
+    return Reader(op, takes_floats(model), notes.input_names, notes.target_names)
+
+
+def make_source(
+    reader: Reader, x: Any, y: Any, batch_size: int, drop_last: bool = False, with_targets: bool = True
+) -> Source:
     """A tuple of arrays is several inputs, or if there is no `y`, the inputs and then the targets."""
-    check_count(op, "batch_size", batch_size)
+    check_count(op := reader.op, "batch_size", batch_size)
     if isinstance(y, str):
-        if y not in getattr(x, "columns", ()):
-            raise ValueError(f"{op}: y={y!r} must name a column of x, which has {list(getattr(x, 'columns', ()))}")
-        x, y = x.drop(columns=y), x[y]
-    several = isinstance(x, tuple) and bool(x) and all(map(_is_array, x))
-    if y is None and not several and not _is_array(x):
+        x, y = tables.split_off_target(op, x, y)
+    several = isinstance(x, tuple) and bool(x) and all(_is_array(part) or _is_rows(part) for part in x)
+    if y is None and not several and not _is_array(x) and not _is_rows(x):
         if isinstance(x, (str, bytes, os.PathLike, Mapping)) or not (isinstance(x, Iterable) or callable(x)):
             raise TypeError(f"{op}: the data must be arrays or an iterable of batches, got a {type(x).__name__}")
-        return IterableSource(op, x, with_targets)
-    columns = [Column.of(op, part) for part in [*(x if several else [x]), *([] if y is None else [y])]]
+        return IterableSource(reader, x, with_targets)
+    parts = [*(x if several else [x]), *([] if y is None else [y])]
+    has_target = with_targets and len(parts) > 1
+    columns = reader.read(parts, has_target)
     shapes = [tuple(column.values.shape) for column in columns]
     if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:
         raise ValueError(f"{op}: every array needs one row for each example, but the shapes are {shapes}")
     if not shapes[0][0]:
         if not with_targets:
-            return IterableSource(op, [tuple(column.values for column in columns)], with_targets)
+            return IterableSource(reader, [tuple(column.values for column in columns)], with_targets)
         raise ValueError(f"{op}: there are no examples: the shapes are {shapes}")
-    return ArraySource(columns, with_targets and len(columns) > 1, int(batch_size), drop_last)
+    if not any(isinstance(part, np.memmap) for part in parts):  # which may take longer to read than to train on
+        _refuse_missing(op, columns, has_target)
+    return ArraySource(reader.settled_by(columns, has_target), columns, has_target, int(batch_size), drop_last)
 
 
-def hold_out(source: Source, share: float, drop_last: bool) -> tuple[Source, Source]:
-    """The first examples for training, and the last `share` of them for validation."""
-    if not isinstance(source, ArraySource):
-        raise ValueError("fit: only arrays can be split by validation=<share>; pass the validation batches instead")
-    kept = source.count - round(source.count * share) if 0 < share < 1 else 0
-    if not 0 < kept < source.count:
-        raise ValueError(f"fit: validation={share} of {source.count} examples leaves one side with none")
+def _refuse_missing(op: str, columns: list[Column], has_target: bool) -> None:
+    if found := find_in(columns, has_target, np.isnan):
+        raise ValueError(
+            f"{op}: there is {found}. Fill such values in, or drop their rows. If the model or the loss deals with "
+            "NaN itself, pass the data as an iterable of batches."
+        )
 
-    def part(rows: slice, drop_last: bool) -> Source:
-        columns = [Column(values[rows], dtype) for values, dtype in source.columns]
-        return ArraySource(columns, source.has_target, source.batch_size, drop_last)
 
-    return part(slice(kept), drop_last), part(slice(kept, None), False)
+def validation_source(source: Source, validation: Any, y: Any, batch_size: int) -> Source:
+    """Validation data of its own, read as the training data was. `y` is what `fit` got."""
+    if isinstance(validation, Iterator):
+        raise ValueError("fit: validation is read many times, and an iterator only once; pass a list or a function")
+    target = y if isinstance(y, str) and tables.is_table(validation) else None
+    if isinstance(source, ArraySource) and isinstance(validation, (tuple, list)) and len(validation) == 2:
+        is_pair = not isinstance(validation[1], tuple) and (type(validation) is tuple or _is_array(validation[1]))
+        validation, target = validation if is_pair else (validation, None)
+    held_out = make_source(source.reader._replace(op="fit: validation"), validation, target, batch_size)
+    source.reader = source.reader if isinstance(source, ArraySource) else held_out.reader._replace(op="fit")
+    return held_out
 
 
 def place(source: Source, resident: bool | None) -> bool:

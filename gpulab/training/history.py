@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from gpulab.optim.optimizer import Optimizer
+from gpulab.training.position import Course
 
 SERIES = ("loss", "accuracy", "validation_loss", "validation_accuracy", "validation_steps", "epoch_ends")
+WEIGHTS = ("loss_weights", "accuracy_weights")
 _FEWEST_STEPS, _MOST_STEPS = 8, 1000  # behind a recent figure
 
 
 @dataclass(repr=False)
 class History:
-    """What `fit` returns. The accuracies stay empty unless the targets are class labels.
+    """What `fit` returns. The accuracies stay empty unless the loss is made of `cross_entropy` with class labels.
 
     `loss` and `accuracy` have one float a step, and `loss_weights` and `accuracy_weights` say how much each is a mean
     of: rows, or the labels that count. The `validation_` lists have one entry for each validation, and
     `validation_steps` says after how many steps it was; `epoch_ends` says the same of each finished epoch.
-    To train on, pass `optimizer` to the next `fit`.
+    To train on, pass it to the next `fit` as `history`.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -30,6 +35,27 @@ class History:
     optimizer: Optimizer | None = field(default=None, compare=False)
     loss_weights: list[float] = field(default_factory=list, compare=False)
     accuracy_weights: list[float] = field(default_factory=list, compare=False)
+    course: Course | None = field(default=None, compare=False)
+
+    def continued(self, optimizer: Optimizer) -> History:
+        """A copy for further training to add to."""
+        return replace(self, optimizer=optimizer, **{name: list(getattr(self, name)) for name in (*SERIES, *WEIGHTS)})
+
+    def add_steps(self, loss: np.ndarray, weights: np.ndarray, right: np.ndarray, counted: np.ndarray) -> None:
+        if self.accuracy or counted.any():  # steps without labels that count have none: NaN
+            missing = len(self.loss) - len(self.accuracy)
+            with np.errstate(invalid="ignore"):
+                self.accuracy += [math.nan] * missing + (right / counted).astype(np.float32).tolist()
+            self.accuracy_weights += [0] * missing + counted.tolist()
+        self.loss += loss.tolist()
+        self.loss_weights += weights.tolist()
+
+    def add_validation(self, step: int, loss: float, accuracy: float | None) -> None:
+        if self.validation_accuracy or accuracy is not None:
+            missing = len(self.validation_loss) - len(self.validation_accuracy)
+            self.validation_accuracy += [math.nan] * missing + [math.nan if accuracy is None else accuracy]
+        self.validation_loss.append(loss)
+        self.validation_steps.append(step)
 
     def recent_loss(self) -> float | None:
         """The training loss over the last twentieth of the steps, or None before the first step."""

@@ -16,14 +16,14 @@ from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import Download
 from gpulab.training import data, metrics
 from gpulab.training.interrupts import Pace
-from gpulab.training.objective import batch_loss, default_loss
+from gpulab.training.objective import batch_loss, default_loss_for, forward
 from gpulab.training.sources import Source
 
 _AHEAD = 2  # batches that are started before the oldest result is waited for
 
 
 class Evaluation(NamedTuple):
-    """The mean loss, and the accuracy if the targets are class labels."""
+    """The loss that all the data would have as one batch, and the accuracy if the loss had class labels."""
 
     loss: float
     accuracy: float | None
@@ -67,36 +67,34 @@ class Evaluator:
         self.mode, self.source = Mode(model, False), source
         self.log = log = metrics.StepLog()
         self.step = source.stepper(
-            lambda batch: log.add(*batch_loss(model, loss_function, batch, source.has_target)), capture
+            lambda batch: log.add(batch_loss(model, loss_function, batch, source.has_target)), capture
         )
 
     def run(self, abandoned: Callable[[], bool] = lambda: False) -> Evaluation | None:
-        """Each batch weighs as much as it has labels that count, or else rows."""
-        totals, pace = np.zeros(4), Pace()
-        rows: list[int] = []
+        """Each batch weighs as much as its loss is a mean over."""
+        totals, pace, unread = np.zeros(4), Pace(), 0
         with self.mode, graph.no_grad():
             for arguments in self.source.epoch(0):
-                pace.before_step(len(rows))
+                pace.before_step(unread)
                 self.step(*arguments)
-                rows.append(self.source.rows)
+                unread += 1
                 if abandoned():
-                    self._drain(rows)
+                    self._drain(unread)
                     return None
-                if len(rows) == metrics.CAPACITY:
-                    totals += self._drain(rows)
-        loss, weight, right, counted = (totals + self._drain(rows)).tolist()
+                if unread == metrics.CAPACITY:
+                    totals, unread = totals + self._drain(unread), 0
+        loss, weight, right, counted = (totals + self._drain(unread)).tolist()
         if not weight:
-            raise ValueError("evaluate: there are no validation batches, or none of their labels is a class")
-        return Evaluation(loss / weight, right / counted if counted else None)
+            raise ValueError("evaluate: there are no validation batches, or the loss ignores all of their labels")
+        return Evaluation(loss if self.log.sums else loss / weight, right / counted if counted else None)
 
-    def _drain(self, rows: list[int]) -> np.ndarray:
-        lines = self.log.read(len(rows))
+    def _drain(self, steps: int) -> np.ndarray:
+        lines = self.log.read(steps)
         if lines.fault is not None:
             lines.fault.add_note("in the validation data")
             raise lines.fault
-        weights = (lines.counted if self.log.classifies else np.array(rows)).astype(np.float64)
-        rows.clear()
-        loss = lines.loss[weights > 0] @ weights[weights > 0]
+        losses, weights = lines.loss.astype(np.float64), lines.weight.astype(np.float64)
+        loss = losses.sum() if self.log.sums else losses @ weights
         return np.array([loss, weights.sum(), lines.right.sum(), lines.counted.sum()])
 
 
@@ -111,10 +109,10 @@ def evaluate(
     capture: bool = True,
 ) -> Evaluation:
     """The mean `loss` and the `accuracy` of a model in `eval()` mode. Takes the same data and loss as `fit`."""
-    source = data.make_source("evaluate", x, y, batch_size)
+    source = data.make_source(data.reader_for("evaluate", model), x, y, batch_size)
     data.place(source, None)
     with precision(autocast):
-        result = Evaluator(model, loss or default_loss, source, capture).run()
+        result = Evaluator(model, loss or default_loss_for(model), source, capture).run()
     assert result is not None
     return result
 
@@ -129,27 +127,27 @@ def predict(
 ) -> Iterator[Any]:
     """Yields the model's output for each batch, in order, as NumPy arrays. The model runs in `eval()` mode.
 
-    `batches` is an iterable of arrays (or of tuples of them, for several inputs), or one array, memory map or
-    DataFrame, which is cut into batches of `batch_size`. The data may be far larger than the device's memory: while
-    the GPU computes one batch, the host prepares the next and unpacks the one before.
+    `batches` is an iterable of arrays (or of tuples of them, for several inputs), or one array, list of rows, memory
+    map or DataFrame, which is cut into batches of `batch_size`. The data may be far larger than the device's memory:
+    while the GPU computes one batch, the host prepares the next and unpacks the one before.
 
         logits = np.concatenate(list(gl.predict(model, x)))
     """
-    source = data.make_source("predict", batches, None, batch_size, with_targets=False)
+    source = data.make_source(data.reader_for("predict", model), batches, None, batch_size, with_targets=False)
     data.place(source, None if isinstance(batches, Tensor) else False)
     return _predictions(model, source, (graph.mode.autocast or False) if autocast is None else autocast, capture)
 
 
 def _predictions(model: Callable[..., Any], source: Source, autocast: bool | DType, capture: bool) -> Iterator[Any]:
-    def forward(batch: Sequence[Tensor]) -> Any:
+    def outputs(batch: Sequence[Tensor]) -> Any:
         leaves: list[Any] = []
-        structure = trees.flatten(model(*batch), leaves)
+        structure = trees.flatten(forward(model, batch), leaves)
         # An output may be a view of the batch, whose memory the next batch is about to take.
         shared = {x.storage for x in batch}
         kept = (x.clone() if isinstance(x, Tensor) and x.storage in shared else x for x in leaves)
         return trees.rebuild(structure, kept)
 
-    step, evaluating = source.stepper(forward, capture), Mode(model, False)
+    step, evaluating = source.stepper(outputs, capture), Mode(model, False)
     waiting: deque[tuple[Any, list[Any]]] = deque()
     try:
         for arguments in source.epoch(0):

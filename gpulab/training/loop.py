@@ -3,60 +3,56 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from gpulab import graph
-from gpulab.errors import CaptureError
+from gpulab.nn.module import clear_gradients
 from gpulab.nn.utils import clip_grad_norm_
 from gpulab.ops.random import fork_rng, get_rng_state, set_rng_state
 from gpulab.tensors.tensor import Tensor
-from gpulab.training import metrics
+from gpulab.training import divergence, metrics
 from gpulab.training.callbacks import Callback, Progress
 from gpulab.training.checkpoints import Checkpoint
 from gpulab.training.inference import Evaluator
 from gpulab.training.interrupts import HeldSignals, Pace
+from gpulab.training.notes import keep_notes
 from gpulab.training.objective import batch_loss
-from gpulab.training.schedules import FactorSchedule
+from gpulab.training.position import Position
+from gpulab.training.random_states import get_host_states, set_host_states
+from gpulab.training.rollback import Rollback
+from gpulab.training.schedules import FactorSchedule, follows_validation
 from gpulab.training.sources import Source
 
 _REPORT_SECONDS = 0.25
 
 
-@dataclass
-class Position:
-    """What a checkpoint holds beside the tensors: how far the run is, and the choices that it made at its start."""
-
-    seed: int | None  # of the shuffling
-    resident: bool | None
-    captured_shapes: list[Any]
-    random_state: tuple[int, int]
-    epoch_random_state: tuple[int, int]
-    step: int = 0
-    epoch: int = 0
-    batch: int = 0
-
-
-def training_step(progress: Progress, source: Source, log: metrics.StepLog) -> Callable[[Sequence[Tensor]], None]:
+def training_step(
+    progress: Progress, source: Source, log: metrics.StepLog, rollback: Rollback
+) -> Callable[[Sequence[Tensor]], None]:
     model, optimizer, loss_function = progress.model, progress.optimizer, progress.loss_function
     max_grad_norm = progress.max_grad_norm
+    stepped = {id(x) for group in optimizer.param_groups for x in group["params"]}
+    others = [x for x in model.parameters() if id(x) not in stepped]  # whose gradients would pile up
 
     def train(batch: Sequence[Tensor]) -> None:
         progress.has_target = source.has_target  # an iterable's is known only from its batches
         optimizer.zero_grad()
+        clear_gradients(others, True)
         with graph.enable_grad():
-            loss, classified = batch_loss(model, loss_function, batch, source.has_target)
-        loss.backward()
-        if max_grad_norm is not None:
-            clip_grad_norm_(model.parameters(), max_grad_norm)
-        log.add(loss, classified)
-        del loss, classified  # whatever is still held when a plain step is flushed cannot be fused away
+            loss = batch_loss(model, loss_function, batch, source.has_target)
+        loss.value.backward()
+        groups = [group["params"] for group in optimizer.param_groups]
+        norm = None if max_grad_norm is None else clip_grad_norm_(itertools.chain(*groups), max_grad_norm)
+        log.add(loss)
+        divergence.halt_unless_finite(log, groups, norm)
+        del loss, norm  # whatever is still held when a plain step is flushed cannot be fused away
         optimizer.step()
+        rollback.end_step()
 
     return train
 
@@ -67,6 +63,7 @@ class Loop:
     position: Position
     source: Source
     log: metrics.StepLog
+    rollback: Rollback
     step: Callable[..., Any]
     schedule: Any
     step_limit: int | None
@@ -79,6 +76,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.signals, self.pace = HeldSignals(), Pace()
         self.unread = 0  # steps that the history does not have yet
+        self.starts: list[tuple[int, int, tuple[int, int]]] = []  # the epoch, batch and random state of each of them
         self.within_step = False
         self.counted_until = self.saved_at = time.perf_counter()
         self.due = self.counted_until + min(_REPORT_SECONDS, self.checkpoint_seconds if self.checkpoint else math.inf)
@@ -102,10 +100,8 @@ class Loop:
             except BaseException as error:
                 progress.error = error
                 error.history = progress.history  # type: ignore[attr-defined]
-                if isinstance(error, CaptureError):
-                    error.add_note("fit(..., capture=False) runs every step plainly.")
                 with contextlib.suppress(Exception):  # the device may be what failed
-                    self._read_log()
+                    self._read_log(error)
                 raise
 
     def _train_and_save(self) -> None:
@@ -152,15 +148,21 @@ class Loop:
         position = self.position
         if not position.batch:
             position.epoch_random_state = get_rng_state()
+            position.epoch_host_states = get_host_states() if self.source.runs_users_code else None
             return self.source.epoch(position.epoch)
-        with fork_rng():
-            set_rng_state(position.epoch_random_state)
-            return self.source.epoch(position.epoch, position.batch)
+        host_states = get_host_states()
+        try:
+            with fork_rng():
+                set_rng_state(position.epoch_random_state)
+                set_host_states(position.epoch_host_states)
+                return self.source.epoch(position.epoch, position.batch)
+        finally:
+            set_host_states(host_states)
 
     def _run_epoch(self) -> bool:
         """Says whether it reached the epoch's end."""
         position, signals, step, clock = self.position, self.signals, self.step, time.perf_counter
-        advance = None if self.schedule is None else self.schedule.step
+        advance = None if self.schedule is None or follows_validation(self.schedule) else self.schedule.step
         stop_at = self._next_stop()
         if self.validate_every and position.step and position.step % self.validate_every == 0:
             self._validate()  # one that was interrupted
@@ -171,8 +173,11 @@ class Loop:
         signals.at_border = waits_for_data
         for arguments in batches:
             signals.at_border, self.within_step = False, True
-            if self.unread == 1 or self.pace.slow:
+            if not self.unread:
+                self.rollback.mark()
+            elif self.unread == 1 or self.pace.slow:
                 self.pace.before_step(self.unread)
+            self.starts.append((position.epoch, position.batch, get_rng_state()))
             step(*arguments)
             if advance is not None:
                 advance()
@@ -214,23 +219,47 @@ class Loop:
                 self._save()
             self.due = min(self.due, self.saved_at + self.checkpoint_seconds)
 
-    def _read_log(self) -> None:
+    def _read_log(self, raised: BaseException | None = None) -> None:
+        """Brings the history up to date. After a fault or a `raised` error, it goes back to the last good step."""
         progress, history = self.progress, self.progress.history
-        steps, self.unread = self.unread, 0
-        lines = self.log.read(steps) if steps else None
+        steps, starts, self.unread, self.starts = self.unread, self.starts, 0, []
+        lines = self.log.read(steps) if starts else None
         now = time.perf_counter()
         history.seconds, self.counted_until = history.seconds + now - self.counted_until, now
         if lines is not None:
-            history.loss += lines.loss.tolist()
-            if self.log.classifies:
-                history.loss_weights += lines.counted.tolist()
-                history.accuracy_weights += lines.counted.tolist()
-                history.accuracy += (lines.right / np.maximum(lines.counted, 1)).astype(np.float32).tolist()
+            self._note_columns()
+            history.add_steps(lines.loss, lines.weight, lines.right, lines.counted)
         history.epoch_ends[:] = [end for end in history.epoch_ends if end <= len(history.loss)]
         progress.step, progress.epoch = len(history.loss), len(history.epoch_ends)
-        if lines is not None and lines.fault is not None:
-            lines.fault.add_note(f"in training step {progress.step + 1}; the weights are those of the step before")
+        if lines is not None and len(lines.loss) < len(starts):
+            self._go_back(len(lines.loss), starts[len(lines.loss)], raised or lines.fault, len(lines.loss) < steps)
+        self.source.forget_recent()
+        if lines is not None and lines.fault is not None and raised is None:
             raise lines.fault
+
+    def _note_columns(self) -> None:
+        """From its first step on, the model is one of these columns."""
+        reader = self.source.reader
+        if any(reader.input_names) or reader.target_names:
+            keep_notes(self.progress.model, input_names=reader.input_names, target_names=reader.target_names)
+
+    def _go_back(
+        self, good_steps: int, start: tuple[int, int, tuple[int, int]], error: BaseException | None, was_fault: bool
+    ) -> None:
+        progress, position = self.progress, self.position
+        epoch, position.batch, random_state = start
+        if epoch != position.epoch:
+            position.epoch_host_states = None  # they are a later epoch's
+        position.step, position.epoch = progress.step, epoch
+        set_rng_state(random_state)
+        self.rollback.restore(good_steps)
+        progress.optimizer.zero_grad()
+        progress.model.zero_grad()
+        bad_value = self.source.go_back(epoch, position.batch)
+        if isinstance(error, divergence.NonFiniteError):
+            error.explain(progress.step + 1, epoch + 1, position.batch + 1, bad_value)
+        elif error is not None and was_fault:
+            error.add_note(f"in training step {progress.step + 1}; the weights are those of the step before")
 
     def _validate(self) -> bool:
         """Validates, unless that is done for this step. Says whether it was left to finish."""
@@ -238,14 +267,16 @@ class Loop:
         if self.evaluator is None or history.validation_steps[-1:] == [self.position.step]:
             return True
         self._read_log()
+        self.evaluator.source.reader = self.source.reader  # an iterable's columns are known only from its batches
         with fork_rng():
             result = None if self.signals.received else self.evaluator.run(lambda: bool(self.signals.received))
         if result is None:
             return False
-        history.validation_steps.append(self.position.step)
-        history.validation_loss.append(result.loss)
-        if result.accuracy is not None:
-            history.validation_accuracy.append(result.accuracy)
+        history.add_validation(self.position.step, *result)
+        if follows_validation(self.schedule):
+            if (figure := result.loss if self.schedule.mode == "min" else result.accuracy) is None:
+                raise ValueError('fit: a scheduler with mode="max" follows the accuracy, and this loss gives none')
+            self.schedule.step(figure)
         self._tell("on_validation")
         return True
 
@@ -256,6 +287,6 @@ class Loop:
 
     def _save(self) -> None:
         if self.checkpoint is not None:
-            self.position.random_state = get_rng_state()
-            self.checkpoint.save(self.progress, self.schedule, vars(self.position))
+            self.position.random_state, self.position.host_states = get_rng_state(), get_host_states()
+            self.checkpoint.save(self.progress, self.schedule, self.position)
             self.saved_at = time.perf_counter()

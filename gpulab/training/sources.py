@@ -5,52 +5,28 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpulab import dtypes
 from gpulab.capturing import capture_if_possible
-from gpulab.dtypes import DType
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
 from gpulab.tensors import transfer
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
+from gpulab.training.columns import Column, Reader, find_in
+from gpulab.training.fingerprints import checksum, type_and_shape
 from gpulab.training.gathering import copy_rows
 
 _CAPTURED_SHAPES = 8  # recording costs far more than a plain step, so data with ever new shapes runs plainly
 _SHUFFLED_ASIDE = 1 << 14  # examples; the GPU would run dry while the training thread shuffled more
-
-
-class Column(NamedTuple):
-    """One of a model's inputs, or its targets, and the type that it has on the device."""
-
-    values: Any  # an array or a tensor
-    dtype: DType
-
-    @classmethod
-    def of(cls, op: str, data: Any) -> Column:
-        if isinstance(data, Tensor):
-            return cls(data.detach(), data.dtype)
-        try:
-            return cls(*transfer.as_array(data))
-        except TypeError as error:
-            table = hasattr(data, "select_dtypes")
-            names = list(data.columns[data.isna().any() | ~data.dtypes.map(_is_numeric)]) if table else None
-            found = f"the columns {names} have text or missing values" if names else error
-            raise TypeError(f"{op}: the data must be numbers, and classes must be numbered from 0; {found}") from None
-
-    def to_device(self) -> Tensor:
-        return self.values if isinstance(self.values, Tensor) else transfer.upload(self.values, self.dtype)
-
-
-def _is_numeric(dtype: Any) -> bool:
-    return dtype.kind in "biuf"
+_RECALLED_BYTES = 128 << 20  # of an iterable's latest batches are kept, because a fault comes to light late
 
 
 class Source:
@@ -62,9 +38,9 @@ class Source:
     steps_per_epoch: int | None = None
     has_target = True
     runs_users_code = False
-    rows = 0  # of the current batch
 
-    def __init__(self) -> None:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
         self.captured_shapes: list[Any] = []  # checkpoints keep it, as plain and captured steps may round differently
 
     def epoch(self, number: int, first: int = 0) -> Iterator[tuple[Any, ...]]:
@@ -79,9 +55,20 @@ class Source:
     def last_batch(self) -> tuple[Tensor, ...] | None:
         raise NotImplementedError
 
+    def go_back(self, epoch: int, batch: int) -> str | None:
+        """Makes a recent batch the last one. If a value in it is not finite, says which."""
+        raise NotImplementedError
+
+    def forget_recent(self) -> None:
+        """No batch so far will be gone back to."""
+
+    def outline(self) -> dict[str, Any]:
+        """What must be the same for a place in the data to mean the same."""
+        raise NotImplementedError
+
     def describe(self) -> dict[str, Any]:
-        """What must be the same for a checkpoint's position to mean the same."""
-        return {"data": "an iterable", "batches an epoch": self.steps_per_epoch}
+        """The outline, and a checksum of all values that can be read without running the user's code."""
+        return self.outline()
 
     def stepper(self, work: Callable[[Sequence[Tensor]], Any], captured: bool) -> Callable[..., Any]:
         """A function that takes what `epoch` yields, and does `work` on that batch."""
@@ -109,11 +96,23 @@ class Source:
 
 
 class ArraySource(Source):
-    """Arrays with one example a row. The order of an epoch depends only on `seed` and the epoch's number."""
+    """Arrays with one example a row. The order of an epoch depends only on `seed` and the epoch's number.
 
-    def __init__(self, columns: list[Column], has_target: bool, batch_size: int, drop_last: bool) -> None:
-        super().__init__()
-        self.columns, self.has_target, self.count = columns, has_target, len(columns[0].values)
+    `examples` are the numbers of the rows to use, if not all.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        columns: list[Column],
+        has_target: bool,
+        batch_size: int,
+        drop_last: bool,
+        examples: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(reader)
+        self.columns, self.has_target, self.examples = columns, has_target, examples
+        self.count = len(columns[0].values if examples is None else examples)
         self.batch_size = min(batch_size, self.count)
         self.steps_per_epoch: int = (self.count + (0 if drop_last else self.batch_size - 1)) // self.batch_size
         self.seed: int | None = None  # None: in order
@@ -128,17 +127,17 @@ class ArraySource(Source):
     def fits_device(self) -> bool:
         """Whether the data would leave most of the free memory to the model."""
         device = runtime.current()
-        sizes = [math.prod(values.shape) * dtype.itemsize for values, dtype in self.columns]
+        sizes = [math.prod(column.values.shape) * column.dtype.itemsize for column in self.columns]
         largest = min(device.info.binding_bytes, device.info.allocation_bytes) - 1024
         return max(sizes) <= largest and sum(sizes) <= (device.info.memory_bytes - device.pool.live) // 4
 
     def place(self, resident: bool) -> None:
         """Moves the data to the device, or else to the host, from where it streams one batch ahead."""
         if resident:
-            self.on_device = [column.to_device() for column in self.columns]
+            self.on_device = self.on_device or [column.to_device() for column in self.columns]
         else:
-            self.columns = [Column(np.asarray(values), dtype) for values, dtype in self.columns]
-        self._batch = [allocate((self.batch_size, *values.shape[1:]), dtype) for values, dtype in self.columns]
+            self.columns = [column._replace(values=np.asarray(column.values)) for column in self.columns]
+        self._batch = [allocate((self.batch_size, *each.values.shape[1:]), each.dtype) for each in self.columns]
 
     def _batches(self, epoch: int) -> np.ndarray:
         """A row of example numbers for each step."""
@@ -153,7 +152,8 @@ class ArraySource(Source):
         return self._table[1]
 
     def _order(self, epoch: int) -> np.ndarray:
-        order = np.arange(self.count, dtype=np.int32 if self.count < 2**31 else np.int64)
+        dtype = np.int32 if len(self.columns[0].values) < 2**31 else np.int64
+        order = np.arange(self.count, dtype=dtype) if self.examples is None else self.examples.astype(dtype)
         if self.seed is not None:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
         order.resize((self.steps_per_epoch, self.batch_size), refcheck=False)
@@ -166,15 +166,13 @@ class ArraySource(Source):
         if first or self._prefetched is not table:
             self.upcoming = table[first]
             self.prefetch()
-        self._prefetched, self.rows = None, self.batch_size
-        whole = (self.rows,)
+        self._prefetched, whole = None, (self.batch_size,)
         for batch in range(first, last):
             self.current, self.upcoming = self.upcoming, table[batch + 1]
             yield whole
         following = self._batches(number + 1)
-        self.rows = min(self.batch_size, self.count - last * self.batch_size)
-        self.current, self.upcoming = table[last, : self.rows], following[0]
-        yield (self.rows,)
+        self.current, self.upcoming = table[last, : self.count - last * self.batch_size], following[0]
+        yield (len(self.current),)
         self._prefetched = following
 
     def take(self, *arguments: Any) -> Sequence[Tensor]:
@@ -182,7 +180,8 @@ class ArraySource(Source):
         return [narrowed(x, 0, 0, rows) for x in self._batch]
 
     def _write_upcoming(self, values: np.ndarray, out: np.ndarray) -> None:
-        consecutive = self.seed is None and self.upcoming[0] + self.batch_size <= self.count
+        in_order = self.seed is None and self.examples is None
+        consecutive = in_order and self.upcoming[0] + self.batch_size <= self.count
         copy_rows(values, int(self.upcoming[0]) if consecutive else self.upcoming, out)
 
     def prefetch(self) -> None:
@@ -190,27 +189,34 @@ class ArraySource(Source):
         if self.on_device:
             _pick(self.on_device, transfer.feed(lambda: self.upcoming, (self.batch_size,), dtypes.int32), self._batch)
             return
-        for (values, dtype), batch in zip(self.columns, self._batch, strict=True):
+        for column, batch in zip(self.columns, self._batch, strict=True):
             if batch.numel():
-                write = functools.partial(self._write_upcoming, values)
-                copy(transfer.feed_into(write, batch.shape, dtype), out=batch, name="upload")
+                write = functools.partial(self._write_upcoming, column.values)
+                copy(transfer.feed_into(write, batch.shape, batch.dtype), out=batch, name="upload")
 
     def last_batch(self) -> tuple[Tensor, ...] | None:
         if self.current is None:
             return None
         if not self.on_device:
-            return tuple(transfer.upload(values[self.current], dtype) for values, dtype in self.columns)
+            return tuple(transfer.upload(column.values[self.current], column.dtype) for column in self.columns)
         batch = [allocate((len(self.current), *x.shape[1:]), x.dtype) for x in self.on_device]
         _pick(self.on_device, transfer.upload(self.current, dtypes.int32), batch)
         return tuple(batch)
 
+    def go_back(self, epoch: int, batch: int) -> str | None:
+        self.current = self._order(epoch)[batch, : self.count - batch * self.batch_size]
+        return find_in(self.columns, self.has_target, _is_not_finite, self.current)
+
+    def outline(self) -> dict[str, Any]:
+        shapes = [type_and_shape(column.dtype, (self.count, *column.values.shape[1:])) for column in self.columns]
+        return {"data": shapes, "batches an epoch": self.steps_per_epoch, "batch_size": self.batch_size}
+
     def describe(self) -> dict[str, Any]:
-        checksum = 0
-        for values, dtype in self.columns:
-            sample = np.asarray(values[:: max(self.count // 64, 1)]).astype(dtype.numpy)
-            checksum = zlib.crc32(sample.tobytes(), checksum)
-        shapes = [f"{dtype.name} {tuple(values.shape)}" for values, dtype in self.columns]
-        return super().describe() | {"data": shapes, "the data's checksum": checksum, "batch_size": self.batch_size}
+        return self.outline() | {"the data's checksum": [checksum(each.values, each.dtype) for each in self.columns]}
+
+
+def _is_not_finite(values: np.ndarray) -> np.ndarray:
+    return ~np.isfinite(values)
 
 
 def _pick(tables: list[Tensor], indices: Tensor, batches: list[Tensor]) -> None:
@@ -235,10 +241,15 @@ class IterableSource(Source):
 
     runs_users_code = True
 
-    def __init__(self, op: str, batches: Iterable[Any] | Callable[[int], Iterable[Any]], with_targets: bool) -> None:
-        super().__init__()
-        self.op, self.batches, self.with_targets = op, batches, with_targets
+    def __init__(
+        self, reader: Reader, batches: Iterable[Any] | Callable[[int], Iterable[Any]], with_targets: bool
+    ) -> None:
+        super().__init__(reader)
+        self.op, self.batches, self.with_targets = reader.op, batches, with_targets
         self.current: list[Column] = []
+        self.recalls = False
+        self._recent: deque[tuple[tuple[int, int], list[Column], int]] = deque()  # place, batch and bytes
+        self._recent_bytes = 0
         if isinstance(batches, Sized):
             try:
                 self.steps_per_epoch = len(batches)
@@ -249,29 +260,50 @@ class IterableSource(Source):
         batches = iter(self.batches if isinstance(self.batches, Iterable) else self.batches(number))
         if (skipped := sum(1 for _ in itertools.islice(batches, first))) < first:
             raise ValueError(f"{self.op}: cannot resume after batch {first}, because the data ends after {skipped}")
-        return map(self._arguments, batches)
+        return map(self._arguments, batches, zip(itertools.repeat(number), itertools.count(first)))
 
-    def _arguments(self, batch: Any) -> tuple[Any, ...]:
+    def _arguments(self, batch: Any, place: tuple[int, int]) -> tuple[Any, ...]:
         if isinstance(batch, dict):
             raise TypeError(f"{self.op}: a batch is an array, or a tuple of inputs and then the target, not a dict")
         parts = batch if isinstance(batch, (tuple, list)) else (batch,)
-        self.current = columns = [Column.of(self.op, part) for part in parts]
-        self.has_target = self.with_targets and len(columns) > 1
-        self.rows = (*columns[0].values.shape, 1)[0]
-        if self.with_targets and not self.rows:
+        self.has_target = self.with_targets and len(parts) > 1
+        self.current = columns = self.reader.read(parts, self.has_target)
+        if self.reader.may_differ:
+            self.reader = self.reader.settled_by(columns, self.has_target)
+        if self.with_targets and columns[0].values.shape[:1] == (0,):
             raise ValueError(f"{self.op}: a batch is empty: its shape is {columns[0].values.shape}")
-        shapes = _signature(*[(values.shape, dtype.name, isinstance(values, Tensor)) for values, dtype in columns])
-        return shapes, *[values for values, _ in columns if isinstance(values, Tensor)]
+        if self.recalls:
+            self._remember(place)
+        shapes = _signature(*[(x.values.shape, x.dtype.name, isinstance(x.values, Tensor)) for x in columns])
+        return shapes, *[x.values for x in columns if isinstance(x.values, Tensor)]
+
+    def _remember(self, place: tuple[int, int]) -> None:
+        while self._recent_bytes > _RECALLED_BYTES:
+            self._recent_bytes -= self._recent.popleft()[2]
+        nbytes = sum([column.values.nbytes for column in self.current])
+        self._recent.append((place, self.current, nbytes))
+        self._recent_bytes += nbytes
+
+    def forget_recent(self) -> None:
+        self._recent.clear()
+        self._recent_bytes = 0
+
+    def go_back(self, epoch: int, batch: int) -> str | None:
+        self.current = next((columns for place, columns, _ in self._recent if place == (epoch, batch)), [])
+        return find_in(self.current, self.has_target, _is_not_finite)
+
+    def outline(self) -> dict[str, Any]:
+        return {"data": "an iterable", "batches an epoch": self.steps_per_epoch}
 
     def take(self, *arguments: Any) -> Sequence[Tensor]:
         tensors = iter(arguments[1:])
         return [
-            next(tensors) if isinstance(values, Tensor) else self._feed(position)
-            for position, (values, _) in enumerate(self.current)
+            next(tensors) if isinstance(column.values, Tensor) else self._feed(position)
+            for position, column in enumerate(self.current)
         ]
 
     def _feed(self, position: int) -> Tensor:
-        values, dtype = self.current[position]
+        values, dtype, *_ = self.current[position]
         if not values.size:
             return allocate(values.shape, dtype)
         return transfer.feed_into(lambda out: copy_rows(self.current[position].values, 0, out), values.shape, dtype)

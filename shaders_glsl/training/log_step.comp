@@ -1,15 +1,17 @@
 // Appends a line to the log that the host reads a few times a second:
 //
-//   lines[used++] = (the loss's bits, right predictions, labels that count, whether a fault has halted training)
+//   lines[used++] = (the loss's bits, its weight's bits, right predictions, labels that count or -1 after a fault)
 //
-// There is one workgroup. Each thread compares a share of the labels; those that are no class, such as -100, do not
-// count. The sums are of integers, so the order of the atomics does not matter.
+// The weight is what the loss is a mean over; a mean over nothing is logged as 0. There is one workgroup, and each
+// thread compares a share of the labels. The sums are of integers, so the order of the atomics does not matter.
 layout(local_size_x = THREADS) in;
 
-constant uint capacity, count, classes;
+constant uint capacity, count;
 input float loss;
+input float weight;
 input int predicted[count];
 input int labels[count];
+input bool counts[count];
 input int faults[4];
 inout int used;
 inout int lines[capacity][4];
@@ -21,8 +23,7 @@ void main() {
   barrier();
   ivec2 own = ivec2(0);
   for (uint i = thread; i < count; i += THREADS) {
-    int label = load_labels(i);
-    own += ivec2(load_predicted(i) == label, uint(label) < classes);
+    if (load_counts(i)) own += ivec2(load_predicted(i) == load_labels(i), 1);
   }
   if (thread < count) {
     atomicAdd(right, own.x);
@@ -31,6 +32,8 @@ void main() {
   barrier();
   if (thread != 0) return;
   uint line = min(uint(load_used()), capacity - 1);
-  store4_lines(line, 0, ivec4(floatBitsToInt(load_loss()), right, counted, load_faults(0)));
+  float weight = load_weight();
+  ivec2 bits = floatBitsToInt(vec2(weight == 0 ? 0 : load_loss(), weight));
+  store4_lines(line, 0, ivec4(bits, right, load_faults(0) == 0 ? counted : -1));
   store_used(int(line) + 1);
 }

@@ -133,9 +133,9 @@ def test_training_leaves_plain_figures_and_goes_on_with_its_optimiser(shell, sho
     assert "adamw optimizer In[5]:1" in table
 
     optimizer, last_loss = net.optimizer, net.history.loss[-1]
-    assert show(f"{cell} --no-dashboard").text.startswith("History(30 steps")
+    assert show(f"{cell} --no-dashboard").text.startswith("History(60 steps")
     assert net.optimizer is optimizer
-    assert net.history.loss[0] < last_loss
+    assert net.history.loss[30] < last_loss
     assert "input [48, 4]" in show("%gpulab summary").text
     assert "%gpulab train x[:48] y[:48]" in show("%gpulab memory --top 100").text
 
@@ -162,10 +162,11 @@ def test_running_the_cells_again_takes_no_more_memory(show):
     assert live_bytes() == live_bytes()
 
 
-def test_the_dashboard_marks_a_loss_that_is_not_finite(show):
-    shown = show("x[40, 0] = np.nan\n%gpulab train x y --batch-size 16 --no-shuffle")
-    assert "not finite at step 3" in shown.html
-    assert shown.plots[0]["layout"]["shapes"][0]["x0"] == 3
+def test_the_dashboard_ends_at_a_loss_that_is_not_finite(show):
+    train = "%gpulab train x y --batch-size 16 --no-shuffle"
+    shown = show(f"x[40] = np.inf\ntry:\n    {train}\nexcept FloatingPointError as error:\n    print(error)")
+    assert "failed. step 2 / 4" in shown.text
+    assert "in step 3" in shown.text
 
 
 def test_data_of_the_wrong_shape_is_explained(show):

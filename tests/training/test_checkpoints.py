@@ -111,7 +111,7 @@ def truncate(path):
         (truncate, 12, {}, "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"oops"), 12, {}, "checksum"),
         (lambda path: gl.save({"x": np.zeros(1)}, path), 12, {}, "no checkpoint"),
-        (lambda path: gl.save({"checkpoint_version": 2}, path), 12, {}, "format 2"),
+        (lambda path: gl.save({"checkpoint_version": 3}, path), 12, {}, "format 3"),
         (None, 13, {}, r"0\.weight was float32 \(12, 8\) and is now float32 \(13, 8\)"),
         (None, 12, {"batch_size": 8}, "batch_size was 16 and is now 8"),
         (None, 12, {"lr": 0.5}, "lr was 0.01 and is now 0.5"),
@@ -132,7 +132,7 @@ def test_a_wrong_checkpoint_is_refused_by_name(tmp_path, damage, width, options,
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with Checkpoint(tmp_path, {}), pytest.raises(gl.CheckpointError, match="another run"):
+    with Checkpoint(tmp_path), pytest.raises(gl.CheckpointError, match="another run"):
         train_everything(classifier(), checkpoint=tmp_path)
 
 

@@ -118,8 +118,8 @@ def test_data_larger_than_the_device_streams(tmp_path):
             gl.fit(model, x, batch_size=1, resident=True)
 
 
-@pytest.mark.parametrize("resident", [True, False])
-def test_a_step_has_no_more_levels_than_a_bare_one(resident):
+@pytest.mark.parametrize(("resident", "max_grad_norm"), [(True, None), (False, None), (True, 1.0)])
+def test_only_the_check_of_the_gradients_adds_a_level_to_a_bare_step(resident, max_grad_norm):
     (x, y), model = examples(BATCH), classifier()
     optimizer = optim.AdamW(model.parameters())
 
@@ -127,13 +127,15 @@ def test_a_step_has_no_more_levels_than_a_bare_one(resident):
     def bare(x, y):
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
+        if max_grad_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
         optimizer.step()
 
     with recorded_steps() as alone:
         bare(x, y)
     with recorded_steps() as fitted:
-        gl.fit(model, x, y, resident=resident)
-    assert max(step.level for step in fitted) == max(step.level for step in alone)
+        gl.fit(model, x, y, resident=resident, max_grad_norm=max_grad_norm)
+    assert max(step.level for step in fitted) == max(step.level for step in alone) + (not max_grad_norm)
 
 
 def test_validation_does_not_make_it_record_again():

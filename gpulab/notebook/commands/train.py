@@ -14,10 +14,11 @@ from gpulab.nn import functional
 from gpulab.nn.module import Module
 from gpulab.notebook import session
 from gpulab.notebook.commands import Command
+from gpulab.training.notes import notes_of
 from gpulab.training.schedules import OPTIMIZERS, SCHEDULES, make_optimizer
 
 _PASSED_ON = (
-    *("epochs", "steps", "batch_size", "validate_every", "max_grad_norm", "autocast", "checkpoint"),
+    *("epochs", "steps", "batch_size", "validate_every", "max_grad_norm", "autocast", "checkpoint", "lr"),
     *("shuffle", "drop_last", "capture", "dashboard", "gradients"),
 )
 _recipes: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()  # how each optimiser was made
@@ -104,13 +105,13 @@ def _optimizer(net: Module, arguments: argparse.Namespace, shell: Any) -> Any:
     if not callable(make):
         if settings:
             raise UsageError(f"train: set {' and '.join(settings)} where {name} is made")
-        return make_optimizer(net, make, arguments.lr)
+        return make
     if "momentum" in settings and name.lower() in ("adam", "adamw"):
         raise UsageError("train: --momentum is for --optimizer sgd")
-    learned = [id(parameter) for parameter in net.parameters() if parameter.requires_grad]
-    recipe, last = (make, settings, arguments.lr is None, learned), getattr(net, "optimizer", None)
+    learned = [id(parameter) for parameter in net.parameters()]
+    recipe, last = (make, settings, arguments.lr is None, learned), notes_of(net).optimizer
     if last is not None and _recipes.get(last) == recipe and not arguments.checkpoint:
-        return make_optimizer(net, last, arguments.lr)
+        return last
     optimizer = make_optimizer(net, functools.partial(make, **settings), arguments.lr)
     _recipes[optimizer] = recipe
     return optimizer
