@@ -112,8 +112,8 @@ def _load_the_rest(state: dict[str, Any], progress: Progress, schedule: Any) -> 
     progress.model.load_state_dict(state["model"])
     if schedule is not None:
         schedule.load_state_dict(state["schedule"])
-        for own, saved in zip(progress.optimizer.param_groups, state["optimizer"]["param_groups"], strict=True):
-            own["lr"] = saved["lr"]  # which a scheduler cannot work out if it was set by hand
+        for group, saved in zip(progress.optimizer.param_groups, state["optimizer"]["param_groups"], strict=True):
+            group["lr"] = saved["lr"]  # which a scheduler cannot work out if it was set by hand
     if state["loss_scale"]:
         for own, saved in zip((loss_scale().scale, loss_scale().good_steps), state["loss_scale"], strict=True):
             own.copy_(tensor(saved))

@@ -99,15 +99,19 @@ def find_in(columns: Sequence[Column], has_target: bool, bad: Any, rows: np.ndar
 
 def takes_floats(model: Any) -> bool:
     """Whether the model is known to begin with a layer that cannot take whole numbers."""
-    return type(next((layer for layer in _chain(model) if type(layer) not in _TAKING_ANY_TYPE), None)) in _COMPUTING
+    layers = (layer for layer in in_running_order(model) if not _is_chain(layer))
+    return type(next((layer for layer in layers if type(layer) not in _TAKING_ANY_TYPE), None)) in _COMPUTING
 
 
-def _chain(model: Any) -> Iterator[Any]:
-    if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
-        for layer in model:
-            yield from _chain(layer)
-    else:
-        yield model
+def in_running_order(model: Any) -> Iterator[Any]:
+    """The model and, as far as it is made of Sequentials, its layers."""
+    yield model
+    for layer in model if _is_chain(model) else ():
+        yield from in_running_order(layer)
+
+
+def _is_chain(model: Any) -> bool:
+    return isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
 
 
 class Reader(NamedTuple):
@@ -135,5 +139,5 @@ class Reader(NamedTuple):
         """For the rest of a training that began with these columns. Arrays leave the earlier names in force."""
         earlier = (*self.input_names, *[None] * len(columns))
         names = [column.names or earlier[i] for i, column in enumerate(columns[: len(columns) - has_target])]
-        target = (has_target and columns[-1].names) or self.target_names
+        target = columns[-1].names if has_target and len(columns[-1].names or ()) > 1 else self.target_names
         return self._replace(input_names=tuple(names), target_names=target, may_differ=False)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.training import tables
-from gpulab.training.columns import Column, Reader, find_in, takes_floats
+from gpulab.training.columns import Column, Reader, find_in, in_running_order, takes_floats
 from gpulab.training.notes import notes_of
 from gpulab.training.sources import ArraySource, IterableSource, Source
 
@@ -35,8 +35,9 @@ def _is_rows(data: Any) -> bool:
 
 
 def reader_for(op: str, model: Any) -> Reader:
-    notes = notes_of(model)
-    return Reader(op, takes_floats(model), notes.input_names, notes.target_names)
+    """A trained model that has been put at the front of a Sequential still picks its columns."""
+    names = next((found for layer in in_running_order(model) if (found := notes_of(layer).input_names)), ())
+    return Reader(op, takes_floats(model), names, notes_of(model).target_names)
 
 
 def make_source(
@@ -61,7 +62,8 @@ def make_source(
         if not with_targets:
             return IterableSource(reader, [tuple(column.values for column in columns)], with_targets)
         raise ValueError(f"{op}: there are no examples: the shapes are {shapes}")
-    if not any(isinstance(part, np.memmap) for part in parts):  # which may take longer to read than to train on
+    # Reading a memory map, or any array for a prediction, would take about as long again as the work itself.
+    if any(map(tables.is_table, parts)) or (with_targets and not any(isinstance(part, np.memmap) for part in parts)):
         _refuse_missing(op, columns, has_target)
     return ArraySource(reader.settled_by(columns, has_target), columns, has_target, int(batch_size), drop_last)
 

@@ -51,7 +51,8 @@ def halt_unless_finite(log: StepLog, groups: Sequence[Sequence[Tensor]], norm: T
     scaled = any(x.grad is not None and x.grad.loss_scaled for group in groups for x in group)
     threads = min(256, runtime.current().info.threads)
     with origin.phase("optimizer"):
-        for gradients in [norm] if norm is not None else list(_packed_gradients(groups)) or [None]:
+        pieces: list[Tensor | None] = [norm] if norm is not None else list(_packed_gradients(groups))
+        for gradients in pieces or [None]:
             count = 0 if gradients is None else gradients.numel()
             workgroups = count // (4 * _VECTORS_A_THREAD * threads) + 1
             launch(

@@ -69,7 +69,7 @@ class Describer:
             return "learned"
         if id(values) in self.of_files:
             return self.of_files[id(values)][1]
-        array = values.detach() if hasattr(values, "detach") else np.asarray(values)
+        array: Any = values.detach() if hasattr(values, "detach") else np.asarray(values)
         if not isinstance(array, (Tensor, np.ndarray)):  # PyTorch's
             array = (array.float() if array.is_floating_point() else array).cpu().numpy()
         is_objects = isinstance(array, np.ndarray) and array.dtype == object
@@ -79,7 +79,7 @@ class Describer:
         return text
 
 
-def _as_text(objects: np.ndarray) -> np.ndarray:
+def _as_text(objects: Any) -> np.ndarray:
     return np.array([repr(each) if isinstance(each, _PLAIN) else type(each).__name__ for each in objects.flat])
 
 

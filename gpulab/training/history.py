@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,8 @@ class History:
 
     def continued(self, optimizer: Optimizer) -> History:
         """A copy for further training to add to."""
-        return replace(self, optimizer=optimizer, **{name: list(getattr(self, name)) for name in (*SERIES, *WEIGHTS)})
+        series: dict[str, Any] = {name: list(getattr(self, name)) for name in (*SERIES, *WEIGHTS)}
+        return replace(self, optimizer=optimizer, **series)
 
     def add_steps(self, loss: np.ndarray, weights: np.ndarray, right: np.ndarray, counted: np.ndarray) -> None:
         if self.accuracy or counted.any():  # steps without labels that count have none: NaN

@@ -226,7 +226,7 @@ class Loop:
         lines = self.log.read(steps) if starts else None
         now = time.perf_counter()
         history.seconds, self.counted_until = history.seconds + now - self.counted_until, now
-        if lines is not None:
+        if lines is not None and len(lines.loss):
             self._note_columns()
             history.add_steps(lines.loss, lines.weight, lines.right, lines.counted)
         history.epoch_ends[:] = [end for end in history.epoch_ends if end <= len(history.loss)]

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def get_host_states() -> dict[str, Any]:
-    states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    states: dict[str, Any] = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     inner = states["numpy"]["state"]
     inner.update({name: x.tolist() for name, x in inner.items() if isinstance(x, np.ndarray)})  # no tensor is uint32
     return states | ({"torch": sys.modules["torch"].get_rng_state().numpy()} if "torch" in sys.modules else {})

@@ -239,15 +239,13 @@ def _signature(*columns: tuple[Any, ...]) -> str:
 class IterableSource(Source):
     """Batches that the user makes: an iterable that is gone through in each epoch, or a function of the epoch."""
 
-    runs_users_code = True
-
     def __init__(
         self, reader: Reader, batches: Iterable[Any] | Callable[[int], Iterable[Any]], with_targets: bool
     ) -> None:
         super().__init__(reader)
         self.op, self.batches, self.with_targets = reader.op, batches, with_targets
         self.current: list[Column] = []
-        self.recalls = False
+        self.runs_users_code, self.recalls = not isinstance(batches, (list, tuple)), False
         self._recent: deque[tuple[tuple[int, int], list[Column], int]] = deque()  # place, batch and bytes
         self._recent_bytes = 0
         if isinstance(batches, Sized):

@@ -36,12 +36,12 @@ def select(op: str, table: Any, names: Names) -> Any:
 
 def to_array(op: str, table: Any) -> np.ndarray:
     """A missing value becomes NaN."""
-    kinds = [getattr(dtype, "categories", None) if dtype == "category" else None for dtype in table.dtypes]
-    kinds = [(own if each is None else each.dtype).kind for own, each in zip(table.dtypes, kinds, strict=True)]
+    kinds = [(dtype.categories.dtype if dtype == "category" else dtype).kind for dtype in table.dtypes]
     if not set(kinds) <= set("biuf") and not (inferred := table.infer_objects()).dtypes.equals(table.dtypes):
         return to_array(op, inferred)
     if text := [name for name, kind in zip(table.columns, kinds, strict=True) if kind not in "biuf"]:
         raise TypeError(f"{op}: the columns {text} do not hold numbers; classes must be numbered from 0")
     if "f" in kinds or table.isna().any(axis=None):
-        return table.to_numpy(np.float32, na_value=np.nan)
+        with np.errstate(over="ignore"):
+            return table.to_numpy(np.float32, na_value=np.nan)
     return table.to_numpy(bool if set(kinds) == {"b"} else np.int64)

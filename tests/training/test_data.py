@@ -30,6 +30,9 @@ def test_columns_are_matched_by_name_from_a_fit_on():
     assert gl.evaluate(copy.deepcopy(model), SHUFFLED, "label") == expected
     assert gl.evaluate(model, [(SHUFFLED.drop(columns="label"), Y)]) == expected
     assert np.array_equal(predictions(model, SHUFFLED), predictions(model, X))
+    assert np.array_equal(predictions(nn.Sequential(model, nn.Identity()), SHUFFLED), predictions(model, X))
+    with pytest.raises(ValueError, match="9"):  # a fit that never took a step changes nothing
+        gl.fit(model, TABLE, Y)
     assert_close(gl.fit(model, SHUFFLED, "label", lr=0).loss, [expected.loss])
     with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
         predictions(model, TABLE.rename(columns={"b": "B"}))
