@@ -5,7 +5,7 @@ from gpulab.building.export import export
 from gpulab.building.net import Net
 from gpulab.building.source import BlockError
 from gpulab.capturing import capture
-from gpulab.dtypes import DType, bfloat16, bool, float16, float32, int32
+from gpulab.dtypes import DType, bfloat16, bool, float16, float32, int32, int64, uint8
 from gpulab.errors import CaptureError, DeviceError, LimitError, OutOfMemoryError, ReleasedError, ShaderError
 from gpulab.extension import load_ipython_extension
 from gpulab.graph import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
@@ -152,6 +152,6 @@ from gpulab.training.history import History
 from gpulab.training.inference import evaluate, predict
 
 # PyTorch's other names for these.
-float, half, long = float32, float16, int32
+float, half, int, long = float32, float16, int32, int64
 bmm = mm = matmul
 inference_mode = no_grad

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,29 +38,53 @@ class DType:
 float32 = DType("float32", "float", np.dtype(np.float32))
 float16 = DType("float16", "float", np.dtype(np.float16))
 bfloat16 = DType("bfloat16", "float", np.dtype(ml_dtypes.bfloat16))
+int64 = DType("int64", "int64", np.dtype(np.int64))
 int32 = DType("int32", "int", np.dtype(np.int32))
+uint8 = DType("uint8", "int", np.dtype(np.uint8))
 bool = DType("bool", "bool", np.dtype(np.bool_))
 
-BY_NAME = {dtype.name: dtype for dtype in (float32, float16, bfloat16, int32, bool)}
-KIND_RANK = {"bool": 0, "int": 1, "float": 2}
+BY_NAME = {dtype.name: dtype for dtype in (float32, float16, bfloat16, int64, int32, uint8, bool)}
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
-    """The type that holds a NumPy array's values: 64-bit types narrow to 32 bits."""
+    """The type that holds a NumPy array's values. Only floats narrow, to float32."""
     if dtype.name in BY_NAME:
         return BY_NAME[dtype.name]
     if dtype.kind in "fiu":
-        return float32 if dtype.kind == "f" else int32
+        return float32 if dtype.kind == "f" else int32 if dtype.itemsize < 4 else int64
     raise TypeError(f"a tensor holds numbers or booleans, not NumPy's {dtype}")
+
+
+def category(dtype: DType) -> int:
+    """0 for bool, 1 for integers and 2 for floats. In an operation the higher one wins."""
+    return 2 if dtype.is_floating_point else int(dtype.is_integer)
 
 
 def promote(a: DType, b: DType) -> DType:
     """The type of an operation between two tensors."""
-    if a is b:
-        return a
-    if a.kind == b.kind:
+    if a is not b and a.is_floating_point and b.is_floating_point:
         return float32
-    return a if KIND_RANK[a.kind] > KIND_RANK[b.kind] else b
+    return max(a, b, key=lambda dtype: (category(dtype), dtype.itemsize))
+
+
+def compute_type(dtype: DType) -> DType:
+    """The type in which a shader adds or compares values of this one."""
+    return float32 if dtype.is_floating_point else int64 if dtype is int64 else int32
+
+
+@functools.cache
+def limits(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value."""
+    if dtype.is_integer:
+        return int(np.iinfo(dtype.numpy).min), int(np.iinfo(dtype.numpy).max)
+    return (-math.inf, math.inf) if dtype.is_floating_point else (False, True)
+
+
+def check_fits(op: str, value: Any, dtype: DType) -> None:
+    """Refuses a number that would wrap round as this type."""
+    low, high = limits(dtype)
+    if dtype.is_integer and not low - 1 < value < high + 1:
+        raise OverflowError(f"{op}: {value} does not fit in {dtype.name}, which holds {low} to {high}")
 
 
 def check_dtype(dtype: object) -> None:

@@ -8,13 +8,14 @@ from gpulab.tensors.tensor import Tensor
 
 
 class ReLU(Module):
-    """max(x, 0). Fusion already saves what `inplace` would, so the input is never changed."""
+    """max(x, 0)."""
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return activations.relu(x)
+        return activations.relu(x, self.inplace)
 
 
 class LeakyReLU(Module):

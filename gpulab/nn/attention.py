@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.graph import mode
 from gpulab.nn.linear import Linear
@@ -125,7 +124,7 @@ class SelfAttention(Module):
 def checked_lengths(layer: str, lengths: Any, batch: int, tokens: int) -> Tensor:
     """Lengths as a tensor. Those that come as one are not read here, and the shaders clamp them."""
     given, lengths = lengths, as_tensor(lengths)
-    if lengths.dtype is not dtypes.int32 or lengths.shape != (batch,):
+    if not lengths.dtype.is_integer or lengths.shape != (batch,):
         raise ValueError(f"{layer}: lengths must be {batch} whole numbers, got {lengths.dtype} {lengths.shape}")
     if given is not lengths and not all(0 <= length <= tokens for length in given):
         raise ValueError(f"{layer}: lengths must be between 0 and {tokens}, got {[int(length) for length in given]}")

@@ -27,7 +27,7 @@ class _BatchNorm(Module):
         self.bias = Parameter(zeros(num_features)) if affine else None
         self.register_buffer("running_mean", zeros(num_features) if track_running_stats else None)
         self.register_buffer("running_var", ones(num_features) if track_running_stats else None)
-        self.register_buffer("num_batches_tracked", zeros((), dtype=dtypes.int32) if track_running_stats else None)
+        self.register_buffer("num_batches_tracked", zeros((), dtype=dtypes.int64) if track_running_stats else None)
 
     def forward(self, x: Tensor) -> Tensor:
         x = as_tensor(x)

@@ -46,7 +46,7 @@ class RMSNorm(Module):
 class Softmax(Module):
     """exp(x / temperature), scaled to sum to one along an axis."""
 
-    def __init__(self, dim: int = -1, temperature: float = 1.0) -> None:
+    def __init__(self, dim: int | None = None, temperature: float = 1.0) -> None:
         super().__init__()
         self.dim, self.temperature = dim, temperature
 

@@ -39,7 +39,7 @@ def dtype_of_number(op: str, value: Any) -> DType:
     if isinstance(value, (bool, np.bool_)):
         return dtypes.bool
     if isinstance(value, (int, numbers.Integral)):
-        return dtypes.int32
+        return dtypes.int64
     if isinstance(value, numbers.Real):
         return dtypes.float32
     raise TypeError(f"{op}: expected a tensor or a number, got {type(value).__name__}")
@@ -48,7 +48,7 @@ def dtype_of_number(op: str, value: Any) -> DType:
 def tensor(data: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
     """A copy on the GPU of a number, nested lists, a NumPy array, a pandas table or a CPU PyTorch tensor.
 
-    float64 becomes float32 and int64 becomes int32; an integer that does not fit is an error.
+    float64 becomes float32. An integer that does not fit in `dtype` is an error.
     """
     out = copy(data, dtype) if isinstance(data, Tensor) else transfer.upload(*transfer.as_array(data, dtype))
     return out.requires_grad_(requires_grad)
@@ -108,10 +108,10 @@ def arange(start: float, end: float | None = None, step: float = 1, dtype: DType
     if step == 0:
         raise ValueError("arange: the step cannot be zero")
     whole = all(dtype_of_number("arange", value) is not dtypes.float32 for value in (start, end, step))
-    exact = dtypes.int32 if whole else dtypes.float32
-    count = max(0, math.ceil((end - start) / step))
-    if whole and count:
-        transfer.as_array([start, start + (count - 1) * step])  # refuses what int32 cannot hold
+    exact = dtypes.float32 if not whole else dtypes.int32 if dtype is dtypes.int32 else dtypes.int64
+    count = max(0, -int((start - end) // step) if whole else math.ceil((end - start) / step))
+    for value in (start, start + (count - 1) * step) if count else ():
+        dtypes.check_fits("arange", value, dtype or exact)
     offsets = apply("mul", positions((count,)), step, dtype=exact, name="arange")
     return apply("add", offsets, start, dtype=dtype or exact, kinds=(exact.kind,) * 3, name="arange")
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpulab import dtypes
-from gpulab.dtypes import KIND_RANK, DType
+from gpulab.dtypes import DType
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.creation import dtype_of_number, tensor, zeros_like
 from gpulab.tensors.mapping import apply, copy
@@ -40,7 +39,7 @@ def _result_type(*types: tuple[int, DType]) -> DType:
     by_priority: list[DType | None] = [None, None, None]
     for priority, dtype in types:
         by_priority[priority] = dtypes.promote(by_priority[priority] or dtype, dtype)
-    return max([dtype for dtype in by_priority if dtype], key=lambda dtype: KIND_RANK[dtype.kind])
+    return max([dtype for dtype in by_priority if dtype], key=dtypes.category)
 
 
 def floating(dtype: DType) -> DType:
@@ -56,7 +55,7 @@ def unary(name: str, x: Tensor, *settings: float, uses: str | None = "input", on
     """`op_<name>(x, *settings)`. Its gradient is `op_<name>_grad` of what it `uses`: the input, the output or None."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; convert it with gl.tensor")
-    out = apply(name, x, *settings, dtype=x.dtype if on_integers and x.dtype is dtypes.int32 else floating(x.dtype))
+    out = apply(name, x, *settings, dtype=x.dtype if on_integers and x.dtype.is_integer else floating(x.dtype))
     if uses is None:  # flat wherever it has a slope at all
         return record(name, out, (x,), lambda g: (zeros_like(g),))
     saved = x if uses == "input" else out
@@ -98,8 +97,7 @@ def _arithmetic(name: str, *values: Any, to_float: bool = False) -> tuple[Any, .
     """The result of `op_<name>`, then the operands that it took."""
     found, dtype = operands(name, *values)
     dtype = floating(dtype) if to_float else dtype
-    kind = "int" if dtype is dtypes.bool else dtype.kind
-    return apply(name, *found, dtype=dtype, kinds=(kind,) * (len(found) + 1)), *found
+    return apply(name, *found, dtype=dtype, kinds=(dtypes.compute_type(dtype).kind,) * (len(found) + 1)), *found
 
 
 @method
@@ -197,7 +195,7 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
     """x limited to [min, max]."""
     if min is None and max is None:
         raise ValueError("clamp: give min, max or both")
-    ends = (-math.inf, math.inf) if x.dtype.is_floating_point else (-(2**31), 2**31 - 1)
+    ends = dtypes.limits(operands("clamp", *(value for value in (x, min, max) if value is not None))[1])
     out, x, min, max = _arithmetic("clamp", x, ends[0] if min is None else min, ends[1] if max is None else max)
 
     def backward(g: Tensor, x: Tensor, low: Operand, high: Operand) -> tuple[Any, ...]:
@@ -237,7 +235,7 @@ def _test(name: str, summary: str, kind: str | None = None) -> Callable[..., Ten
         found, dtype = operands(name, *values)
         if dtype.itemsize == 2:  # a number is compared as the tensor's type holds it
             found = [value if isinstance(value, Tensor) else float(dtype.numpy.type(value)) for value in found]
-        kinds = [kind or ("float" if dtype.is_floating_point else "int")] * arity
+        kinds = [kind or dtypes.compute_type(dtype).kind] * arity
         return apply(name, *found, dtype=dtypes.bool, kinds=(*kinds, "bool"))
 
     arity = 1 if name.startswith("is") or name.endswith("_not") else 2
@@ -263,7 +261,7 @@ def _bitwise(name: str) -> Callable[..., Tensor]:
     def op(*values: Operand) -> Tensor:
         found, dtype = operands(name, *values)
         if dtype.is_floating_point:
-            raise TypeError(f"bitwise_{name}: needs bool or int32 tensors, got {dtype}")
+            raise TypeError(f"bitwise_{name}: needs bool or integer tensors, got {dtype}")
         return apply(f"{'logical' if dtype is dtypes.bool else 'bitwise'}_{name}", *found, dtype=dtype)
 
     return op
@@ -301,9 +299,10 @@ for _name, _op in {
     method(_operator(_op, reflected=True), f"__r{_name}__")
 for _op in (eq, ne, lt, le, gt, ge):
     method(_operator(_op), f"__{_op.__name__}__")
-for _name, _dtype in zip(("float", "half", "bfloat16", "int", "bool"), dtypes.BY_NAME.values(), strict=True):
+for _name, _dtype in zip(
+    ("float", "half", "bfloat16", "long", "int", "byte", "bool"), dtypes.BY_NAME.values(), strict=True
+):
     method(lambda x, dtype=_dtype: to(x, dtype), _name)
-method(lambda x: to(x, dtypes.int32), "long")
 method(lambda x, other: to(x, other.dtype), "type_as")
 method(lambda x, condition, other: where(condition, x, other), "where")
 method(neg, "__neg__")

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from gpulab import dtypes
 from gpulab.graph import record
 from gpulab.ops.creation import arange, as_tensor, full, integers
 from gpulab.ops.lookup import as_indices, checked, halves, put_rows, take_rows
@@ -27,8 +28,9 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
 
 
 def one_hot(labels: Tensor, num_classes: int) -> Tensor:
-    """An int32 tensor with a new last axis, which is 1 at each label and 0 elsewhere."""
-    return (checked("one_hot", as_indices("one_hot", labels), num_classes).unsqueeze(-1) == arange(num_classes)).int()
+    """An int64 tensor with a new last axis, which is 1 at each label and 0 elsewhere."""
+    labels = checked("one_hot", as_indices("one_hot", labels), num_classes)
+    return (labels.unsqueeze(-1) == arange(num_classes)).long()
 
 
 @method
@@ -137,7 +139,7 @@ def pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | No
             )
     if mode != "constant":
         for axis, (before, after) in sides.items():
-            size, wanted = x.shape[axis], arange(-before, x.shape[axis] + after)
+            size, wanted = x.shape[axis], arange(-before, x.shape[axis] + after, dtype=dtypes.int32)
             inside = {
                 "reflect": lambda i, n: n - 1 - (n - 1 - i.abs()).abs(),
                 "replicate": lambda i, n: i.clamp(0, n - 1),

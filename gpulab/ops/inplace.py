@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gpulab.dtypes import KIND_RANK
+from gpulab.dtypes import category
 from gpulab.graph import mode, needs_gradient, record
 from gpulab.ops import activations, elementwise
 from gpulab.ops.creation import tensor
@@ -62,7 +62,7 @@ def in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         # Backward may need the old value. If it does not, nothing holds the clone and fusion drops it.
         old = clone(x) if needs_gradient(x, *arguments) else x
         new = op(old, *(old if argument is x else argument for argument in arguments), **options)
-        if KIND_RANK[new.dtype.kind] > KIND_RANK[x.dtype.kind]:
+        if category(new.dtype) > category(x.dtype):
             raise TypeError(f"{op.__name__}_: a {new.dtype} result cannot be stored in a {x.dtype} tensor")
         return copy_(x, new)
 

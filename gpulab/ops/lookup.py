@@ -21,9 +21,9 @@ _MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, a
 
 
 def as_indices(op: str, indices: Any) -> Tensor:
-    indices = as_tensor(indices, dtypes.int32 if isinstance(indices, (list, tuple)) and not indices else None)
-    if indices.dtype is not dtypes.int32:
-        raise TypeError(f"{op}: indices must be int32, got {indices.dtype}")
+    indices = as_tensor(indices, dtypes.int64 if isinstance(indices, (list, tuple)) and not indices else None)
+    if not indices.dtype.is_integer:
+        raise TypeError(f"{op}: indices must be integers, got {indices.dtype}")
     return indices
 
 
@@ -99,7 +99,7 @@ def _suits_scatter(base: Tensor | None, source: Tensor, out: Tensor) -> bool:
     """Whether the rows are single elements, and few enough that each part of them can go through all the sources."""
     rows, count, width = out.shape[-2], *source.shape[-2:]
     is_short = 0 < count <= _MOST_SOURCES and rows > 0 and (rows - 1) // _cells() * count <= 8 * rows
-    return width == 1 and is_short and fits_binding(base, source, out)
+    return width == 1 and is_short and out.dtype is not dtypes.int64 and fits_binding(base, source, out)
 
 
 def _cells() -> int:
@@ -119,7 +119,7 @@ def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out:
         "indexing/scatter", op, (-(-lines // together) * parts,), source.numel(), source=along_memory(source),
         indices=along_memory(indices), base=None if base is None else along_memory(base), y=out, lines=lines,
         count=count, rows=rows, parts=parts, THREADS=min(256, info.threads), LINES=together, SPAN=span,
-        IS_FLOAT=out.dtype.is_floating_point, **value_defines(out.dtype), **defines,
+        **value_defines(out.dtype), **defines,
     )  # fmt: skip
     return out
 
@@ -140,9 +140,8 @@ def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: T
     if count > _MOST_SOURCES and not overwrite:
         block = math.isqrt(count)
         lead, block_count = indices.shape[:-1], count // block
-        exact = dtypes.float32 if out.dtype.is_floating_point else dtypes.int32
-        borders = expanded(arange(0, block * block_count + 1, block), (*lead, block_count + 1))
-        blocks = allocate((*lead, block_count, source.shape[-1]), exact)
+        borders = expanded(arange(0, block * block_count + 1, block, dtypes.int32), (*lead, block_count + 1))
+        blocks = allocate((*lead, block_count, source.shape[-1]), dtypes.compute_type(out.dtype))
         options |= {"blocks": _sum_sources(op, source, order, borders, blocks, OVERWRITE=False)}
         options |= {"block": block, "block_count": block_count}
     return _sum_sources(op, source, order, count_below(f"{op}_sort", ordered, 0, out.shape[-2] + 1), out, **options)
@@ -157,7 +156,7 @@ def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = 
     _read(op, table, indices, out, 0, shape[-2])
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
-        indices = indices if frozen_row is None else indices.masked_fill(indices == frozen_row, -1)
+        indices = indices if frozen_row is None else indices.long().masked_fill(indices == frozen_row, -1)
         return (_write(f"{op}_grad", None, indices, g, allocate(shape, dtype), overwrite=False),)
 
     return record(op, out, (table,), backward, (indices,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,9 +24,13 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, method
 _LONGEST_ROW = 1 << 18  # for one workgroup; a longer one goes through the reductions, which share it out
 
 
-def _softmax(op: str, x: Tensor, dim: int, dtype: DType | None, temperature: float) -> Tensor:
+def _softmax(op: str, x: Tensor, dim: int | None, dtype: DType | None, temperature: float) -> Tensor:
     if not temperature > 0:
         raise ValueError(f"{op}: the temperature must be positive, got {temperature}")
+    if dim is None:
+        dim = 0 if x.ndim in (0, 1, 3) else 1
+        if x.ndim > 2:
+            warnings.warn(f"{op}: with no dim, takes axis {dim} of shape {x.shape}, as PyTorch does", stacklevel=3)
     axis, shape = axis_index(op, dim, x.shape), x.shape
     dtype = dtype or (dtypes.float32 if mode.autocast else floating(x.dtype))
     if x.numel() and (not shape or math.prod(shape[axis + 1 :]) > 1 or shape[axis] > _LONGEST_ROW):
@@ -46,13 +51,13 @@ def _softmax(op: str, x: Tensor, dim: int, dtype: DType | None, temperature: flo
 
 
 @method
-def softmax(x: Tensor, dim: int = -1, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
+def softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
     """exp(x / temperature), scaled to sum to one along an axis."""
     return _softmax("softmax", x, dim, dtype, temperature)
 
 
 @method
-def log_softmax(x: Tensor, dim: int = -1, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
+def log_softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     return _softmax("log_softmax", x, dim, dtype, temperature)
 

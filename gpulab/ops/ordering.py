@@ -24,13 +24,14 @@ def launch_threads(shader: str, name: str, threads: int, **arguments: Any) -> No
     launch(shader, name, (-(-threads // THREADS),), THREADS=THREADS, **arguments)
 
 
-def value_defines(dtype: DType) -> dict[str, str]:
-    kind = "float" if dtype.is_floating_point else "int"
-    return {"VALUE": kind, "VALUE4": VECTOR[kind]}
+def value_defines(dtype: DType) -> dict[str, Any]:
+    """For a shader that serves every type."""
+    kind = dtypes.compute_type(dtype).kind
+    return {"VALUE": kind, "VALUE4": VECTOR[kind], "IS_FLOAT": kind == "float", "IS_INT64": kind == "int64"}
 
 
 def sort_lines(name: str, keys: Tensor, keep: int) -> tuple[Tensor, Tensor]:
-    """The `keep` smallest int32 keys of each line in order, and their positions. Equal keys keep their order."""
+    """The `keep` smallest 32-bit keys of each line in order, and their positions. Equal keys keep their order."""
     *lead, size = keys.shape
     lines = math.prod(lead)
 
@@ -93,7 +94,7 @@ def scan_lines(x: Tensor, out: Tensor) -> Tensor:
     settings |= value_defines(out.dtype)
     running = None
     if parts > 1:
-        totals = allocate((lines, parts), dtypes.float32 if out.dtype.is_floating_point else dtypes.int32)
+        totals = allocate((lines, parts), dtypes.compute_type(out.dtype))
         launch_threads("reduce/scan", "cumsum", lines * parts * lanes, totals=totals, **settings)
         running = scan_lines(totals, allocate(totals.shape, totals.dtype))
     launch_threads("reduce/scan", "cumsum", lines * parts * lanes, running=running, y=out, **settings)

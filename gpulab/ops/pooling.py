@@ -135,7 +135,7 @@ def _max_pool(
     wanted = return_indices or (needs_gradient(x) and not _is_in_blocks(images, pooling))
     indices = allocate((*images.shape[:2], *pooling.out_size), dtypes.int32) if wanted else None
     out = like_input(_pool(op, images, pooling, indices), x, rank)
-    return (out, like_input(indices, x, rank)) if return_indices and indices is not None else out
+    return (out, like_input(indices, x, rank).long()) if return_indices and indices is not None else out
 
 
 def _avg_pool(

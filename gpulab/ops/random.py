@@ -66,7 +66,7 @@ def draw_key() -> tuple[Tensor, Tensor]:
 
 
 def _random(op: str, function: str, shape: Shape, dtype: DType, *settings: int) -> Tensor:
-    kind = "int" if function == "below" else "float"
+    kind = "int" if function in ("below", "random_word") else "float"
     if kind == "float" and not dtype.is_floating_point:
         raise TypeError(f"{op}: needs a floating-point type, got {dtype}")
     kinds = ("int",) * (3 + len(settings)) + (kind,)
@@ -89,10 +89,17 @@ def randint(low: int, high: Any = None, size: Any = None, dtype: DType | None = 
     """Whole numbers from `low` (default 0) up to but not including `high`: `randint([low,] high, size)`."""
     if size is None or high is None:
         low, high, size = 0, low, high if size is None else size
-    if not -(2**31) <= low < high <= 2**31 or high - low >= 2**31:
-        raise ValueError(f"randint: needs low < high, both within int32 and under 2**31 apart, got {low} and {high}")
-    offsets = _random("randint", "below", as_shape("randint", (size,)), dtypes.int32, high - low)
-    return apply("add", offsets, low, dtype=dtype or dtypes.int32, kinds=("int",) * 3, name="randint")
+    shape, dtype, span = as_shape("randint", (size,)), dtype or dtypes.int64, high - low
+    if not 0 < span < 2**63:
+        raise ValueError(f"randint: needs low < high, under 2**63 apart, got {low} and {high}")
+    for value in (low, high - 1):
+        dtypes.check_fits("randint", value, dtype)
+    if span < 2**31:
+        offsets = _random("randint", "below", shape, dtypes.int32, span)
+    else:
+        upper, lower = (_random("randint", "random_word", shape, dtypes.int64, word) for word in (0, 1))
+        offsets = ((upper & 2**31 - 1) * 2**32 + (lower & 2**32 - 1)) % span
+    return apply("add", offsets, low, dtype=dtype, kinds=("int64",) * 3, name="randint")
 
 
 def randperm(n: int) -> Tensor:
@@ -102,7 +109,7 @@ def randperm(n: int) -> Tensor:
     def shuffled() -> np.ndarray:
         return np.random.default_rng(_next_draw().view(np.uint32)).permutation(count)
 
-    return transfer.feed(shuffled, (count,), dtypes.int32) if count else tensor([], dtypes.int32)
+    return transfer.feed(shuffled, (count,), dtypes.int64) if count else tensor([], dtypes.int64)
 
 
 def rand_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reductions over any axes. Sums are float32 or int32, and are added in a fixed order."""
+"""Reductions over any axes. Sums are float32 or int64, and are added in a fixed order."""
 
 from __future__ import annotations
 
@@ -59,7 +59,9 @@ def _reduce(operation: str, x: Tensor, axes: tuple[int, ...], out: Tensor, name:
     elif size == 1:
         copy(reshaped(x, out.shape), out=out, name=name)
     else:
-        exact = dtypes.float32 if x.dtype.is_floating_point else dtypes.int32
+        exact = dtypes.compute_type(x.dtype)
+        if operation == "sum" and exact is dtypes.int32 and size * dtypes.limits(x.dtype)[1] >= 1 << 31:
+            exact = dtypes.compute_type(out.dtype)
         (_reduce_whole if fits_binding(x, out) else _reduce_halves)(operation, x, axes, out, name, exact)
 
 
@@ -94,7 +96,7 @@ def _reduce_whole(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, n
     partial = out if parts == 1 else allocate((count, parts) if innermost in axes else (parts, count), exact)
     launch(
         shader, name, (groups, parts), x.numel(), x=x, y=partial, size=size, parts=parts, span=span,
-        VALUE=exact.kind, IS_FLOAT=exact.is_floating_point, OPERATION=_OPERATIONS[operation],
+        **value_defines(exact), OPERATION=_OPERATIONS[operation],
         UNROLL=4 if turns > 1 and not info.is_software else 1, **defines,
     )  # fmt: skip
     return out if parts == 1 else reduce(operation, partial, [int(innermost in axes)], out, name)
@@ -119,9 +121,9 @@ def reduced(operation: str, x: Tensor, axes: Sequence[int], dtype: DType, keepdi
 @method
 def sum(x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
     """The sum over some axes, or over all."""
-    x = x.to(dtype) if dtype is not None and dtype.kind != x.dtype.kind else x
+    x = x.to(dtype) if dtype is not None and dtypes.category(dtype) != dtypes.category(x.dtype) else x
     axes, shape = axes_of("sum", dim, x.shape), x.shape
-    out = reduced("sum", x, axes, dtype or (dtypes.int32 if x.dtype is dtypes.bool else x.dtype), keepdim)
+    out = reduced("sum", x, axes, dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64), keepdim)
     return record("sum", out, (x,), lambda g: (expanded(reshaped(g, kept_shape(shape, axes)), shape),))
 
 
@@ -187,7 +189,7 @@ def norm(x: Tensor, p: float = 2, dim: Dim = None, keepdim: bool = False) -> Ten
 
 
 def _attains(x: Tensor, extreme: Tensor) -> Tensor:
-    kind = "float" if x.dtype.is_floating_point else "int"
+    kind = dtypes.compute_type(x.dtype).kind
     return apply("attains", x, extreme, dtype=dtypes.bool, kinds=(kind, kind, "bool"))
 
 
@@ -219,9 +221,9 @@ def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extrem
     axes, shape = axes_of(op, dim, x.shape), x.shape
     along = positions(shape) if dim is None else positions(shape, tuple(int(a in axes) for a in range(x.ndim)))
     values = allocate(kept_shape(shape, axes), x.dtype)
-    indices = allocate(kept_shape(shape, axes, keepdim), dtypes.int32)
+    indices = allocate(kept_shape(shape, axes, keepdim), dtypes.int64)
     rows, size, info = values.numel(), _count(x, axes), runtime.current().info
-    a_team_suffices = 0 < size <= (1 << 16 if rows >= info.cores else 1 << 13)
+    a_team_suffices = x.dtype is not dtypes.int64 and 0 < size <= (1 << 16 if rows >= info.cores else 1 << 13)
     if len(axes) == 1 and x.strides[axes[0]] == 1 and a_team_suffices and fits_binding(x, indices):
         groups, defines = team_launch(rows, size, each=32)
         launch(

@@ -84,7 +84,7 @@ def rope(
     """Rotary position embedding of x, which is [batch, heads, tokens, dim].
 
     Channels i and i + dim/2 turn together by the angle `position * base ** (-2i / dim)`, or by `position *
-    frequencies[i]`. The first token's position is `offset`: a number, or an int32 tensor with one for each sequence
+    frequencies[i]`. The first token's position is `offset`: a number, or an integer tensor with one for each sequence
     or one for all, which may change between replays of a captured step.
     """
     x = as_tensor(x)
@@ -95,9 +95,9 @@ def rope(
     if 2 * len(frequencies) != dim:
         raise ValueError(f"rope: {len(frequencies)} frequencies do not fit shape {x.shape}; each turns two channels")
     if isinstance(offset, Tensor):
-        if offset.dtype is not dtypes.int32 or offset.shape not in ((), (1,), (batches,)):
+        if not offset.dtype.is_integer or offset.shape not in ((), (1,), (batches,)):
             raise ValueError(
-                f"rope: offset must be int32 of shape () or ({batches},), got {offset.dtype} {offset.shape}"
+                f"rope: offset must be integers of shape () or ({batches},), got {offset.dtype} {offset.shape}"
             )
         angles = angle_table(frequencies, tokens, dtypes.float32, starts=reshaped(offset, (offset.numel(),)))
     else:

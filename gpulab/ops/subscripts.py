@@ -108,7 +108,7 @@ def as_indices_or_mask(entry: Any) -> Tensor:
     found = as_tensor(entry) if not isinstance(entry, (list, tuple)) or entry else as_indices("index", entry)
     if found.dtype.is_floating_point or (found.dtype is dtypes.bool and not found.ndim):
         raise IndexError(f"index: needs integers or a mask with an axis, got {found.dtype} of shape {found.shape}")
-    return found
+    return found.bool() if found.dtype is dtypes.uint8 else found  # a mask, as in PyTorch
 
 
 def _axes_taken(entry: Any) -> int:

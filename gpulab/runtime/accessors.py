@@ -9,12 +9,18 @@ from dataclasses import dataclass, field
 
 from gpulab.runtime.views import POSITIONS, Dims, View
 
-VECTOR = {"float": "vec4", "int": "ivec4", "bool": "bvec4"}
+VECTOR = {"float": "vec4", "int": "ivec4", "int64": "int64x4", "bool": "bvec4"}
 # The GLSL type of each array that can alias a binding, by bytes an element and the array's name.
 _WORD_ARRAYS = {
+    8: {"data": "uvec2", "data2": "uvec4"},
     2: {"words": "uint", "data": "uint16_t", "data2": "uint", "data4": "uvec2", "data8": "uvec4"},
     1: {"words": "uint", "data": "uint8_t", "data4": "uint"},
 }
+
+
+def splat(kind: str, value: str) -> str:
+    """GLSL for four copies of a value."""
+    return f"FOUR(int64x4, {value})" if kind == "int64" else f"{VECTOR[kind]}({value})"
 
 
 @dataclass
@@ -68,7 +74,7 @@ class Accessor:
         number: Callable[[int], str],
         features: frozenset[str],
     ) -> None:
-        self.is_addressable = view.dtype.itemsize == 4 or f"storage{8 * view.dtype.itemsize}" in features
+        self.is_addressable = view.dtype.itemsize >= 4 or f"storage{8 * view.dtype.itemsize}" in features
         self.name, self.view, self.groups, self._binding, self.number = name, view, groups, binding, number
         self.offset = view.offset if view.buffer == POSITIONS else view.offset - view.span[0] // view.dtype.itemsize
         self.indices = [f"i{axis}" for axis in range(len(groups))]
@@ -113,6 +119,8 @@ class Accessor:
     def runs_in(self, width: int) -> bool:
         """Whether `width` neighbours along the last index lie together, at an address that is a multiple of it."""
         *outer, last = self.groups
+        if width * self.view.dtype.itemsize > 16:  # no load is wider
+            return False
         if not last or last[-1][1] != 1 or (len(last) > 1 and last[-1][0] % width):
             return False
         strides = [stride for dims in (*outer, last[:-1]) for _, stride in dims]
@@ -144,7 +152,7 @@ class Accessor:
         address, dtype = address or self.address(), self.view.dtype
         if self.view.buffer == POSITIONS:
             return f"int({address})"
-        if dtype.itemsize == 4:
+        if dtype.itemsize >= 4:
             return self.binding.at("data", address)
         if self.is_addressable:
             return f"element_{dtype.name}(uint({self.binding.at('data', address)}), 0)"
@@ -154,19 +162,21 @@ class Accessor:
         """Four neighbours. Those past the end hold anything, but are read from inside the binding."""
         dtype, index = self.view.dtype, self.indices[-1]
         if self._stays_for_four():
-            return f"{VECTOR[dtype.kind]}({self.read()})"
+            return splat(dtype.kind, self.read())
         if self.view.buffer != POSITIONS and self.runs_in(4):
             packed = self.pack(4)
             return packed if dtype.itemsize == 4 else f"unpack4_{dtype.name}({packed})"
         if self._lies_in_pairs():
             pairs = ", ".join(self.binding.at("data2", address) for address in self._lanes[::2])
-            return f"{VECTOR[dtype.kind]}({pairs})" if dtype.itemsize == 4 else f"unpack4_{dtype.name}(uvec2({pairs}))"
+            if dtype.itemsize == 4:
+                return f"{VECTOR[dtype.kind]}({pairs})"
+            return f"unpack4_{dtype.name}({f'uvec2({pairs})' if dtype.itemsize == 2 else pairs})"
         lanes = [self.address(), *(self.address(f"min({index} + {lane}, {length} - 1)") for lane in range(1, 4))]
         return f"{VECTOR[dtype.kind]}({', '.join(map(self.read, lanes if self.length % 4 else self._lanes))})"
 
     def write(self, value: str, address: str | None = None) -> str:
         address, dtype = address or self.address(), self.view.dtype
-        if dtype.itemsize == 4:
+        if dtype.itemsize >= 4:
             return f"{self.binding.at('data', address)} = {value};"
         bits = 8 * dtype.itemsize
         if self.is_addressable:
@@ -183,8 +193,14 @@ class Accessor:
             if self.length % 4 == 0:
                 return [whole]
         elif self._lies_in_pairs():
-            halves = zip(self._lanes[::2], ("xy", "zw") if dtype.itemsize == 4 else "xy", strict=True)
-            return [f"{self.binding.at('data2', address)} = {packed}.{half};" for address, half in halves]
+            pairs = {
+                2: (f"{packed}.x", f"{packed}.y"),
+                4: (f"{value}.xy", f"{value}.zw"),
+                8: (f"uvec4({value}.x, {value}.y)", f"uvec4({value}.z, {value}.w)"),
+            }[dtype.itemsize]
+            return [
+                f"{self.binding.at('data2', at)} = {pair};" for at, pair in zip(self._lanes[::2], pairs, strict=True)
+            ]
         lanes = [
             f"if ({index} + {lane} < {length}) " * bool(lane and self.length % 4)
             + self.write(f"{value}.{component}", self._lanes[lane])

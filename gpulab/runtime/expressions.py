@@ -46,10 +46,19 @@ def scalar(value: float, kind: str) -> Scalar:
         return Scalar(kind, _WORD.unpack(_FLOAT.pack(value))[0])
     if kind == "bool":
         return Scalar(kind, 1 if value else 0)
-    low, end = (-(1 << 31), 1 << 31) if kind == "int" else (0, 1 << 32)
-    if not low <= value < end:
-        raise OverflowError(f"{value} does not fit in a 32-bit {kind}")
-    return Scalar(kind, int(value) & 0xFFFFFFFF)
+    bits = 64 if kind == "int64" else 32
+    low = 0 if kind == "uint" else -(1 << bits - 1)
+    if not low <= value < low + (1 << bits):
+        raise OverflowError(f"{value} does not fit in a {bits}-bit integer")
+    return Scalar(kind, int(value) % (1 << bits))
+
+
+def number_of(value: Scalar) -> float:
+    """What `scalar` was given."""
+    if value.kind == "float":
+        return _FLOAT.unpack(_WORD.pack(value.bits))[0]
+    sign_bit = {"int": 1 << 31, "int64": 1 << 63}.get(value.kind, 0)
+    return (value.bits ^ sign_bit) - sign_bit
 
 
 def kind_of(expression: Expression) -> str:
@@ -60,12 +69,19 @@ def as_kind(expression: Expression, kind: str) -> Expression:
     return expression if kind_of(expression) == kind else Apply(f"to_{kind}", (expression,), kind)
 
 
+def as_operand(expression: Expression, kind: str) -> Expression:
+    """The value as a shader loads it. Unlike a cast, this never wraps round."""
+    if kind == "int" and kind_of(expression) == "int64":
+        return Apply("to_index", (expression,), kind)
+    return as_kind(expression, kind)
+
+
 def as_stored(expression: Expression, dtype: DType) -> Expression:
     """The value as it would read back from a tensor, so that fusing a store away does not change the rounding."""
     expression = as_kind(expression, dtype.kind)
-    if dtype.itemsize != 2 or _is_rounded(expression, dtype):
+    if dtype.itemsize >= 4 or dtype.kind == "bool" or _is_rounded(expression, dtype):
         return expression
-    return Apply(f"round_{dtype.name}", (expression,), "float")
+    return Apply(f"round_{dtype.name}", (expression,), dtype.kind)
 
 
 def _is_rounded(expression: Expression, dtype: DType) -> bool:

@@ -9,12 +9,11 @@ storage types and whatever fusion has plugged in all live in these functions, so
 from __future__ import annotations
 
 import math
-import struct
 from dataclasses import dataclass
 
 from gpulab.errors import ShaderError
 from gpulab.runtime import shaders
-from gpulab.runtime.accessors import VECTOR, Accessor, Binding
+from gpulab.runtime.accessors import VECTOR, Accessor, Binding, splat
 from gpulab.runtime.dispatch import Node, Port
 from gpulab.runtime.expressions import (
     Apply,
@@ -22,8 +21,10 @@ from gpulab.runtime.expressions import (
     Result,
     Scalar,
     as_kind,
+    as_operand,
     kind_of,
     mixes_neighbours,
+    number_of,
     scalar,
     terms,
 )
@@ -82,7 +83,7 @@ def _literal(value: Scalar) -> str:
         return "true" if value.bits else "false"
     if value.kind != "float":
         return f"{value.bits}u" if value.kind == "uint" else f"int({value.bits}u)"
-    (number,) = struct.unpack("f", struct.pack("I", value.bits))
+    number = number_of(value)
     if math.isfinite(number):
         return f"({number:.9e})"
     return "(0.0 / 0.0)" if math.isnan(number) else f"({math.copysign(1, number)} / 0.0)"
@@ -111,7 +112,8 @@ class _Glue:
         defines |= {f"HAS_{feature.upper()}": int(feature in self.info.features) for feature in _FEATURE_DEFINES}
         defines |= {"SUBGROUP_SIZE": subgroup_size, "IS_SOFTWARE": int(self.info.is_software)}
         function_files = sorted({shaders.function_files()[name] for name in self.functions | self.shader.functions})
-        includes = "\n".join(f'#include "{file}"' for file in ["include/prelude.glsl", *function_files])
+        files = ["include/prelude.glsl", *[shaders.INT64_FILE] * self._meets_int64(), *function_files]
+        includes = "\n".join(f'#include "{file}"' for file in files)
         members = " ".join(f"{value.kind} {name};" for name, value in self.pushed)
         bindings = [binding for binding in self.bindings.values() if binding.arrays]
         lines = [
@@ -132,6 +134,11 @@ class _Glue:
         ]
         return Assembly("\n".join(lines), bindings, [value.bits for _, value in self.pushed], grid, subgroup_size)
 
+    def _meets_int64(self) -> bool:
+        ports = self.node.ports
+        values = terms(value for port in ports for value in (*port.expressions(), *(s.view for s in port.stores)))
+        return "int64" in {*map(kind_of, values), *(port.kind for port in ports)}
+
     def _constant(self, name: str, value: Scalar) -> str:
         fixed = self.specialise and not name.startswith("varying_")
         if fixed or 4 * len(self.pushed) >= self.info.push_bytes:
@@ -141,6 +148,8 @@ class _Glue:
         return name
 
     def unnamed(self, value: Scalar) -> str:
+        if value.kind == "int64":
+            return f"int64({self.number(value.bits)}, {self.number(value.bits >> 32)})"
         if self.specialise:
             return _literal(value)
         return self._constant(f"c{len(self.pushed) + len(self.fixed)}_", value)
@@ -233,11 +242,11 @@ class _PortWriter:
         kind = self.port.kind
         result = _type(kind, width)
         lines: list[str] = []
-        value = f"{result}(0)"
+        value = zero = _splat(kind, width, f"{kind}(0)")
         if self.port.load is not None:
-            (value,) = self._evaluate([as_kind(self.port.load, kind)], width, lines)
+            (value,) = self._evaluate([as_operand(self.port.load, kind)], width, lines)
             if width == 4 and self.count % 4:
-                value = f"mix({result}(0), {value}, inside({self.indices[-1]}, {self.length}))"
+                value = f"mix({zero}, {value}, inside({self.indices[-1]}, {self.length}))"
         signature = f"{result} load{'4' * (width == 4)}_{self.name}({', '.join(self.parameters)})"
         return _function(signature, [*lines, f"return {value};"])
 
@@ -276,7 +285,7 @@ class _PortWriter:
             elif isinstance(term, Scalar):
                 if term not in self.scalars:
                     self.scalars[term] = self.glue.unnamed(term)
-                value = f"{result}({self.scalars[term]})"
+                value = _splat(term.kind, width, self.scalars[term])
             else:
                 self.glue.functions.add(term.function)
                 arguments = ", ".join(names[argument] for argument in term.arguments)
@@ -289,6 +298,10 @@ class _PortWriter:
 
 def _type(kind: str, width: int) -> str:
     return kind if width == 1 else VECTOR[kind]
+
+
+def _splat(kind: str, width: int, value: str) -> str:
+    return value if width == 1 else splat(kind, value)
 
 
 def _function(signature: str, body: list[str]) -> list[str]:

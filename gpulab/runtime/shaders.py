@@ -28,6 +28,8 @@ _CONSTANTS = re.compile(r"^constant (uint|int|float|bool) ([\w, ]+);", re.MULTIL
 _SLOT = re.compile(r"^(input|output|inout)((?: (?:reused|raw|coherent))*) (\w+) (\w+)((?:\[[\w *]+\])*);", re.MULTILINE)
 _FUNCTION = re.compile(r"^\w+ op_(\w+)\(", re.MULTILINE)
 
+INT64_FILE = "functions/int64.glsl"  # the type, and its form of every function that takes integers
+
 _overrides: dict[str, str] = {}
 
 
@@ -37,7 +39,7 @@ class Slot:
 
     name: str
     access: str  # input, output (every element is stored exactly once) or inout
-    kind: str  # float, int or bool, or the name of a define that says which
+    kind: str  # float, int, int64 or bool, or the name of a define that says which
     dims: tuple[tuple[str, ...], ...]  # each size is a product of constants, defines and numbers
     qualifiers: frozenset[str]  # reused: loaded many times; raw: the shader indexes memory itself; coherent
 
@@ -141,7 +143,8 @@ def load(name: str) -> Shader:
 def function_files() -> dict[str, str]:
     """For each element-wise function `op_<name>`, the file in `functions/` that defines it."""
     files = [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.glob("functions/*.glsl"))]
-    return {function: file for file in files for function in _FUNCTION.findall(read(file))}
+    files.remove(INT64_FILE)  # it answers only for what no other file has
+    return {function: file for file in [INT64_FILE, *files] for function in _FUNCTION.findall(read(file))}
 
 
 def _parse_dims(text: str) -> tuple[tuple[str, ...], ...]:

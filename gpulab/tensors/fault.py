@@ -38,7 +38,11 @@ def add_site(make_error: Callable[[int, int], Exception]) -> int:
 
 @functools.cache
 def index_site(op: str) -> int:
-    return add_site(lambda index, bound: IndexError(f"{op}: index {index} is out of range for size {bound}"))
+    def make_error(index: int, bound: int) -> IndexError:
+        beyond = " (it may be further out)" if index in dtypes.limits(dtypes.int32) else ""  # where int64 indices saturate
+        return IndexError(f"{op}: index {index} is out of range for size {bound}{beyond}")
+
+    return add_site(make_error)
 
 
 def raise_if_set(site: int, first: int, second: int) -> None:

@@ -32,7 +32,7 @@ def launch(shader: str | Shader, name: str, grid: tuple[int, ...], flops: int = 
     if 0 in grid:
         return
     if shader.glued and "fault_site" in shader.words:
-        arguments |= {"fault": fault.word(), "fault_site": fault.index_site(name)}
+        arguments = {"fault": fault.word(), "fault_site": fault.index_site(name)} | arguments
     tensors, written = [], []
     layouts: list[Any] = []
     values = dict(arguments)

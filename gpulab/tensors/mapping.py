@@ -77,6 +77,8 @@ def apply(
         elif isinstance(argument, Layout):
             described.append((POSITIONS, argument))
         else:
+            if dtype.is_integer and kinds[position] == dtype.kind:
+                dtypes.check_fits(name or function, argument, dtype)
             described.append(scalar(argument, kinds[position]))
     target = dtype if out is None else layout_of(out)
     limits = device.info.binding_bytes, device.info.threads

@@ -37,12 +37,13 @@ def as_array(data: Any, dtype: DType | None = None) -> tuple[np.ndarray, DType]:
     array = np.asarray(data)
     if array.dtype == object:  # a table with columns of several types
         array = np.array(array.tolist())
+        if array.dtype == object and all(isinstance(value, int) for value in array.flat):
+            dtypes.check_fits("tensor", max(array.flat, key=abs), dtypes.int64)
     natural = dtypes.from_numpy(array.dtype)
     dtypes.check_dtype(dtype := dtype or natural)
-    if dtype is dtypes.int32 and array.size and not np.can_cast(array.dtype, np.int32):
+    if dtype.is_integer and array.size and not np.can_cast(array.dtype, dtype.numpy):
         for extreme in (array.min(), array.max()):
-            if not -(2**31) <= float(extreme) < 2**31:
-                raise OverflowError(f"tensor: {extreme} does not fit in int32, the device's only integer type")
+            dtypes.check_fits("tensor", extreme.item(), dtype)
     return array, dtype
 
 

@@ -1,8 +1,9 @@
 // Arithmetic, comparisons and logic. Where GLSL leaves a result undefined, these give NumPy's.
 
-float op_add(float a, float b) { return a + b; }
-float op_sub(float a, float b) { return a - b; }
-float op_mul(float a, float b) { return a * b; }
+// `precise` keeps each op's rounding in a fused chain, where a compiler would turn (x + c) - c into x.
+float op_add(float a, float b) { precise float y = a + b; return y; }
+float op_sub(float a, float b) { precise float y = a - b; return y; }
+float op_mul(float a, float b) { precise float y = a * b; return y; }
 float op_div(float a, float b) { return a / b; }
 float op_neg(float x) { return -x; }
 float op_abs(float x) { return abs(x); }

@@ -33,3 +33,6 @@ int op_below(int position, int seed, int draw, int range) {
   uaddCarry(middle, carried, carry);
   return int(high + carry);
 }
+
+// 32 random bits, from the low or the high word.
+int op_random_word(int position, int seed, int draw, int word) { return int(philox(position, seed, draw)[word]); }

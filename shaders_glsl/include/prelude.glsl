@@ -40,6 +40,8 @@ uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 // Which of the four elements from `first` on lie before `end`.
 bvec4 inside(uint first, uint end) { return lessThan(first + uvec4(0, 1, 2, 3), uvec4(end)); }
 
+#define FOUR(T, a) T(a, a, a, a)
+
 // A scalar function applied to each component.
 #define EACH1(T, f, a) T(f(a.x), f(a.y), f(a.z), f(a.w))
 #define EACH2(T, f, a, b) T(f(a.x, b.x), f(a.y, b.y), f(a.z, b.z), f(a.w, b.w))
@@ -48,15 +50,16 @@ bvec4 inside(uint first, uint end) { return lessThan(first + uvec4(0, 1, 2, 3), 
   T(f(a.x, b.x, c.x, d.x), f(a.y, b.y, c.y, d.y), f(a.z, b.z, c.z, d.z), f(a.w, b.w, c.w, d.w))
 
 // float16. All conversions round to the nearest value, ties to even.
-#if HAS_FLOAT16
-uint pack2_float16(vec2 v) { return packFloat2x16(f16vec2(v)); }
-#else
-float nearest_float16(float x) {  // packHalf2x16 may round as it likes, so it is handed exact values
+float nearest_float16(float x) {  // on the bits, because compilers drop a conversion to float16 and back
   uint bits = floatBitsToUint(x);
   if (abs(x) < 6.103515625e-5) return roundEven(x * 16777216.0) / 16777216.0;
   if (!(abs(x) < 65520.0)) return x * INFINITY;
   return uintBitsToFloat((bits + 0xFFFu + (bits >> 13 & 1u)) & 0xFFFFE000u);
 }
+#if HAS_FLOAT16
+uint pack2_float16(vec2 v) { return packFloat2x16(f16vec2(v)); }
+#else
+// packHalf2x16 may round as it likes, so it is handed exact values.
 uint pack2_float16(vec2 v) { return packHalf2x16(vec2(nearest_float16(v.x), nearest_float16(v.y))); }
 #endif
 uint bits_float16(float x) { return pack2_float16(vec2(x, 0)); }
@@ -85,6 +88,11 @@ uvec2 pack4_bfloat16(vec4 v) {
 }
 vec4 unpack4_bfloat16(uvec2 w) { return uintBitsToFloat(uvec4(w << 16, w & 0xFFFF0000u).xzyw); }
 float element_bfloat16(uint word, uint index) { return uintBitsToFloat(word >> index % 2 * 16 << 16); }
+
+uint bits_uint8(int x) { return uint(x) & 0xFFu; }
+uint pack4_uint8(ivec4 v) { return bits_uint8(v.x) | bits_uint8(v.y) << 8 | bits_uint8(v.z) << 16 | uint(v.w) << 24; }
+ivec4 unpack4_uint8(uint w) { return ivec4(uvec4(w) >> uvec4(0, 8, 16, 24) & 0xFFu); }
+int element_uint8(uint word, uint index) { return int(word >> index % 4 * 8 & 0xFFu); }
 
 // A bool is a byte.
 uint bits_bool(bool x) { return uint(x); }

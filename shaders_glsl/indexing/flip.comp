@@ -11,8 +11,15 @@ void main() {
   uint b = n / quads % inner, row = n / quads / inner % rows, a = n / quads / inner / rows, mirror = rows - 1 - row;
   if (a >= outer) return;
   VALUE4 value;
-  if (FLIP_COLUMNS == 0) value = load4_x(a, mirror, b, column);
-  else if (columns % 4 == 0) value = load4_x(a, mirror, b, columns - 4 - column).wzyx;
-  else [[unroll]] for (uint k = 0; k < 4; k++) value[k] = load_x(a, mirror, b, columns - min(column + k + 1, columns));
+  if (FLIP_COLUMNS == 0) {
+    value = load4_x(a, mirror, b, column);
+  } else if (columns % 4 == 0) {
+    value = load4_x(a, mirror, b, columns - 4 - column);
+    value = VALUE4(value.w, value.z, value.y, value.x);
+  } else {
+    uvec4 from = columns - min(column + uvec4(1, 2, 3, 4), columns);
+    value = VALUE4(load_x(a, mirror, b, from.x), load_x(a, mirror, b, from.y),
+                   load_x(a, mirror, b, from.z), load_x(a, mirror, b, from.w));
+  }
   store4_y(a, row, b, column, value);
 }

@@ -14,14 +14,16 @@ input reused int starts[lines][bounds];
 input reused VALUE blocks[lines][block_count][width];
 output VALUE y[lines][rows][width];
 
+#include "values.glsl"
+
 shared VALUE4 partial[TURNS > 1 ? THREADS : 1];
 
 VALUE4 sum_sources(uint line, uint first, uint end, uint column) {
-  VALUE4 total = VALUE4(0);
+  VALUE4 total = ZERO4;
   for (; first < end; first += TURNS * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint i = first + ahead * TURNS;
-      total += mix(VALUE4(0), load4_source(line, load_order(line, min(i, end - 1)), column), bvec4(i < end));
+      total = add4(total, mix(ZERO4, load4_source(line, load_order(line, min(i, end - 1)), column), bvec4(i < end)));
     }
   }
   return total;
@@ -37,17 +39,18 @@ void main() {
                                                         : load4_base(line, row, column));
     return;
   }
-  VALUE4 total = VALUE4(0);
+  VALUE4 total = ZERO4;
   if (has_blocks && ceil_div(first, block) < end / block) {
-    for (uint b = ceil_div(first, block) + turn; b < end / block; b += TURNS) total += load4_blocks(line, b, column);
-    total += sum_sources(line, end / block * block + turn, end, column);
+    for (uint b = ceil_div(first, block) + turn; b < end / block; b += TURNS)
+      total = add4(total, load4_blocks(line, b, column));
+    total = add4(total, sum_sources(line, end / block * block + turn, end, column));
     end = ceil_div(first, block) * block;
   }
-  total += sum_sources(line, first + turn, end, column);
+  total = add4(total, sum_sources(line, first + turn, end, column));
   [[unroll]] for (uint gap = TURNS / 2; gap > 0; gap /= 2) {
     if (turn >= gap && turn < 2 * gap) partial[thread] = total;
     barrier();
-    if (turn < gap) total += partial[thread + gap * ACROSS];
+    if (turn < gap) total = add4(total, partial[thread + gap * ACROSS]);
   }
-  if (exists && turn == 0) store4_y(line, row, column, load4_base(line, row, column) + total);
+  if (exists && turn == 0) store4_y(line, row, column, add4(load4_base(line, row, column), total));
 }

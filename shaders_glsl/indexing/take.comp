@@ -11,6 +11,7 @@ input int indices[lines][count];
 output VALUE y[lines][count][width];
 
 #include "fault.glsl"
+#include "values.glsl"
 
 void main() {
   uint quads = ceil_div(width, 4), n = workgroup.x * THREADS + thread;
@@ -19,5 +20,5 @@ void main() {
   if (line >= lines || i >= count) return;
   int index = load_indices(line, i);
   bool here = check_index(index, all_rows) && uint(index) - first < rows;
-  store4_y(line, i, column, here ? load4_table(line, uint(index) - first, column) : VALUE4(0));
+  store4_y(line, i, column, here ? load4_table(line, uint(index) - first, column) : ZERO4);
 }

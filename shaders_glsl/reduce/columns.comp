@@ -16,11 +16,11 @@ shared VALUE4 partial[THREADS];
 void main() {
   uint column = 4 * (workgroup.x * ACROSS + thread % ACROSS), line = thread / ACROSS, part = workgroup.y;
   uint end = column < columns ? min(size, (part + 1) * span) : 0;
-  VALUE4 total = VALUE4(IDENTITY);
+  VALUE4 total = IDENTITY4;
   for (uint first = part * span + line; first < end; first += LINES * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint row = first + LINES * ahead;
-      total = combine(total, mix(VALUE4(IDENTITY), load4_x(min(row, end - 1), column), bvec4(row < end)));
+      total = combine(total, mix(IDENTITY4, load4_x(min(row, end - 1), column), bvec4(row < end)));
     }
   }
   [[unroll]] for (uint gap = LINES / 2; gap > 0; gap /= 2) {

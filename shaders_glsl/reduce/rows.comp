@@ -15,11 +15,11 @@ TEAM_REDUCTION(VALUE, team_combine, combine)
 void main() {
   uint row = team, part = workgroup.y;
   uint end = row < rows ? min(size, (part + 1) * span) : 0;
-  VALUE4 total = VALUE4(IDENTITY);
+  VALUE4 total = IDENTITY4;
   for (uint first = part * span + 4 * member; first < end; first += 4 * TEAM * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint i = first + 4 * TEAM * ahead;
-      total = combine(total, mix(VALUE4(IDENTITY), load4_x(row, i < end ? i : first), inside(i, end)));
+      total = combine(total, mix(IDENTITY4, load4_x(row, i < end ? i : first), inside(i, end)));
     }
   }
   VALUE result = team_combine(combine(combine(total.x, total.y), combine(total.z, total.w)));

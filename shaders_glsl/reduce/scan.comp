@@ -10,27 +10,30 @@ input VALUE running[lines][parts];
 output VALUE y[lines][size];
 output VALUE totals[lines][parts];
 
+#include "values.glsl"
+
 void main() {
   uint n = (workgroup.x * THREADS + thread) / LANES, lane = thread % LANES, line = n % lines, part = n / lines;
   if (part >= parts) return;
   VALUE carry = part > 0 ? load_running(line, part - 1) : VALUE(0);
   for (uint first = part * span; first < min(size, (part + 1) * span); first += 4 * LANES) {
     uint i = first + 4 * lane;
-    VALUE4 v = i < size ? load4_x(line, i) : VALUE4(0);
-    v.y += v.x;
-    v.z += v.y;
-    v.w += v.z;
+    VALUE4 v = i < size ? load4_x(line, i) : ZERO4;
+    v.y = op_add(v.y, v.x);
+    v.z = op_add(v.z, v.y);
+    v.w = op_add(v.w, v.z);
     VALUE before = VALUE(0), all = v.w;
 #if SUBGROUP_SIZE
     // A butterfly: after the step for `gap`, `all` is the total of a lane's group of 2 * gap.
     [[unroll]] for (uint gap = 1; gap < LANES; gap *= 2) {
       VALUE other = subgroupShuffleXor(all, gap);
-      if ((lane & gap) != 0) before += other;
-      all += other;
+      if ((lane & gap) != 0) before = op_add(before, other);
+      all = op_add(all, other);
     }
 #endif
-    if (i < size) store4_y(line, i, v + (carry + before));
-    carry += all;
+    VALUE start = op_add(carry, before);
+    if (i < size) store4_y(line, i, add4(v, FOUR(VALUE4, start)));
+    carry = op_add(carry, all);
   }
   if (lane == 0) store_totals(line, part, carry);
 }

@@ -46,10 +46,10 @@ def test_integers_stay_exact_and_what_does_not_fit_is_refused():
         2**24 + 1,
     )
     for bad in (
-        lambda: gl.tensor([2**31]),
+        lambda: gl.tensor([2**31], gl.int32),
         lambda: gl.tensor([2**70]),
-        lambda: big + 2**40,
-        lambda: gl.arange(2**31, 2**31 + 2),
+        lambda: big.int() + 2**40,
+        lambda: gl.arange(2**31, 2**31 + 2, dtype=gl.int32),
     ):
         with pytest.raises((OverflowError, TypeError), match=r"fit|numbers"):
             bad()

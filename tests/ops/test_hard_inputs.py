@@ -179,7 +179,7 @@ def test_in_place_ops_on_overlapping_views():
         (r"index: 2 is out of range for axis 0", lambda x: x[2]),
         (r"mse_loss: .*\(2, 1\).*\(2,\)", lambda x: F.mse_loss(x[:, :1], x[:, 0])),
         (r"cross_entropy: .* integer labels of shape \(2,\)", lambda x: F.cross_entropy(x, x[:, 0])),
-        (r"embedding: indices must be int32", lambda x: F.embedding(x, x)),
+        (r"embedding: indices must be integers", lambda x: F.embedding(x, x)),
         (r"layer_norm: .*\(2, 3\)", lambda x: F.layer_norm(x, 2)),
         (r"topk: cannot take 4", lambda x: x.topk(4)),
         (r"div_: .* cannot be stored", lambda x: x.int().div_(2)),

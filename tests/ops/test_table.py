@@ -55,9 +55,10 @@ def check(case, dtype=gl.float32, wrap=lambda function: function, calls=1):
         poison_free_memory()
         outputs, gradients = run(*inputs)
     for i, (actual, value) in enumerate(zip(outputs, expected, strict=True)):
-        assert (actual.dtype.kind == "float", actual.dtype is gl.bool) == (
-            value.is_floating_point(),
-            value.dtype is torch.bool,
+        assert (
+            actual.dtype.is_floating_point
+            if value.is_floating_point()
+            else f"torch.{actual.dtype.name}" == str(value.dtype)
         )
         assert_close(actual, value, TOLERANCE[dtype] * value.is_floating_point(), f"{case.name}, output {i}")
     for i, (actual, value) in enumerate(zip(gradients, expected_gradients, strict=True)):

@@ -1,5 +1,9 @@
 """What fusion promises to join. That the results agree is checked by the op table and the random graphs."""
 
+import numpy as np
+import pytest
+import torch
+
 import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn
@@ -51,3 +55,26 @@ def test_half_precision_rounds_where_the_store_was():
 def test_work_that_is_thrown_away_still_runs():
     x = gl.randn(9, 9)
     assert names(lambda: (x @ x, None)[1]) == ["matmul"]
+
+
+ROUNDINGS = {
+    "float16": lambda x: x.half().float(),
+    "bfloat16": lambda x: x.bfloat16().float(),
+    "float16 overflow": lambda x: x.half().isinf(),
+    "half and then bfloat16": lambda x: x.half().bfloat16().float(),
+    "half arithmetic": lambda x: (x.half() + 1).float(),
+    "whole numbers": lambda x: x.int().float(),
+    "integers through float32": lambda x: (x.int() + (2**24 + 1)).float().int(),
+    "int64 through float32": lambda x: (x.long() + (2**24 + 1)).float().long(),
+    "bytes": lambda x: (x.abs().int().byte() * 3).int(),
+    "a large number added and taken away": lambda x: (x + 2.0**23) - 2.0**23,
+    "a product that overflows": lambda x: (x * 2.0**120) * 2.0**-120,
+    "a sum's error": lambda x: ((x + x * x) - x * x) - x,
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, gl.capture], ids=["plain", "captured"])
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_fusion_keeps_a_rounding(name, wrap):
+    x = torch.tensor([1.0001, 0.1, -3.14159, 70000.0, -65519.9, 65520.0, 1e-7, 2049.0, 2051.0, 3e-5, 0.0])
+    np.testing.assert_array_equal(wrap(ROUNDINGS[name])(gl.tensor(x)).numpy(), ROUNDINGS[name](x).numpy())

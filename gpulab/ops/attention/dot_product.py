@@ -79,8 +79,8 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> t
 def checked_mask(op: str, mask: Any, scores: Shape) -> Tensor:
     """The mask, expanded to the shape of the scores."""
     mask = as_tensor(mask)
-    if mask.dtype is dtypes.int32:
-        raise TypeError(f"{op}: a mask is boolean, or floating-point to be added; convert this int32 one with bool()")
+    if mask.dtype.is_integer:
+        raise TypeError(f"{op}: a mask is boolean, or floating-point to be added; convert this integer one with bool()")
     if mask.ndim > len(scores) or any(
         own not in (1, size) for own, size in zip(mask.shape[::-1], scores[::-1], strict=False)
     ):
