@@ -2,42 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import inspect
 import warnings
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
-
 from gpulab.capturing import trees
+from gpulab.capturing.arguments import Substitution, constant, is_host_data, is_input
 from gpulab.capturing.recording import Recording
-from gpulab.errors import CaptureError
+from gpulab.capturing.tracing import TracedCall
 from gpulab.graph import mode
 from gpulab.ops.creation import tensor
 from gpulab.runtime import device as runtime
 from gpulab.runtime.device import Device
-from gpulab.runtime.stream import Trace
+from gpulab.runtime.origin import users_line
 from gpulab.tensors.tensor import Tensor
 
 _SIGNATURES = 16
 _RECORDINGS_EACH = 4
-_PATIENCE = 32  # recordings in a row, with no replay, before a warning
+# Tracing costs as much as many steps, so it runs up a debt that later calls pay off. Past the limit, a call that has
+# no recording runs plainly. A function that can never be replayed is thus tried again once in several hundred calls.
+_NEW_SHAPES, _SOMETHING_CHANGED, _NOT_REPLAYABLE, _DEBT_LIMIT = 64, 256, 768, 2048
+_PAID_BY_REPLAY, _PAID_BY_PLAIN_CALL = 16, 1
 
 
 class CapturedFunction:
     """A function that is recorded once for each kind of call and then replayed. See `capture`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], optional: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function = function
-        self.traces = 0  # how often the function itself has run
+        self.function, self.optional = function, optional
+        self.traces = 0  # how often it was recorded, or that was tried
+        self.replays = 0
+        self.why_plain: str | None = None  # why the last call that had no recording had none
         self._device: Device | None = None
         self._recordings: OrderedDict[Hashable, list[Recording]] = OrderedDict()
-        self._misses = 0
+        self._debt = self._misses = 0
+        self._last_shapes: object = None
+        self._warned = False
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -50,118 +53,107 @@ class CapturedFunction:
             leaves: list[Any] = []
             structure = trees.flatten((args, kwargs) if kwargs else args, leaves)
             stream = device.stream
-            plain = stream.trace is not None or stream.listeners
             inputs: list[Tensor] = []
             described = [structure, not kwargs, mode.recording, mode.autocast, stream.fuse]
             for i, leaf in enumerate(leaves):
-                if isinstance(leaf, np.ndarray):
+                if type(leaf) is not Tensor and is_host_data(leaf):
                     leaf = leaves[i] = tensor(leaf)
-                if _is_input(leaf):
+                if is_input(leaf):
                     inputs.append(leaf)
                     described.append((leaf.shape, leaf.dtype))
-                elif not plain:
-                    described.append(_constant(leaf))
-            if plain:
-                return self._call(structure, leaves, bool(kwargs), inputs)
-            key = tuple(described)
+                else:
+                    described.append(constant(leaf))
+            if stream.trace is not None or stream.listeners:
+                return self._plainly((args, kwargs), leaves)
+            key, changed = tuple(described), None
             for recording in self._recordings.get(key, ()):
-                if recording.applies() and not recording.is_obsolete():
-                    self._misses = 0
-                    if len(self._recordings) > 1:
-                        self._recordings.move_to_end(key)
-                    if recording.can_take(inputs):
-                        return recording.replay(inputs)
-                    return self._call(structure, leaves, bool(kwargs), inputs)
-            return self._record(device, key, functools.partial(self._call, structure, leaves, bool(kwargs)), inputs)
+                if isinstance(taken := recording.match(), str):
+                    changed = changed or taken
+                    continue
+                if not recording.can_take(inputs, taken):
+                    return self._plainly((args, kwargs), leaves)
+                if len(self._recordings) > 1:
+                    self._recordings.move_to_end(key)
+                if self._debt > 0:
+                    self._debt -= _PAID_BY_REPLAY
+                self._misses, self.replays = 0, self.replays + 1
+                return recording.replay(inputs, taken)
+            recording = None  # type: ignore[assignment]
+            return self._miss(device, key, changed, (args, kwargs), leaves, inputs)
 
-    def _call(self, structure: Any, leaves: list[Any], named: bool, inputs: list[Tensor]) -> Any:
-        """Runs the function itself, with `inputs` in the places of its tensor arguments."""
-        given = iter(inputs)
-        rebuilt = trees.rebuild(structure, (next(given) if _is_input(leaf) else leaf for leaf in leaves))
-        return self.function(*rebuilt[0], **rebuilt[1]) if named else self.function(*rebuilt)
+    def _plainly(self, arguments: Any, leaves: list[Any]) -> Any:
+        substituted = Substitution(arguments, leaves)
+        args, kwargs = substituted.arguments
+        try:
+            return self.function(*args, **kwargs)
+        finally:
+            substituted.write_back()
 
-    def _record(self, device: Device, key: Hashable, call: Callable[..., Any], inputs: list[Tensor]) -> Any:
+    def _miss(
+        self,
+        device: Device,
+        key: Hashable,
+        changed: str | None,
+        arguments: Any,
+        leaves: list[Any],
+        inputs: list[Tensor],
+    ) -> Any:
+        """A call for which no recording is right."""
         for recordings in self._recordings.values():
             recordings[:] = [recording for recording in recordings if not recording.is_obsolete()]
-        seen_before = key in self._recordings
-        self.traces += 1
         self._misses += 1
-        if self._misses == _PATIENCE:
-            warnings.warn(
-                f"capture: {getattr(self, '__name__', 'the function')} is recorded anew on every call, which is slow. "
-                "A shape or a plain argument keeps changing, or it replaces a tensor that it should change in place.",
-                stacklevel=3,
-            )
-        recording = Recording(device, call, inputs, Trace(guards=_named_object_guards(self.function)))
+        has_history = any(isinstance(leaf, Tensor) and leaf.node is not None for leaf in leaves)
+        if has_history:
+            self.why_plain = "an argument has history; detach() it, or make it under gl.no_grad()"
+        if has_history or self._debt >= _DEBT_LIMIT:
+            self._debt -= _PAID_BY_PLAIN_CALL
+            self._say_why()
+            return self._plainly(arguments, leaves)
+
+        shapes = [(x.shape, x.dtype) for x in inputs]
+        if changed is None and shapes != self._last_shapes:
+            self._debt, self.why_plain = self._debt + _NEW_SHAPES, "its arguments' shapes keep changing"
+        else:
+            what = f"`{changed}`" if changed else "a plain argument"
+            self._debt += _SOMETHING_CHANGED
+            self.why_plain = f"{what} keeps changing; only a tensor's values can change in a replay"
+        self._last_shapes, self.traces = shapes, self.traces + 1
+        call = TracedCall(device, inputs, self.optional)
+        call.run(self.function, arguments, leaves)
+        if call.trouble:
+            self._debt, self.why_plain = self._debt + _NOT_REPLAYABLE, call.trouble
+            self._say_why()
+            return call.plain_result()
+        recording = Recording(call)
+        taken, recording.first_taken = recording.first_taken, []
         recordings = self._recordings.setdefault(key, [])
-        if seen_before or not recording.made_state:
-            recordings[:] = [recording, *recordings][:_RECORDINGS_EACH]
+        recordings[:] = [recording, *recordings][:_RECORDINGS_EACH]
         if len(self._recordings) > _SIGNATURES:
             self._recordings.popitem(last=False)
-        return recording.replay(inputs)
+        return recording.replay(inputs, taken)
+
+    def _say_why(self) -> None:
+        """Once, and not for a step that only sets something up in its first calls."""
+        if self._misses >= 3 and not self._warned:
+            self._warned = True
+            name = "the step" if self.optional else f"capture: {getattr(self, '__name__', 'the function')}"
+            text = f"{name} runs plainly, which is slower than a replay, because {self.why_plain}"
+            warnings.warn_explicit(text, UserWarning, *users_line())
 
 
 def capture(function: Callable[..., Any]) -> CapturedFunction:
     """Records a function's GPU work and replays it on later calls, with no Python for each op.
 
-    Tensor and array arguments may change freely. It is recorded again for a new shape, type or plain argument, after
-    `train()` or `eval()`, and when a layer, or a model, optimiser or tensor that it names, is replaced. Learning rates,
-    schedules and random numbers move on at every call. All other Python values, and Python side effects such as
-    `print`, are fixed when it is recorded.
+    A call gives what the plain call gives. Tensor and array arguments may change freely, and learning rates, schedules
+    and gpulab's random numbers move on at every call. When a shape, a plain argument or any Python value that the
+    function reads has changed, it is recorded again. A function that a replay cannot stand for, because it changes
+    Python state, prints or draws random numbers on the host, runs plainly, and a warning says why.
 
-    Each call returns new tensors, which have no history. Reading a value inside the function raises CaptureError.
+    Reading a tensor's value inside the function raises CaptureError, and so does going backward through its result.
     """
     return CapturedFunction(function)
 
 
 def capture_if_possible(function: Callable[..., Any]) -> CapturedFunction:
-    """`capture` for callers whose users did not ask for it."""
-    return CapturedFunction(function)
-
-
-def _is_input(leaf: Any) -> bool:
-    """A tensor that gathers gradients is state, and is known by identity like a model."""
-    return type(leaf) is Tensor and not leaf.requires_grad
-
-
-class _Identity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-def _constant(leaf: Any) -> Hashable:
-    if isinstance(leaf, Tensor):
-        if leaf.node is not None:
-            raise CaptureError("capture: an argument has history, which a replay cannot extend; detach() it")
-        return _Identity(leaf)
-    if not isinstance(leaf, Hashable):
-        raise CaptureError(f"capture: cannot tell when an argument of type {type(leaf).__name__} has changed")
-    return type(leaf), leaf
-
-
-def _named_object_guards(function: Callable[..., Any]) -> dict[object, tuple[Callable[[], object], object]]:
-    """Guards on the models, optimisers and tensors that the function names, which running a cell again replaces."""
-    function = inspect.unwrap(function)
-    readers: list[Callable[[], Any]] = []
-    function = getattr(function, "__func__", function)
-    if inspect.isfunction(function):
-        readers += [functools.partial(function.__globals__.get, name) for name in function.__code__.co_names]
-        readers += [functools.partial(getattr, cell, "cell_contents") for cell in function.__closure__ or ()]
-    guards: dict[object, tuple[Callable[[], object], object]] = {}
-    for read in readers:
-        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            value = read()
-            if isinstance(value, Tensor) or hasattr(type(value), "state_dict"):
-                guards[read] = functools.partial(_still_is, read, weakref.ref(value)), True
-    return guards
-
-
-def _still_is(read: Callable[[], Any], reference: weakref.ref[Any]) -> bool:
-    value = read()
-    return value is not None and value is reference()
+    """`capture` for callers whose users did not ask for it: a function that reads a value runs plainly too."""
+    return CapturedFunction(function, optional=True)

@@ -1,8 +1,9 @@
-"""How Python state outside tensors stays right under capture."""
+"""How gpulab's own Python state stays right under capture. Users' code needs none of this: it is watched."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from gpulab.runtime import device as runtime
 from gpulab.runtime.stream import Trace
@@ -23,8 +24,19 @@ def guard(key: object, read: Callable[[], object]) -> None:
         trace.guards[key] = read, read()
 
 
-def on_every_call(action: Callable[[], None]) -> None:
-    """Does something in Python now and, under capture, again at this point of every replay."""
-    action()
-    if (trace := current_trace()) is not None:
-        trace.actions.append((action, None))
+def depend_on(owner: Any, *names: str) -> None:
+    """Under capture: treat these attributes, or entries of a dict, as if the user's code had read them."""
+    if (trace := current_trace()) is not None and trace.observer is not None:
+        trace.observer.note(owner, *names)
+
+
+def on_every_call(action: Callable[[], None], changes: Iterable[tuple[dict[str, Any], str]] = ()) -> None:
+    """Does something in Python now and, under capture, again at this point of every replay.
+
+    `changes` names the entries of dicts that it may assign. A step that also reads one of them cannot be replayed.
+    """
+    if (trace := current_trace()) is None:
+        return action()
+    trace.observer.unwatched(action)
+    trace.volatile.update((id(owner), key) for owner, key in changes)
+    trace.actions.append((action, None))

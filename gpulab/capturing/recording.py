@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from gpulab.capturing import trees
-from gpulab.errors import CaptureError
-from gpulab.runtime.device import Device
+from gpulab.capturing.guards import Guards
+from gpulab.capturing.slots import Left, Taken
+from gpulab.capturing.tracing import TracedCall, refuse_backward
 from gpulab.runtime.memory import ALIGNMENT, Buffer
 from gpulab.runtime.plan import describe
 from gpulab.runtime.queue import IN_FLIGHT, LONG_IN_FLIGHT, Submission
-from gpulab.runtime.stream import Trace
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.storage import Storage
-from gpulab.tensors.tensor import Tensor, allocate, contiguous_strides
+from gpulab.tensors.tensor import Tensor, allocate
 from gpulab.tensors.transfer import host_array
 
-_SMALL_FEED_BYTES = 1 << 20
+_SMALL_FEED_BYTES, _FEW_STEPS = 1 << 20, 1024  # each lane has host memory and a recorded program of its own
 _OWN_SCRATCH_BYTES = 64 << 20  # more than this is borrowed for each replay, so that recordings can share it
 
 
@@ -33,125 +34,104 @@ class _Lane:
 
 
 class Recording:
-    """Runs `function(stand_ins)` with its dispatches held back, and plans them.
+    """The plan of a traced call.
 
-    The stand-ins take the place of the tensor arguments. Each replay binds the real arguments, new outputs and a lane
-    of host memory in their places. Every other buffer stays where it is.
+    Each replay binds the real arguments, the tensors in the slots, new outputs and a lane of host memory in the places
+    that they had in the trace. Every other buffer stays where it is.
     """
 
-    def __init__(self, device: Device, function: Callable[[list[Tensor]], Any], inputs: list[Tensor], trace: Trace):
-        self.device, self.replays = device, 0
-        stream = device.stream
-        stream.flush()
-        stand_ins = [allocate(x.shape, x.dtype) for x in inputs]
-        try:
-            with stream.tracing(trace):
-                self.results: list[Any] = []
-                self.structure = trees.flatten(function(stand_ins), self.results)
-                outputs = self._take_outputs()
-            stream.flush()
-            self._plan(trace, stand_ins, outputs)
-            if not self.can_take(inputs):
-                raise CaptureError(
-                    "capture: an argument shares memory with another tensor that the function uses, and one of them "
-                    "is changed in place; pass a clone(), or do not pass it as an argument"
-                )
-        except BaseException:
-            for call, buffers, _ in trace.dispatches:
-                for view in call.written():
-                    if buffers[view.buffer].address is None:
-                        buffers[view.buffer].error = "the capture that made it failed"
-            raise
-
-    def _take_outputs(self) -> list[Tensor]:
-        """The results, each in a buffer that nothing else holds, so that every replay can have a new one instead."""
-        whole = [x if _fills_new_buffer(x) else copy(x, name="result") for x in self.results if isinstance(x, Tensor)]
-        layouts = [(x.storage.buffer, x.dtype, x.shape) for x in whole]
-        self.results = [Tensor if isinstance(x, Tensor) else x for x in self.results]
-        whole.clear()
-        outputs = []
-        for buffer, dtype, shape in layouts:
-            x = Tensor(Storage(self.device, buffer, 0, buffer.nbytes), dtype, shape, contiguous_strides(shape))
-            outputs.append(x if buffer.holders == 1 else copy(x, name="result"))
-        return outputs
-
-    def _plan(self, trace: Trace, stand_ins: list[Tensor], outputs: list[Tensor]) -> None:
-        signature, buffers = describe(trace.dispatches, self.device.stream.fuse, specialise=True)
-        self.plan = plan = self.device.stream.plan(signature)
+    def __init__(self, call: TracedCall) -> None:
+        self.device = device = call.device
+        self.replays, trace = 0, call.trace
+        call.take_outputs()
+        device.stream.flush()
+        self.structure, self.results = call.structure, call.results
+        self.with_history = [i for i, wanted in enumerate(call.with_history) if wanted]
+        signature, buffers = describe(trace.dispatches, device.stream.fuse, specialise=True)
+        self.plan = plan = device.stream.plan(signature)
         self.origins = [dispatch.origin for dispatch in trace.dispatches]
         self.actions = [(action, staged is not None) for action, staged in trace.actions]
         feeds = [staged for _, staged in trace.actions if staged is not None]
-        lanes = IN_FLIGHT if sum(x.nbytes for x in feeds) <= _SMALL_FEED_BYTES else LONG_IN_FLIGHT
+        is_small = (
+            sum(x.nbytes for x in feeds) <= _SMALL_FEED_BYTES and sum(len(p.steps) for p in plan.parts) <= _FEW_STEPS
+        )
+        lanes = IN_FLIGHT if is_small else LONG_IN_FLIGHT
         self.lanes = deque(_Lane(feeds) for _ in range(lanes if feeds else 1))
         self.first_feeds = feeds
-        self.gradients = [(x, x._grad) for x in trace.gradients.values()]
 
         block_of = {buffers[number]: block for block, number in enumerate(plan.external)}
         written = {buffers[number] for number in plan.written}
-        self.written_inputs = [i for i, x in enumerate(stand_ins) if x.storage.buffer in written]
 
-        def take_blocks(tensors: list[Tensor]) -> list[tuple[int, int]]:
+        def take_blocks(own: list[Buffer]) -> list[tuple[int, int]]:
             """The positions of those that the plan uses, and their blocks."""
-            return [(i, block_of.pop(x.storage.buffer)) for i, x in enumerate(tensors) if x.storage.buffer in block_of]
+            return [(i, block_of.pop(buffer)) for i, buffer in enumerate(own) if buffer in block_of]
 
-        self.input_blocks = [(i, block, stand_ins[i].strides) for i, block in take_blocks(stand_ins)]
-        self.feed_blocks = take_blocks(feeds)
+        stand_ins = [x.storage.buffer for x in call.stand_ins]
+        self.written_inputs = [i for i, buffer in enumerate(stand_ins) if buffer in written]
+        self.input_blocks = [(i, block, call.stand_ins[i].strides) for i, block in take_blocks(stand_ins)]
+        self.feed_blocks = take_blocks([x.storage.buffer for x in feeds])
         places = [i for i, result in enumerate(self.results) if result is Tensor]
         self.output_blocks = [
             (i, block_of.pop(x.storage.buffer, None), x.nbytes, (x.dtype, x.shape, x.strides))
-            for i, x in zip(places, outputs, strict=True)
+            for i, x in zip(places, call.outputs, strict=True)
         ]
-        # A stand-in that the function kept must hold the argument's values afterwards.
-        stand_in_buffers = [x.storage.buffer for x in stand_ins]
-        stand_ins.clear()
-        self.kept_inputs = [(i, buffer) for i, buffer in enumerate(stand_in_buffers) if buffer.holders]
+        self.taken, self.left = Taken(call.state.taken), Left(device, call.state.left)
+        self.taken_blocks, self.left_blocks = take_blocks(self.taken.buffers), take_blocks(self.left.buffers)
+        self.written_taken = [i for i, buffer in enumerate(self.taken.buffers) if buffer in written]
+        self.first_taken, self.taken.buffers = self.taken.buffers, []
 
         self.fixed = set(block_of)
         self.written = self.fixed & written
         self.state = [buffer for buffer in block_of if buffer.address and not buffer.pool.host]
-        # New state, such as a hand-written optimiser's, was initialised in the trace. A replay would do that again.
-        self.made_state = any(buffer.address is None for buffer in block_of)
         self.borrows_scratch = sum(plan.scratch_bytes) > _OWN_SCRATCH_BYTES
         self.scratch = [] if self.borrows_scratch else self._new_scratch()
         self.addresses: list[Any] = [None] * len(plan.external) + [buffer.allocate() for buffer in self.scratch]
         for buffer, block in block_of.items():
             self.addresses[block], buffer.replayed = buffer.allocate(), True
-        self.guards = list(trace.guards.values())
-        self.revision = self.device.revision
+        self.guards, self.revision = call.state.guards(), device.revision
+        # The guards hold the attributes of the objects that the step used, and must not outlast one of those.
+        forget = functools.partial(_forget_guards, weakref.ref(self))
+        alive = (reference() for reference in call.observer.snapshot.instances.values())
+        self._owners = [weakref.ref(instance, forget) for instance in alive if instance is not None]
 
     def _new_scratch(self) -> list[Buffer]:
         return [Buffer(self.device.pool, nbytes) for nbytes in self.plan.scratch_bytes]
 
     def is_obsolete(self) -> bool:
-        """Whether it can never be right again: a tensor that it uses is gone, or the network was rebuilt."""
+        """Whether it can never be right again: something that it uses is gone, or the network was rebuilt."""
         for buffer in self.state:
             if not buffer.holders:
                 return True
-        return self.revision != self.device.revision
+        return self.revision != self.device.revision or self.guards.replaced
 
-    def applies(self) -> bool:
-        for read, expected in self.guards:  # noqa: SIM110  (a plain loop is quicker, and this runs on every step)
-            if read() != expected:
-                return False
-        return True
+    def match(self) -> list[Buffer] | str:
+        """The buffers in the slots that it reads if it can be replayed now, or else the name of what has changed."""
+        if changed := self.guards.changed():
+            return changed
+        if self.is_obsolete():
+            return "a tensor or a layer"
+        if not self.taken.slots:
+            return []
+        found = self.taken.present_buffers(self.device)
+        return found if isinstance(found, str) or self.fixed.isdisjoint(found) else self.taken.slots[0].slot.label
 
-    def can_take(self, inputs: list[Tensor]) -> bool:
+    def can_take(self, inputs: list[Tensor], taken: list[Buffer]) -> bool:
         """The barriers were placed for arguments that share no memory with anything written."""
         for x in inputs:
             if x.storage.buffer in self.written:
                 return False
+        for i in self.written_taken:
+            if any(x.storage.buffer is taken[i] for x in inputs):
+                return False
         for i in self.written_inputs:
             buffer = inputs[i].storage.buffer
-            if buffer in self.fixed or sum(other.storage.buffer is buffer for other in inputs) > 1:
+            if buffer in self.fixed or buffer in taken or sum(other.storage.buffer is buffer for other in inputs) > 1:
                 return False
         return True
 
-    def replay(self, inputs: list[Tensor]) -> Any:
-        """A small step takes no longer than this function, so it keeps to plain loops over what `_plan` laid out."""
+    def replay(self, inputs: list[Tensor], taken: list[Buffer]) -> Any:
+        """A small step takes no longer than this function, so it keeps to plain loops over what was laid out above."""
         device, addresses, bound = self.device, self.addresses.copy(), inputs.copy()
-        for i, buffer in self.kept_inputs:
-            x = inputs[i]
-            copy(x, out=Tensor(Storage(device, buffer, 0, x.nbytes), x.dtype, x.shape, contiguous_strides(x.shape)))
         for i, _, strides in self.input_blocks:
             x = inputs[i]
             if _start(x) % ALIGNMENT or not (x.strides == strides or x.is_contiguous()):
@@ -162,11 +142,16 @@ class Recording:
             buffer = bound[i].storage.usable_buffer(device)
             slab, start = buffer.address or buffer.allocate()
             addresses[block] = slab, start + _start(bound[i])
+        for i, block in self.taken_blocks:
+            addresses[block] = taken[i].allocate()
 
         lane = self.lanes[0]
         if lane.last is not None and lane.buffers and not lane.last.done:
             device.queue.wait(lane.last)
         device.queue.make_room()
+        left = self.left.prepare(taken) if self.left.slots else []
+        for i, block in self.left_blocks:
+            addresses[block] = left[i].address or left[i].allocate()
         results = self.results.copy()
         for i, place, nbytes, layout in self.output_blocks:
             buffer = Buffer(device.pool, nbytes)
@@ -186,12 +171,15 @@ class Recording:
 
         for buffer in self.written:
             buffer.replays += 1
-        for tensor, gradient in self.gradients:
-            tensor._grad = gradient
+        for i in self.written_taken:
+            taken[i].replays += 1
+        self.left.fill()
         for i in self.written_inputs:
             inputs[i].storage.changes += 1
             if bound[i] is not inputs[i]:
                 copy(bound[i], out=inputs[i])
+        for i in self.with_history:
+            refuse_backward(results[i])
         return results[0] if self.structure is None else trees.rebuild(self.structure, iter(results))
 
     def _fill_lane(self, lane: _Lane) -> None:
@@ -206,9 +194,9 @@ class Recording:
             self.first_feeds = []
 
 
-def _fills_new_buffer(x: Tensor) -> bool:
-    buffer = x.storage.usable_buffer(x.storage.device)
-    return buffer.address is None and x.nbytes == buffer.nbytes and x.is_contiguous()
+def _forget_guards(reference: weakref.ref[Recording], dead: object) -> None:
+    if (recording := reference()) is not None:
+        recording.guards, recording.revision = Guards([], [], []), -1
 
 
 def _start(x: Tensor) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from gpulab.nn.module import Module
-from gpulab.runtime.device import renew_captures
 
 
 class ModuleList(Module):
@@ -18,16 +17,16 @@ class ModuleList(Module):
             self.add_module(str(i), module)
 
     def __iter__(self) -> Iterator[Module]:
-        return self.children()
+        return iter([module for _, module in self._layers()])
 
     def __len__(self) -> int:
-        return sum(1 for _ in self.children())
+        return len(self._layers())
 
     def __getitem__(self, index: int | slice) -> Any:
-        return list(self)[index]
+        return list(self)[index] if isinstance(index, slice) else self._layers()[index][1]
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(list(self.named_children())[index][0], module)
+        self.add_module(self._layers()[index][0], module)
 
     def __delitem__(self, index: int | slice) -> None:
         modules = list(self)
@@ -41,7 +40,6 @@ class ModuleList(Module):
 
     def append(self, module: Module) -> Self:
         self.add_module(str(len(self)), module)
-        renew_captures()
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
@@ -50,7 +48,7 @@ class ModuleList(Module):
         return self
 
     def _renumber(self, modules: list[Module]) -> Self:
-        for name, _ in self.named_children():
+        for name, _ in self._layers():
             delattr(self, name)
         return self.extend(modules)
 
@@ -68,7 +66,7 @@ class Sequential(ModuleList):
         if not isinstance(index, slice):
             return super().__getitem__(index)
         part = Sequential()
-        part.__dict__.update(list(self.named_children())[index])  # the layers keep their paths in the whole
+        part.__dict__.update(self._layers()[index])  # the layers keep their paths in the whole
         return part
 
     def forward(self, x: Any) -> Any:
@@ -86,19 +84,24 @@ class ModuleDict(Module):
             self.add_module(name, module)
 
     def __getitem__(self, name: str) -> Module:
-        return dict(self.named_children())[name]
+        return dict(self._layers())[name]
 
     def __setitem__(self, name: str, module: Module) -> None:
         self.add_module(name, module)
-        renew_captures()
 
     def __delitem__(self, name: str) -> None:
         delattr(self, name)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, _ in self.named_children())
+        return (name for name, _ in self._layers())
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    keys, values, items = __iter__, Module.children, Module.named_children
+    keys = __iter__
+
+    def values(self) -> list[Module]:
+        return [module for _, module in self._layers()]
+
+    def items(self) -> list[tuple[str, Module]]:
+        return list(self._layers())

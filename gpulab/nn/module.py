@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, Self
 
 from gpulab import dtypes
 from gpulab.autograd.engine import Handle
-from gpulab.capturing import guard
+from gpulab.capturing import depend_on
 from gpulab.dtypes import DType
 from gpulab.graph import no_grad
 from gpulab.ops.creation import as_tensor
-from gpulab.runtime.device import renew_captures
 from gpulab.runtime.origin import scope
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.packing import owns_storage
@@ -42,7 +41,8 @@ class Module:
     def __init__(self) -> None:
         self.__dict__.update(
             training=True,
-            _revision=0,  # rises with every change that a captured call may depend on
+            _revision=0,  # rises when it gains, loses or replaces a module, a parameter or a buffer
+            _listed=[None, []],
             _buffers={},  # name: whether it is in the state dict
             _forward_hooks={},
             _forward_pre_hooks={},
@@ -54,7 +54,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        guard(self, self._call_state)
+        depend_on(self, "_forward_pre_hooks", "_forward_hooks")
         outer = scope.layer, scope.place
         # A layer that was written in a block cell has that line as its `_place`.
         scope.layer, scope.place = self.path, self.__dict__.get("_place", scope.place)
@@ -74,9 +74,6 @@ class Module:
         finally:
             scope.layer, scope.place = outer
 
-    def _call_state(self) -> tuple[Any, ...]:
-        return self.training, self._revision, *self._forward_hooks, *self._forward_pre_hooks
-
     @property
     def path(self) -> str:
         """This layer's dotted name in the outermost module that holds it."""
@@ -93,24 +90,24 @@ class Module:
         old = own.get(name)
         if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
             raise TypeError(f"{name} is a parameter: assign an nn.Parameter, or use copy_ under gl.no_grad()")
-        if old is not value and name != "training":
+        depend_on(self, name)
+        if old is not value and (isinstance(old, (Module, Parameter)) or isinstance(value, (Module, Parameter))):
             own["_revision"] += 1
-            if isinstance(old, (Module, Parameter)):
-                renew_captures()  # a captured function may reach it without calling this module
         if isinstance(value, Module):
             value.__dict__.update(_parent=weakref.ref(self), _name=name)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
+        depend_on(self, name)
         super().__delattr__(name)
         self._buffers.pop(name, None)
-        renew_captures()
+        self.__dict__["_revision"] += 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_parent": None}
+        return self.__dict__ | {"_parent": None, "_listed": [None, []]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"_listed": [None, []]} | state)
         for name, child in self.named_children():
             child.__dict__.update(_parent=weakref.ref(self), _name=name)
 
@@ -127,6 +124,7 @@ class Module:
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Adds state that is not learned, such as running statistics."""
+        self.__dict__["_revision"] += self._buffers.get(name) != persistent
         self._buffers[name] = persistent
         setattr(self, name, tensor)
 
@@ -139,7 +137,19 @@ class Module:
         return Handle(self._forward_pre_hooks, hook)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((name, value) for name, value in list(self.__dict__.items()) if isinstance(value, Module))
+        """A module that is here under two names comes once."""
+        first: dict[int, tuple[str, Module]] = {}
+        for entry in self._layers():
+            first.setdefault(id(entry[1]), entry)
+        return iter(first.values())
+
+    def _layers(self) -> list[tuple[str, Module]]:
+        """Every attribute that is a module. The list is kept, so that indexing a long container takes no search."""
+        depend_on(self, "_revision")
+        own = self.__dict__
+        if own["_listed"][0] != (state := (own["_revision"], len(own))):
+            own["_listed"][:] = state, [(name, value) for name, value in own.items() if isinstance(value, Module)]
+        return own["_listed"][1]
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
@@ -151,7 +161,7 @@ class Module:
             if not (remove_duplicate and id(module) in seen):
                 seen.add(id(module))
                 yield path, module
-                stack += reversed([(_join(path, name), child) for name, child in module.named_children()])
+                stack += reversed([(_join(path, name), child) for name, child in module._layers()])
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
@@ -161,6 +171,7 @@ class Module:
     ) -> Iterator[tuple[str, Any]]:
         seen = set()
         for path, module in self.named_modules(remove_duplicate=remove_duplicate) if recurse else [("", self)]:
+            depend_on(module, "_revision", *module._buffers)
             for name, x in list(module.__dict__.items()):
                 if isinstance(x, Tensor) and wanted(module, name, x) and not (remove_duplicate and id(x) in seen):
                     seen.add(id(x))
@@ -221,6 +232,7 @@ class Module:
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         for parameter in self.parameters():
+            depend_on(parameter)
             parameter.requires_grad = requires_grad
         return self
 
@@ -253,7 +265,7 @@ class Module:
         )
 
     def __repr__(self) -> str:
-        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()]
+        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self._layers()]
         if not lines:
             return f"{type(self).__name__}({self.extra_repr()})"
         return "\n  ".join([f"{type(self).__name__}(", *filter(None, [self.extra_repr()]), *lines]) + "\n)"

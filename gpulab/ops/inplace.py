@@ -73,6 +73,7 @@ def in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _set_data(x: Tensor, value: Tensor) -> None:
     if (value.storage, value.shape, value.strides, value.offset) != (x.storage, x.shape, x.strides, x.offset):
         x.storage, x.dtype, x.shape, x.strides, x.offset = (getattr(value, name) for name in Tensor.__slots__[:5])
+        x.storage.device.stream.cannot_replay("it assigns a tensor's .data; copy_ into it instead")
         renew_captures()
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.ops.creation import as_shape, tensor
+from gpulab.runtime import device as runtime
 from gpulab.tensors import transfer
 from gpulab.tensors.mapping import apply, positions
 from gpulab.tensors.tensor import Shape, Tensor, method, strided
@@ -24,7 +25,7 @@ _state = [secrets.randbits(32), 0]  # the seed, and how many draws have been mad
 
 def manual_seed(seed: int) -> None:
     """Restarts the random numbers. The same seed gives the same numbers on every device."""
-    _state[:] = int(seed), 0
+    set_rng_state((seed, 0))
 
 
 def initial_seed() -> int:
@@ -34,13 +35,20 @@ def initial_seed() -> int:
 
 def get_rng_state() -> tuple[int, int]:
     """The seed and the number of draws made, for `set_rng_state`."""
+    _not_replayed()
     return _state[0], _state[1]
 
 
 def set_rng_state(state: tuple[int, int]) -> None:
     """Goes on from what `get_rng_state` returned."""
+    _not_replayed()
     seed, draws = state
     _state[:] = int(seed), int(draws)
+
+
+def _not_replayed() -> None:
+    if (device := runtime.current_if_open()) is not None:
+        device.stream.cannot_replay("it seeds, saves or restores the random state")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ storage types and whatever fusion has plugged in all live in these functions, so
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 
 from gpulab.errors import ShaderError
@@ -32,6 +33,8 @@ from gpulab.runtime.views import POSITIONS, View, regroup
 from gpulab.runtime.vulkan import DeviceInfo
 
 _FEATURE_DEFINES = ("float16", "storage16", "storage8", "preserve_nan")
+# Knowing these saves a compiler work, as in pow(x, 3). Other floats are pushed, as they may be annealed.
+_FOLDED_FLOATS = {0, 0.5, 1, 2, 3, 4, math.inf}
 
 
 @dataclass(frozen=True)
@@ -132,15 +135,19 @@ class _Glue:
             self.shader.text,
             entry,
         ]
-        return Assembly("\n".join(lines), bindings, [value.bits for _, value in self.pushed], grid, subgroup_size)
+        source = sys.intern("\n".join(lines))  # a loop's dispatches share one copy
+        return Assembly(source, bindings, [value.bits for _, value in self.pushed], grid, subgroup_size)
 
     def _meets_int64(self) -> bool:
         ports = self.node.ports
         values = terms(value for port in ports for value in (*port.expressions(), *(s.view for s in port.stores)))
         return "int64" in {*map(kind_of, values), *(port.kind for port in ports)}
 
+    def _is_literal(self, value: Scalar) -> bool:
+        return self.specialise and (value.kind != "float" or abs(number_of(value)) in _FOLDED_FLOATS)
+
     def _constant(self, name: str, value: Scalar) -> str:
-        fixed = self.specialise and not name.startswith("varying_")
+        fixed = self._is_literal(value) and not name.startswith("varying_")
         if fixed or 4 * len(self.pushed) >= self.info.push_bytes:
             self.fixed.append(f"const {value.kind} {name} = {_literal(value)};")
         else:
@@ -150,7 +157,7 @@ class _Glue:
     def unnamed(self, value: Scalar) -> str:
         if value.kind == "int64":
             return f"int64({self.number(value.bits)}, {self.number(value.bits >> 32)})"
-        if self.specialise:
+        if self._is_literal(value):
             return _literal(value)
         return self._constant(f"c{len(self.pushed) + len(self.fixed)}_", value)
 

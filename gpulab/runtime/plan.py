@@ -21,6 +21,7 @@ KEPT, HOST = -1, -2
 
 # Drivers reset a GPU whose submission runs for two seconds. A slow core does these FLOPs in a quarter of that.
 _FLOPS_PER_CORE = 1e10
+_MOST_STEPS = 4096  # of one submission, which bounds the descriptor sets that are in flight
 
 
 class Signature(NamedTuple):
@@ -169,7 +170,7 @@ def _submissions(steps: list[Step], info: DeviceInfo) -> Iterator[tuple[int, int
     first, cost = 0, 0
     for i, step in enumerate(steps):
         own = step.flops + fusion.FLOPS_PER_BYTE * step.bytes
-        if i > first and cost + own > _FLOPS_PER_CORE * info.cores:
+        if i > first and (cost + own > _FLOPS_PER_CORE * info.cores or i - first == _MOST_STEPS):
             yield first, i
             first, cost = i, 0
         cost += own

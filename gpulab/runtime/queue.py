@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +12,7 @@ from typing import Protocol
 from gpulab.errors import DeviceError
 from gpulab.runtime import _native
 from gpulab.runtime._native import Timing
+from gpulab.runtime.cache import WeighedCache
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.memory import Address, Buffer
 from gpulab.runtime.origin import Origin
@@ -23,7 +24,9 @@ log = logging.getLogger("gpulab")
 # Each call of the driver leaves the GPU idle for some microseconds, so in a loop short programs go several at a time.
 _BATCH, _SHORT_US = 8, 1000
 IN_FLIGHT, LONG_IN_FLIGHT = 2 * _BATCH, 4  # how far the host may run ahead, with short programs and with long ones
-_REMEMBERED_PROGRAMS = 128
+# Dispatches in the programs that are kept. lavapipe maps memory for each one, and Linux allows a process 65,530 maps.
+_REMEMBERED, _REMEMBERED_IN_SOFTWARE = 1 << 16, 1 << 14
+_PROGRAM_OVERHEAD = 128  # counted as so many dispatches, because even the smallest has a fence and descriptor pools
 _SPIN_NS, _SLEEP_NS = 2_000_000, 50_000_000  # between sleeps Python can take an interrupt
 
 
@@ -75,7 +78,8 @@ class Queue:
         self._batch = 1 if info.is_software else _BATCH
         self._recent: deque[Part] = deque(maxlen=IN_FLIGHT + 1)
         # Pools hand out the same addresses again and again, so a loop soon finds its programs already recorded.
-        self._idle: OrderedDict[tuple, list[_native.Program]] = OrderedDict()
+        capacity = _REMEMBERED_IN_SOFTWARE if info.is_software else _REMEMBERED
+        self._idle: WeighedCache[tuple, list[_native.Program]] = WeighedCache(capacity)
         self._timing = Timing.WHOLE if "timestamps" in info.features else Timing.NONE
         self._spin_ns = 0 if info.is_software else _SPIN_NS  # a software device needs the core itself
 
@@ -166,10 +170,9 @@ class Queue:
                 submission.part.warm_us = total
             if submission.timing is Timing.EACH:
                 each = [(stamps[i + 1] - stamps[i]) % wrap * microseconds for i in range(len(stamps) - 1)]
-        self._idle.setdefault(submission.key, []).append(submission.program)
-        self._idle.move_to_end(submission.key)
-        if len(self._idle) > _REMEMBERED_PROGRAMS:
-            self._idle.popitem(last=False)
+        idle = self._idle.pop(submission.key) or []
+        idle.append(submission.program)
+        self._idle.put(submission.key, idle, len(idle) * max(len(submission.part.steps), _PROGRAM_OVERHEAD))
         del submission.program, submission.key  # whoever keeps the submission must not keep the slabs
         for observer in submission.observers:
             steps = submission.part.steps

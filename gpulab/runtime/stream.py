@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpulab.errors import CaptureError, LimitError, OutOfMemoryError, ShaderError
+from gpulab.runtime.cache import WeighedCache
 from gpulab.runtime.dispatch import Dispatch
 from gpulab.runtime.memory import Buffer, Pool
+from gpulab.runtime.origin import users_line
 from gpulab.runtime.pipelines import Pipelines
 from gpulab.runtime.plan import Plan, Signature, describe
 from gpulab.runtime.queue import Queue, Submission
 
 _LONGEST = 1024  # dispatches
-_REMEMBERED_PLANS = 256
+_REMEMBERED_CALLS = 1 << 16  # in plans
+_PLAN_OVERHEAD = 64  # counted as so many calls, because even the smallest keeps its pipelines alive
 
 
 @dataclass
@@ -30,7 +32,14 @@ class Trace:
     actions: list[tuple[Callable[..., Any], Any]] = field(default_factory=list)
     # The trace holds for as long as each function returns what it returned then.
     guards: dict[object, tuple[Callable[[], object], object]] = field(default_factory=dict)
-    gradients: dict[int, Any] = field(default_factory=dict)  # the tensors whose `grad` it set, by id
+    # For each tensor whose `grad` it touched, by id: the tensor, the gradient that it had, and whether that was read.
+    gradients: dict[int, tuple[Any, Any, bool]] = field(default_factory=dict)
+    moved: dict[Any, tuple[Buffer, int]] = field(default_factory=dict)  # where storages lay before it moved them
+    volatile: set[tuple[int, str]] = field(default_factory=set)  # the dicts, by id, and keys that its actions assign
+    observer: Any = None  # what watches its Python
+    trouble: str | None = None  # why it cannot be replayed
+    give_up: Callable[[], None] | None = None  # goes on plainly, where the function would otherwise be refused
+    released: bool = False
 
 
 class Stream:
@@ -42,7 +51,7 @@ class Stream:
         self.fuse = True
         # Each is told of every dispatch after it is added. While there are any, captured functions run plainly.
         self.listeners: tuple[Callable[[Dispatch], None], ...] = ()
-        self._plans: OrderedDict[Signature, Plan] = OrderedDict()
+        self._plans: WeighedCache[Signature, Plan] = WeighedCache(_REMEMBERED_CALLS)
 
     def add(self, dispatch: Dispatch) -> None:
         with self.lock:
@@ -70,11 +79,27 @@ class Stream:
             try:
                 yield
             finally:
-                self.trace = before
+                self.trace = None if before is not None and before.released else before
+
+    def release(self, trace: Trace) -> None:
+        """Ends a trace early: what it has held back runs after all."""
+        trace.released, self.trace = True, None
+        self.pending += trace.dispatches
+        trace.dispatches = []
+
+    def cannot_replay(self, trouble: str) -> None:
+        """Says that what is being done in Python now would be missing from a replay."""
+        with self.lock:
+            if self.trace is not None:
+                self.trace.trouble = self.trace.trouble or trouble
 
     def refuse_in_capture(self, what: str) -> None:
         with self.lock:
-            if self.trace is not None:
+            if self.trace is not None and self.trace.give_up is not None:
+                file, line = users_line()
+                self.cannot_replay(f"{what}, at {file}:{line}, needs a value from the GPU")
+                self.trace.give_up()
+            elif self.trace is not None:
                 raise CaptureError(
                     f"{what} needs a value from the GPU, but a captured function is recorded before it runs. "
                     "Return the tensor and read it outside."
@@ -91,16 +116,14 @@ class Stream:
                 return self._salvage()
 
     def plan(self, signature: Signature) -> Plan:
-        plan = self._plans.get(signature)
-        if plan is None:
-            plan = self._plans[signature] = Plan(signature, self.queue.info, self.pipelines)
-            if len(self._plans) > _REMEMBERED_PLANS:
-                self._plans.popitem(last=False)
+        if (plan := self._plans.get(signature)) is None:
+            plan = Plan(signature, self.queue.info, self.pipelines)
+            self._plans.put(signature, plan, len(signature.calls) + _PLAN_OVERHEAD)
         return plan
 
     def recent_signatures(self) -> list[Signature]:
         """Of the plans that are remembered, newest first."""
-        return list(reversed(self._plans))
+        return self._plans.newest_first()
 
     def forget_plans(self) -> None:
         self._plans.clear()

@@ -39,7 +39,9 @@ def add_site(make_error: Callable[[int, int], Exception]) -> int:
 @functools.cache
 def index_site(op: str) -> int:
     def make_error(index: int, bound: int) -> IndexError:
-        beyond = " (it may be further out)" if index in dtypes.limits(dtypes.int32) else ""  # where int64 indices saturate
+        beyond = (
+            " (it may be further out)" if index in dtypes.limits(dtypes.int32) else ""
+        )  # where int64 indices saturate
         return IndexError(f"{op}: index {index} is out of range for size {bound}{beyond}")
 
     return add_site(make_error)

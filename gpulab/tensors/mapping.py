@@ -19,6 +19,7 @@ from gpulab.runtime.views import POSITIONS, View, collapse, extent
 from gpulab.tensors.tensor import Shape, Tensor, allocate, collapsed, contiguous_strides, dense_strides
 
 _TILE = 32
+_STEADY_NUMBERS = 16
 TILED_COUNT = 1 << 20  # from this many elements on, a transposed operand is visited in tiles
 
 
@@ -66,9 +67,11 @@ def apply(
     """
     device = runtime.current()
     kinds = (dtype.kind,) * (len(arguments) + 1) if kinds is None else tuple(kinds)
-    buffers = []
+    origin, buffers = current_origin(), []
     described: list[Any] = []
     for position, argument in enumerate(arguments):
+        if kinds[position] == "float" and isinstance(argument, (int, float)) and device.stream.trace is None:
+            argument = _number((origin, function, position), argument)
         if isinstance(argument, Tensor):
             if out is not None and argument.storage.buffer is out.storage.buffer and _collides(argument, out):
                 argument = apply("copy", argument, dtype=argument.dtype)
@@ -86,7 +89,7 @@ def apply(
     shape, strides, calls = _calls(name or function, function, kinds, tuple(described), target, limits, shader)
     if out is None:
         out = allocate(shape, dtype, strides)
-    origin, buffer = current_origin(), out.storage.usable_buffer(device)
+    buffer = out.storage.usable_buffer(device)
     buffer.origin = buffer.origin or origin
     out.storage.changes += 1
     for call in calls:
@@ -102,6 +105,21 @@ def copy(x: Tensor, dtype: DType | None = None, out: Tensor | None = None, name:
 
 def fill(out: Tensor, value: float) -> Tensor:
     return apply("copy", value, dtype=out.dtype, out=out, name="fill")
+
+
+@functools.lru_cache(maxsize=4096)
+def _numbers_seen(site: object) -> set[float]:
+    return set()
+
+
+def _number(site: object, value: float) -> Tensor | float:
+    """A number is part of a plan. One that keeps changing at the same line is uploaded, so that the plan serves on."""
+    if len(seen := _numbers_seen(site)) < _STEADY_NUMBERS:
+        seen.add(value)
+        return value
+    staged = allocate((), dtypes.float32, host=True)
+    staged.storage.buffer.host_bytes().view("u4")[0] = scalar(value, "float").bits
+    return copy(staged, name="upload")
 
 
 def _collides(source: Tensor, out: Tensor) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
 
 from gpulab.runtime import device as runtime
+from gpulab.runtime.cache import WeighedCache
 from gpulab.runtime.device import Device
 from gpulab.runtime.dispatch import Call, Dispatch
 from gpulab.runtime.memory import Buffer
@@ -16,7 +17,7 @@ from gpulab.tensors.tensor import Tensor
 
 P = ParamSpec("P")
 
-_REMEMBERED = 4096
+_REMEMBERED_CALLS = 1 << 16
 
 
 class _Script(NamedTuple):
@@ -46,13 +47,12 @@ def repeatable(function: Callable[P, None]) -> Callable[P, None]:
         stream = device.stream
         if stream.trace is not None or stream.listeners or len(set(buffers)) < len(buffers):
             return function(*args, **kwargs)
-        scripts = device.residents.setdefault("scripts", {})
+        if (scripts := device.residents.get("scripts")) is None:
+            scripts = device.residents["scripts"] = WeighedCache(_REMEMBERED_CALLS)
         if (script := scripts.get(signature := tuple(key))) is None:
             with stream.tracing(trace := Trace()):
                 function(*args, **kwargs)
-            if len(scripts) >= _REMEMBERED:
-                scripts.clear()
-            script = scripts[signature] = _write_script(trace.dispatches, buffers)
+            script = scripts.put(signature, _write_script(trace.dispatches, buffers), len(trace.dispatches) + len(key))
         return _play(script, device, tensors, buffers)
 
     return run

@@ -40,10 +40,12 @@ class Storage:
     def move(self, buffer: Buffer, start: int) -> None:
         """Points every view at other memory. The caller has copied the values."""
         old, self.changes = self.buffer, self.version - buffer.replays
+        if (trace := self.device.stream.trace) is not None:
+            trace.moved.setdefault(self, (old, self.start))
         self.buffer, self.start = buffer, start
         buffer.holders += 1
         old.holders -= 1
-        if old.holders:  # otherwise captured steps notice by themselves that nothing holds it
+        if old.holders and old.replayed:  # otherwise captured steps notice by themselves that nothing holds it
             renew_captures()
 
     def free(self) -> None:

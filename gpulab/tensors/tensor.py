@@ -73,16 +73,13 @@ class Tensor:
         if self.node is not None and not wanted:
             raise RuntimeError("requires_grad: only a leaf can stop requiring gradients; use detach()")
         if self.node is None and wanted != self._requires_grad:
-            if self.storage.buffer.replayed:
-                runtime.renew_captures()
             self._requires_grad, self.base = bool(wanted), None
 
     @property
     def grad(self) -> Tensor | None:
         """The gradient that `backward()` has accumulated, or None."""
-        if (trace := self.storage.device.stream.trace) is not None and id(self) not in trace.gradients:
-            found = self._grad
-            trace.guards.setdefault(id(self), (lambda: self._grad is found, True))
+        if (trace := self.storage.device.stream.trace) is not None:
+            trace.gradients.setdefault(id(self), (self, self._grad, True))
         return self._grad
 
     @grad.setter
@@ -90,7 +87,7 @@ class Tensor:
         if value is not None and (value.shape, value.dtype) != (self.shape, self.dtype):
             raise ValueError(f"grad: expected {self.shape} {self.dtype}, got {value.shape} {value.dtype}")
         if (trace := self.storage.device.stream.trace) is not None:
-            trace.gradients[id(self)] = self
+            trace.gradients.setdefault(id(self), (self, None, False))
         self._grad = value
 
     def requires_grad_(self, wanted: bool = True) -> Tensor:

@@ -135,9 +135,9 @@ def test_state_made_on_first_use_is_not_made_again():
 def test_state_that_is_rebound_is_never_stale():
     state = {"x": gl.ones(())}
     grow = gl.capture(lambda: state.update(x=state["x"] * 2))
-    with pytest.warns(UserWarning, match="recorded anew"):
-        for _ in range(32):
-            grow()
+    for _ in range(32):
+        grow()
+    assert grow.traces == 1
     assert state["x"].item() == 2.0**32
 
 

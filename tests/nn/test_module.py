@@ -80,3 +80,29 @@ def test_initialisers_have_pytorchs_spread(name):
 def test_loss_modules(name):
     x, y = np.random.default_rng(0).random((2, 4, 3), np.float32)
     assert_close(*(getattr(lib.nn, name)(reduction="sum")(lib.tensor(x), lib.tensor(y)) for lib in (gl, torch)))
+
+
+def test_a_shared_layer_is_one_child_and_runs_twice():
+    def facts(lib, nn):
+        layer = nn.Linear(1, 1)
+        model = nn.Sequential(layer, nn.Tanh(), layer)
+        model.load_state_dict({key: lib.full(value.shape, 2.0) for key, value in model.state_dict().items()})
+        children = [name for name, _ in model.named_children()]
+        return children, len(model), list(model.state_dict()), round(model(lib.ones(1)).item(), 5)
+
+    assert facts(gl, nn) == facts(torch, torch.nn)
+
+
+def test_relu_in_place_changes_its_input():
+    x = gl.tensor([-1.0, 2.0], requires_grad=True)
+    hidden = x * 3
+    (nn.ReLU(inplace=True)(hidden) + hidden).sum().backward()
+    assert (hidden.tolist(), x.grad.tolist()) == ([0, 6], [0, 6])
+
+
+@pytest.mark.filterwarnings("ignore:.*(no dim|Implicit dimension)")
+@pytest.mark.parametrize("rank", range(1, 6))
+def test_softmax_with_no_axis_takes_pytorchs(rank):
+    x = torch.randn((2, 3, 4, 2, 3)[:rank])
+    assert_close(nn.Softmax()(gl.tensor(x)), torch.nn.Softmax()(x))
+    assert_close(nn.functional.log_softmax(gl.tensor(x)), torch.nn.functional.log_softmax(x))
