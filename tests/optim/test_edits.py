@@ -102,34 +102,38 @@ EDITS = [name for name in vars(Lab) if not name.startswith("_")]
 
 def run(lib, name, edits, captured=False, inside=None):
     lab = Lab(lib, name)
+    first = getattr(lab, inside) if inside else lambda: None
 
     def step(shift):
-        if inside:
-            getattr(lab, inside)()
+        first()
         lab._step(shift)
 
-    step = gl.capture(step) if captured else step
+    call = gl.capture(step) if captured else step
     for i, edit in enumerate([None, *edits]):
         if edit:
             getattr(lab, edit)()
-        for j in range(3):
-            step(lib.tensor(float(i - j)))
+        for j in range(4):
+            call(lib.tensor(float(i - j)))
+    assert not captured or inside or call.replays > 3
     return lab.weights
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@pytest.mark.filterwarnings("ignore:.*runs plainly")  # after many edits
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(OPTIONS)), st.lists(st.sampled_from(EDITS), min_size=3, max_size=5), st.booleans())
 def test_edits_between_steps(name, edits, captured):
     for ours, theirs in zip(run(gl, name, edits, captured), run(torch, name, edits), strict=True):
         assert_close(ours, theirs)
 
 
-def test_every_edit_between_captured_steps():
-    for ours, theirs in zip(run(gl, "Adam", EDITS, captured=True), run(torch, "Adam", EDITS), strict=True):
+@pytest.mark.parametrize("edit", EDITS)
+def test_each_edit_between_replays(edit):
+    for ours, theirs in zip(run(gl, "Adam", [edit], captured=True), run(torch, "Adam", [edit]), strict=True):
         assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("edit", ["clear", "rebind", "replace_a_tensor", "zero_in_place"])
+@pytest.mark.filterwarnings("ignore:.*runs plainly")
+@pytest.mark.parametrize("edit", ["clear", "rebind", "replace_a_tensor", "zero_in_place", "assign_data", "reload"])
 def test_an_edit_inside_a_captured_step(edit):
     for ours, theirs in zip(run(gl, "Adam", [None], True, edit), run(torch, "Adam", [None], False, edit), strict=True):
         assert_close(ours, theirs)

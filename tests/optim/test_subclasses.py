@@ -29,7 +29,8 @@ def lion(lib):
     return Lion
 
 
-@pytest.mark.parametrize("captured", [False])
+@pytest.mark.filterwarnings("ignore:.*runs plainly")
+@pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("counts", [False, True])
 def test_follows_pytorch_through_schedules_clearing_and_a_file(counts, captured, tmp_path):
     def story(lib):
@@ -55,6 +56,26 @@ def test_follows_pytorch_through_schedules_clearing_and_a_file(counts, captured,
                     saved["state"][0]["average"] = torch.tensor(saved["state"][0]["average"])
                 optimizer.load_state_dict(saved)
         assert optimizer.param_groups[0]["param_names"] == ["x"]
+        assert lib is torch or not captured or counts or step.replays >= 5
+        return x
+
+    assert_close(story(gl), story(torch))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # it runs plainly, and PyTorch dislikes the order
+def test_sees_a_rate_that_moved_earlier_in_the_same_captured_step():
+    def story(lib):
+        x = lib.nn.Parameter(lib.arange(4.0))
+        optimizer, x.grad = lion(lib)([x]), lib.ones(4)
+        scheduler = lib.optim.lr_scheduler.StepLR(optimizer, 5, 0.5)
+
+        def step():
+            scheduler.step()
+            optimizer.step()
+
+        step = gl.capture(step) if lib is gl else step
+        for _ in range(7):
+            step()
         return x
 
     assert_close(story(gl), story(torch))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpulab.capturing import guard, on_every_call
+from gpulab.capturing import depend_on, on_every_call
 from gpulab.optim.optimizer import Optimizer
 
 _UNSAVED = "optimizer", "lr_lambdas", "_schedulers"
@@ -36,11 +36,11 @@ class LRScheduler:
 
     def step(self, epoch: Any = None) -> None:
         """Moves on by one step, or jumps to step `epoch` of the plain schedule."""
-        on_every_call(lambda: self._advance(epoch))
+        on_every_call(lambda: self._advance(epoch), self._changes())
 
     def get_last_lr(self) -> list[float]:
         """The rates as this scheduler last left them."""
-        guard(self, object)  # never equal: the function that reads them may also have moved them
+        depend_on(self, "_last_lr")
         return self._last_lr
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,6 +67,11 @@ class LRScheduler:
         self._step_count += 1
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
+
+    def _changes(self) -> Iterator[tuple[dict[str, Any], str]]:
+        """What a step may assign: any option of a group, and any of the scheduler's attributes."""
+        for owner in (vars(self), *self.optimizer.param_groups):
+            yield from ((owner, key) for key in owner if key not in ("params", *_UNSAVED))
 
     def _get_closed_form_lr(self) -> list[float]:
         """The rates at `last_epoch`, had nothing else changed them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpulab.optim.lr_scheduler.base import LRScheduler
@@ -28,6 +28,11 @@ class _Combined(LRScheduler):
 
     def _step_parts(self, epoch: Any) -> None:
         raise NotImplementedError
+
+    def _changes(self) -> Iterator[tuple[dict[str, Any], str]]:
+        yield from super()._changes()
+        for part in self._schedulers:
+            yield from part._changes()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_schedulers": [part.state_dict() for part in self._schedulers]}

@@ -39,7 +39,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: SupportsFloat, epoch: Any = None) -> None:  # type: ignore[override]
         value = float(metrics)
-        on_every_call(lambda: self._judge(value, epoch))
+        on_every_call(lambda: self._judge(value, epoch), self._changes())
 
     def _judge(self, value: float, epoch: Any) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
