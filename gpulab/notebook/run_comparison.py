@@ -126,9 +126,8 @@ def _dispatches(runs: Runs) -> Markup:
     timed = [(i, run) for i, run in enumerate(runs) if run.record["step"] and run.record["step"]["serial_us"]]
     times: dict[tuple[str, str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for position, run in timed:
-        for row in run.record["dispatches"]:
-            if row["in_step"]:
-                times[row["name"], row["layer"], row["phase"]][position] += row["gpu_us"] or 0
+        for row in run.timings.step_rows if run.timings else ():
+            times[row.label, row.layer, row.phase][position] += row.gpu_us or 0
     if not times:
         return Markup()
     slowest = sorted(times, key=lambda key: -max(times[key].values()))[:_MOST_DISPATCHES]

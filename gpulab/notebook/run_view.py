@@ -40,7 +40,7 @@ def run_parts(run: Run) -> list[go.Figure | str]:
     parts: list[go.Figure | str] = [overview(run)]
     fits = list(enumerate(run.record["fits"], 1))
     if len(fits) > _MOST_FITS:
-        left_out = f"The curves of the first {len(fits) - _MOST_FITS} calls of fit are in the run's `histories`."
+        left_out = f"The curves of the first {len(fits) - _MOST_FITS} trainings are in the run's `histories`."
         parts.append(theme.panel(theme.note(left_out)))
     for number, fit in fits[-_MOST_FITS:]:
         name = "Training" if len(fits) == 1 else f"Training {number} of {len(fits)}"
@@ -114,9 +114,11 @@ def overview(run: Run) -> Markup:
     ]
     if run.status == "lost":
         parts.append(theme.note(f"Nothing has been heard of it since {record['updated']}.", kind="bad"))
-    for fit in record["fits"]:
+    for number, fit in enumerate(record["fits"], 1):
         if step := broken_step(fit):
             parts.append(theme.note(f"The loss was not finite at step {step:,}.", kind="bad"))
+        if fit.get("error") and (number < len(record["fits"]) or run.status == "finished"):
+            parts.append(theme.note(f"Training {number} was stopped by {fit['error']}", kind="warning"))
     if run.error:
         details = run.error.partition("\n")[2].strip()
         parts += [theme.note(headline(run.error), kind="bad"), tag("pre", details) if details else Markup()]

@@ -73,7 +73,8 @@ class _Axis:
         low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
         low = min(low, 0) if look.get("rangemode") == "tozero" else low
         margin = (high - low) * 0.05 * self.is_upright if high > low else abs(high) / 2 or 1
-        self.low, self.high = look.get("range") or (low - margin * (low != 0), high + margin)
+        ends: list[float] = look.get("range") or [low - margin * (low != 0), high + margin]
+        self.low, self.high = ends
 
     def _scaled(self, values: Any) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -15,22 +15,24 @@ _TYPE = np.dtype("<f8")
 
 
 class GrowingCurve:
-    """Follows a list that another thread extends."""
+    """Follows a list that another thread extends. `values` may be replaced by a list that begins the same."""
 
     def __init__(self, run_folder: Path, number: int, values: Sequence[float]) -> None:
         self.file = f"{FOLDER}/{number}.f64"
-        self._path, self._values, self._thinned = run_folder / self.file, values, Thinned()
+        self._path, self.values, self._thinned = run_folder / self.file, values, Thinned()
         self._written = 0
         self._stored: dict[str, Any] = {}
 
     def store(self) -> dict[str, Any]:
         """Adds the new values to the file, and returns the entry for `run.json`."""
-        thinned = self._thinned.follow(self._values)
+        if len(self.values) < self._written:  # its end was taken back, as the epochs after a NaN are
+            self._thinned, self._written, self._stored = Thinned(), 0, {}
+        thinned = self._thinned.follow(self.values)
         if self._written < thinned.length:
             self._path.parent.mkdir(exist_ok=True)
             with self._path.open("r+b" if self._written else "wb") as file:
                 file.seek(self._written * _TYPE.itemsize)
-                file.write(np.array(self._values[self._written : thinned.length], _TYPE).data)
+                file.write(np.array(self.values[self._written : thinned.length], _TYPE).data)
             self._written = thinned.length
             points = {name: _json_numbers(getattr(thinned, name)) for name in ("mean", "low", "high")}
             self._stored = {

@@ -100,7 +100,7 @@ class Run:
 
     @property
     def histories(self) -> list[History]:
-        """The History of each call of `fit`, with every step."""
+        """The History of each training, with every step. Calls of `fit` that go on from one another are one."""
         found = []
         for fit in self.record["fits"]:
             found.append(history := History(seconds=fit["seconds"]))
@@ -108,6 +108,8 @@ class Run:
                 if name in fit["curves"]:
                     values = curves.all_values(self.folder, fit["curves"][name])
                     setattr(history, name, values.astype(float if name in SERIES[:4] else int).tolist())
+            for name, stored in fit.get("weights", {}).items():
+                setattr(history, name, curves.all_values(self.folder, stored).tolist())
         return found
 
     def recorded(self, name: str) -> np.ndarray:

@@ -27,43 +27,68 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors import transfer
 from gpulab.training import callbacks
 from gpulab.training.callbacks import Callback, Progress
-from gpulab.training.history import SERIES
+from gpulab.training.divergence import NonFiniteError
+from gpulab.training.history import SERIES, WEIGHTS, History
 
 FOLDER_VARIABLE = "GPULAB_RUN"
 _FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.05, 1.0, 30.0  # seconds between two writes
+_NEVER_FINISHED = NonFiniteError, KeyboardInterrupt  # a run whose last training they stopped, even if it caught them
 _WRITING_SHARE = 0.005  # of the wall time goes to them
 
 
 class _Fit(Callback):
-    """One call of `fit`. After its end only the entry for `run.json` is kept, not the model."""
+    """A training: one call of `fit`, with those that it goes on from. After its end the model is not kept."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.entry: dict[str, Any] = {}
-        self._live: tuple[Progress, dict[str, GrowingCurve]] | None = None
+        self.curves: dict[str, GrowingCurve] = {}
+        self.ended_at: tuple[int, float] | None = None
+        self.stopped_by: BaseException | None = None  # a NaN or an interrupt
+        self._progress: Progress | None = None
 
     def on_start(self, progress: Progress) -> None:
+        history, fits = progress.history, self.recorder.fits
         with self.recorder.lock:
-            self._live = progress, {name: self.recorder.curve(getattr(progress.history, name)) for name in SERIES}
-            self.recorder.fits.append(self)
+            if earlier := next((fit for fit in reversed(fits) if fit.ended_at == _place_in(history)), None):
+                fits.remove(earlier)
+                self.curves = earlier.curves
+            for name in (*SERIES, *WEIGHTS):
+                self.curves[name] = self.curves.get(name) or self.recorder.curve(())
+                self.curves[name].values = getattr(history, name)
+            self._progress = progress
+            fits.append(self)
             self.recorder.sample_again(awaits_step=True)
 
     def on_end(self, progress: Progress) -> None:
         with self.recorder.lock:
-            self.store()
-            self._live = None
+            if (error := progress.error) is not None:
+                self.stopped_by = type(error)(*error.args) if type(error) in _NEVER_FINISHED else None
+            self.store()["error"] = error and f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")
+            self.ended_at, self._progress = _place_in(progress.history), None
+            for curve in self.curves.values():
+                curve.values = ()
             self.recorder.sample_again()
 
     def store(self) -> dict[str, Any]:
-        if self._live is not None:
-            progress, curves = self._live
+        if (progress := self._progress) is not None:
+            stored = {name: entry for name, curve in self.curves.items() if (entry := curve.store())}
             self.entry = {name: getattr(progress, name) for name in ("step", "total_steps", "epoch", "epochs")} | {
                 "model": type(progress.model).__name__,
                 "seconds": round(progress.history.seconds, 3),
+                "error": None,
                 "metrics": {name: _finite(value) for name, value in progress.history.latest().items()},
-                "curves": {name: stored for name, curve in curves.items() if (stored := curve.store())},
+                "curves": {name: stored[name] for name in SERIES if name in stored},
+                "weights": {
+                    name: {key: stored[name][key] for key in ("file", "length")} for name in WEIGHTS if name in stored
+                },
             }
         return self.entry
+
+
+def _place_in(history: History) -> tuple[int, float]:
+    """A call that goes on from a history starts with its steps and its seconds, which no other history has."""
+    return len(history.loss), history.seconds
 
 
 class Recorder:
@@ -128,7 +153,7 @@ class Recorder:
             self._trace_due = (now := time.perf_counter()) + min(now - self._started, 600) / 2
 
     def stop(self) -> None:
-        """Raises what the work that is still pending raises, such as for a bad index."""
+        """Raises what the work that is still pending raises, such as for a bad index, or what cut training short."""
         self._ended.set()
         self._thread.join()
         try:
@@ -136,6 +161,8 @@ class Recorder:
                 transfer.synchronize()
         finally:
             self._write(with_trace=True)
+        if self.fits and (error := self.fits[-1].stopped_by):
+            raise error
 
 
 def _finite(value: float) -> float | None:

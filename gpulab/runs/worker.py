@@ -57,7 +57,7 @@ def _execute(job: Job, folder: Path) -> tuple[int, str | None]:
                 raise
         recorder.stop()
     except BaseException as error:
-        with contextlib.suppress(Exception):  # the first error is the one to report
+        with contextlib.suppress(Exception, KeyboardInterrupt):  # the first error is the one to report
             recorder.stop()
         return _outcome(error)
     return 0, None

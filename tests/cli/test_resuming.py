@@ -42,6 +42,16 @@ def test_a_sweep_of_version_1_goes_on_and_keeps_its_trials_in_the_report(capsys)
     assert contents(FINISHED) == untouched
 
 
+def test_a_trial_begins_again_if_its_checkpoint_is_of_other_code():
+    checkpoint = Path(INTERRUPTED, "checkpoint/checkpoint.safetensors").read_bytes()
+    script = Path("sweep/train.py")
+    script.write_text(script.read_text().replace('"batch_size": 4', '"batch_size": 2'))
+    assert main(["sweep", "sweep/train.py", "--out", "sweep", "-p", "lr=0.1"]) == 0
+    assert gl.open_run(INTERRUPTED).histories[0].epoch_ends == [6]
+    assert Path(INTERRUPTED, "attempts/2/checkpoint/checkpoint.safetensors").read_bytes() == checkpoint
+    assert gl.open_runs("sweep").columns()["code"] == ["train.py #1", "train.py #2"]
+
+
 def test_a_refused_resume_changes_nothing(capsys):
     before = contents("sweep")
     assert main([*RESUME, FINISHED, "-p", "lr=0.05", "--quiet"]) == 2

@@ -101,6 +101,41 @@ def test_the_step_is_a_training_step_however_long_validation_takes(launch):
     assert timings.step.true_us > 0
 
 
+GOING_ON = """import contextlib, numpy as np, gpulab as gl
+ending = None
+x, y = np.linspace(-1, 1, 258, dtype=np.float32).reshape(129, 2), np.arange(129) % 3
+model, history = gl.nn.Linear(2, 3), None
+for _ in range(3):
+    history = gl.fit(model, x, y, history=history, lr=0.0, shuffle=False)
+gl.record(true_loss=gl.evaluate(model, x, y).loss, true_accuracy=gl.evaluate(model, x, y).accuracy)
+class Interrupt(gl.Callback):
+    def on_progress(self, progress): raise KeyboardInterrupt
+with contextlib.suppress(FloatingPointError, KeyboardInterrupt):
+    if ending == "nan":
+        gl.fit(model, x, y, epochs=5, loss=lambda output, target: (output - 1e9).log().mean())
+    if ending == "interrupt":
+        gl.fit(model, x, y, callbacks=[Interrupt()])
+"""
+
+
+def test_training_that_goes_on_is_recorded_once_and_weighted(launch):
+    run = launch(GOING_ON)
+    (history,) = run.histories
+    assert (run.status, len(history.loss), history.epoch_ends) == ("finished", 9, [3, 6, 9])
+    assert sum(path.stat().st_size for path in (run.folder / "series").iterdir()) == 8 * (4 * 9 + 3 + 2)
+    for name in ("loss", "accuracy"):
+        assert run.metrics[name] == history.latest()[name] == pytest.approx(run.metrics[f"true_{name}"], 1e-5)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("nan", "failed"), ("interrupt", "interrupted")])
+def test_training_that_was_cut_short_has_not_finished_even_if_the_script_goes_on(launch, ending, status):
+    run = launch(GOING_ON, {"ending": ending})
+    assert (run.status, len(run.histories)) == (status, 2)
+    if ending == "nan":
+        assert run.error.startswith("NonFiniteError: the loss is NaN in step 1")
+        assert run.histories[1] == gl.History()
+
+
 SPAWNING = """import multiprocessing, gpulab as gl
 rate = 1
 def read(): return rate
