@@ -19,7 +19,7 @@ from typing import NamedTuple
 from gpulab import dtypes
 from gpulab.autograd import scaling
 from gpulab.inspect import observing, rehearsal
-from gpulab.inspect.anomaly_report import AnomalyError, make_report, scalar_value
+from gpulab.inspect.anomaly_report import AnomalyError, make_report
 from gpulab.inspect.failed_step import CallLog, keep_failed_call
 from gpulab.inspect.operands import access, operand_name, tensor_over, views
 from gpulab.inspect.stack import arguments_of, outermost_call
@@ -30,7 +30,7 @@ from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
 from gpulab.runtime.device import Device
 from gpulab.runtime.dispatch import Call, Dispatch
-from gpulab.runtime.expressions import Scalar
+from gpulab.runtime.expressions import Scalar, number_of
 from gpulab.runtime.memory import Buffer
 from gpulab.runtime.plan import Plan
 from gpulab.runtime.queue import Execution, Queue
@@ -112,7 +112,7 @@ class _Watcher:
     def wants_each_step(self, plan: Plan) -> bool:
         if threading.get_ident() == self.thread and not rehearsal.state.active:
             self._count_updates(plan)
-            if self.steps.may_have_finished(self.start - 1):
+            if self not in self.device.stream.listeners and self.steps.may_have_finished(self.start - 1):
                 self.listen()
         return False
 
@@ -129,7 +129,6 @@ class _Watcher:
         pass
 
     def listen(self) -> None:
-        observing.detach(self.device.queue, self)
         self.device.stream.fuse = False
         self.device.stream.listeners += (self,)
 
@@ -165,6 +164,9 @@ class _Watcher:
     def _admit(self, dispatch: Dispatch, fresh: list[Buffer]) -> None:
         call, buffers, _ = dispatch
         stream, was_updating, last_phase = self.device.stream, self.updating, self.phase
+        if self in self.device.queue.observers:  # a replay that had begun when listening did is still counted there
+            stream.flush()
+            observing.detach(self.device.queue, self)
         self._follow_steps(dispatch, fresh)
         written = {i: view for i, view in views(call).items() if access(call, i) != "input"}
         floats = {i: view for i, view in written.items() if view.dtype.is_floating_point}
@@ -325,7 +327,7 @@ class _Watcher:
                 return True
         if "NaN" in made or self._combines(suspect):
             return False
-        numbers = [scalar_value(operand) for operand in call.operands if isinstance(operand, Scalar)]
+        numbers = [number_of(operand) for operand in call.operands if isinstance(operand, Scalar)]
         numbers += [value for _, value in call.values if isinstance(value, float)]
         given = (given - {"NaN"}) | {f"{value:+}" for value in numbers if math.isinf(value)}
         if given:  # a mask may change sign on its way, but a loss that it makes infinite is a fault

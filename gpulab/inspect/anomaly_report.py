@@ -15,7 +15,7 @@ from gpulab.inspect.trail import Link
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
 from gpulab.runtime.dispatch import Call, Dispatch, make_node
-from gpulab.runtime.expressions import Scalar
+from gpulab.runtime.expressions import Scalar, number_of
 from gpulab.runtime.glue import assemble
 from gpulab.runtime.origin import Origin
 from gpulab.tensors.tensor import Tensor
@@ -122,10 +122,6 @@ def make_report(
     )  # fmt: skip
 
 
-def scalar_value(scalar: Scalar) -> float:
-    return np.uint32(scalar.bits).view(np.float32 if scalar.kind == "float" else np.int32).item()
-
-
 def _example(call: Call, inputs: dict[int, Tensor], output: Tensor) -> str:
     """The operands of an element-wise call all visit their elements in step, whatever their strides."""
     if call.function is None:
@@ -137,7 +133,7 @@ def _example(call: Call, inputs: dict[int, Tensor], output: Tensor) -> str:
         if (x := inputs.get(position)) is not None:
             arguments.append(number(element(x, tuple(map(int, np.unravel_index(visit, x.shape)))).value, 7))
         else:
-            arguments.append(number(scalar_value(argument), 7) if isinstance(argument, Scalar) else "index")
+            arguments.append(number(number_of(argument), 7) if isinstance(argument, Scalar) else "index")
     return f"{call.name}({', '.join(arguments)}) = {number(element(output, index).value)}"
 
 

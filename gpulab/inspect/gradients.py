@@ -22,6 +22,7 @@ from gpulab.nn.module import Module
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor
 from gpulab.training.callbacks import Callback, Progress
+from gpulab.training.notes import notes_of
 
 Batch = tuple[tuple[Tensor, ...], Tensor | None]  # the inputs and the target
 
@@ -106,7 +107,7 @@ def gradient_report(
     Nothing in the model, the optimiser or the random state changes. What is not given comes from the `recorder`,
     which also adds the course of training, or from a `Net`'s last training.
     """
-    recorder = recorder or getattr(model, "gradient_history", None)
+    recorder = recorder or notes_of(model).gradient_history
     recipe = Recipe.of(model, x, y, loss, optimizer, recorder)
     earlier, step = [], _steps_made(recipe.optimizer)
     if recorder is not None and recorder.follows(model) and recorder.recipe.inputs:

@@ -23,7 +23,8 @@ _SHADES = " .:-=+*#%@"
 class HeatMap:
     """Each cell stands for a `block` of neighbours along the last two axes; leading axes are kept.
 
-    `minimum`, `maximum` and `mean` are of a block's finite values, and NaN if it has none.
+    `minimum`, `maximum` and `mean` are of a block's finite values, and NaN if it has none. `integers` has the
+    exact values, if each cell is one whole number: floats stop at 2**53.
     """
 
     block: tuple[int, int]
@@ -33,6 +34,7 @@ class HeatMap:
     nans: np.ndarray
     positive_infinities: np.ndarray
     negative_infinities: np.ndarray
+    integers: np.ndarray | None = None
 
     @property
     def extreme(self) -> np.ndarray:
@@ -43,6 +45,11 @@ class HeatMap:
         """The values, but NaN or infinite wherever a block holds even one such element."""
         kinds = [self.nans > 0, self.positive_infinities > 0, self.negative_infinities > 0]
         return np.select(kinds, [np.nan, np.inf, -np.inf], values)
+
+    @property
+    def elements(self) -> np.ndarray:
+        """The values themselves, where each cell is one element."""
+        return self.marked(self.minimum) if self.integers is None else self.integers
 
     def __str__(self) -> str:
         """Magnitudes as shades, with N for NaN and I for an infinity."""
@@ -80,11 +87,15 @@ def heat_map(x: Tensor, rows: int = 32, columns: int = 96) -> HeatMap:
             target[..., 2:] += part[..., 2:]
     lowest, highest, shares, finite, *counts = np.moveaxis(cells[..., :7], -1, 0)
     mean = shares * (height * width) / np.maximum(finite, 1)
+    integers = None
     if height == width == 1 and x.numel():  # the shader's floats would round large integers and flush denormals
         with looking("drawing a tensor"):
-            lowest = highest = mean = download(x).astype(np.float64)
+            stored = download(x)
+        lowest = highest = mean = stored.astype(np.float64)
+        integers = None if x.dtype.is_floating_point else stored.astype(np.int64)
     summaries = [np.where(finite > 0, values, np.nan) for values in (lowest, highest, mean)]
-    return HeatMap((height, width), *summaries, *(count.astype(np.int64) for count in counts))
+    nans, above, below = (count.astype(np.int64) for count in counts)
+    return HeatMap((height, width), *summaries, nans, above, below, integers)
 
 
 def _shrink(x: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
@@ -128,8 +139,8 @@ def element(x: Tensor, index: Sequence[int]) -> Element:
     index = tuple(int(i) % size for i, size in zip(index, x.shape, strict=True))
     size = x.dtype.itemsize
     byte = size * (x.offset + sum(i * stride for i, stride in zip(index, x.strides, strict=True)))
-    with looking("reading a tensor"):  # as a whole word, because a conversion would lose a NaN's payload
-        word = download(Tensor(x.storage, dtypes.int32, (), (), byte // 4)).tobytes()
+    with looking("reading a tensor"):  # as whole words, because a conversion would lose a NaN's payload
+        word = download(Tensor(x.storage, dtypes.int32, (max(size // 4, 1),), (1,), byte // 4)).tobytes()
     stored = word[byte % 4 : byte % 4 + size]
     bits = int.from_bytes(stored, "little")
     digits = f"{bits:0{8 * size}b}"
@@ -143,5 +154,8 @@ def element(x: Tensor, index: Sequence[int]) -> Element:
 def worst_index(x: Tensor) -> Shape:
     """Where x's first NaN is; failing that its first infinity, or its value furthest from zero."""
     with looking("searching a tensor"):
-        position = x.detach().float().abs().argmax().item()
+        if x.dtype.is_integer:  # floats would not tell large neighbours apart
+            position = (x.argmin() if -x.amin().item() > x.amax().item() else x.argmax()).item()
+        else:
+            position = x.detach().float().abs().argmax().item()
     return tuple(int(i) for i in np.unravel_index(position, x.shape))

@@ -235,16 +235,17 @@ class Inspection:
 
 
 def _numbers(pane: Pane) -> str:
-    values = pane.heat_map.marked(pane.heat_map.minimum)
-    exact = float if pane.whole.dtype.is_floating_point else int
-    return "\n".join(" ".join(f"{number(exact(v)):>10}" for v in row) for row in values.reshape(values.shape[-2:]))
+    values = pane.heat_map.elements
+    rows = [[number(value) for value in row] for row in values.reshape(values.shape[-2:]).tolist()]
+    width = max(10, *(len(text) for row in rows for text in row))
+    return "\n".join(" ".join(text.rjust(width) for text in row) for row in rows)
 
 
 def difference(a: Tensor, b: Tensor) -> Tensor:
     """a - b, in float32 unless both are integers. Where they are equal it is zero, so two masks cancel."""
     if a.shape != b.shape:
         raise ValueError(f"inspect: a difference needs equal shapes, got {a.shape} and {b.shape}")
-    dtype = dtypes.float32 if a.dtype.is_floating_point or b.dtype.is_floating_point else dtypes.int32
+    dtype = dtypes.float32 if a.dtype.is_floating_point or b.dtype.is_floating_point else dtypes.int64
     with looking("subtracting two tensors"):
         return where(a.to(dtype) == b.to(dtype), 0, a.to(dtype) - b.to(dtype))
 

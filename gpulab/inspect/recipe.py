@@ -13,6 +13,7 @@ from gpulab.inspect.failed_step import failed_call
 from gpulab.nn.module import Module
 from gpulab.ops.creation import as_tensor
 from gpulab.tensors.tensor import Tensor
+from gpulab.training.notes import notes_of
 
 _CAVEATS = {
     "example": "No batch was given, so the inputs are random numbers.",
@@ -78,10 +79,11 @@ class Recipe:
                 return recorder.recipe
             inputs, target = recorder.failed_batch
             return dataclasses.replace(recorder.recipe, inputs=inputs, target=target, source="failed")
-        known = getattr(getattr(model, "gradient_history", None), "recipe", None) or cls()
-        batch = tuple(getattr(model, "last_batch", None) or ())
+        notes = notes_of(model)
+        known = cls() if notes.gradient_history is None else notes.gradient_history.recipe
+        batch = tuple(notes.last_batch or ())
         inputs, target = (batch[:-1], batch[-1]) if len(batch) > 1 else (batch, None)
-        loss, optimizer = getattr(model, "loss_function", None), getattr(model, "optimizer", None)
+        loss, optimizer = notes.loss_function, notes.optimizer
         return dataclasses.replace(known, inputs=inputs, target=target, loss=loss, optimizer=optimizer)
 
     def caveat(self, has_loss: bool) -> str:

@@ -19,6 +19,7 @@ from gpulab.runtime.memory import format_bytes
 from gpulab.tensors.tensor import Tensor, method
 from gpulab.tensors.transfer import download
 
+_IMPLIED = dtypes.float32, dtypes.int64, dtypes.bool  # by how a number is written
 _MOST_VALUES = 100
 _FEWEST_FOR_STATISTICS = 11  # fewer values are taken in at a glance
 
@@ -58,7 +59,7 @@ def _look(x: Tensor) -> _Look:
         if x.numel() > _MOST_VALUES:
             return _Look(heading(*layout, format_bytes(x.nbytes)), describe(x))
         if not x.shape:
-            return _Look(heading(_values(x), *layout[1:] * (x.dtype.itemsize == 2)))
+            return _Look(heading(_values(x), *layout[1:] * (x.dtype not in _IMPLIED)))
         statistics = describe(x) if x.numel() >= _FEWEST_FOR_STATISTICS else None
         return _Look(heading(*layout), statistics, _values(x) if x.numel() else "")
     except (ReleasedError, DeviceError, OutOfMemoryError) as error:

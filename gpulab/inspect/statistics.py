@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from gpulab.runtime import origin
 from gpulab.runtime.memory import ALIGNMENT, align
 from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.tensor import Shape, Tensor, narrowed, strided
-from gpulab.tensors.transfer import download, upload
+from gpulab.tensors.transfer import Download, download, upload
 
 PHASE = "inspect"  # of the dispatches that only look
 BINS = 64
@@ -135,7 +136,32 @@ def describe(x: Tensor) -> Statistics:
 
 
 def describe_all(tensors: Sequence[Tensor]) -> list[Statistics]:
-    """`describe` of each tensor, in one trip to the device."""
+    """`describe` of each tensor, in one trip to the device. 64-bit integers take two more."""
+    is_wide = [x.dtype is dtypes.int64 and x.numel() > 0 for x in tensors]
+    narrow = iter(_describe_narrow([x for x, wide in zip(tensors, is_wide, strict=True) if not wide]))
+    return [_describe_wide(x) if wide else next(narrow) for x, wide in zip(tensors, is_wide, strict=True)]
+
+
+def _describe_wide(x: Tensor) -> Statistics:
+    """The shaders' atomics have 32 bits. So the range is found first, and they get distances and bin numbers."""
+    with looking("describing a tensor"):
+        values = distinct(x)
+        ends = [Download(each) for each in (values.amin(), values.amax(), (values == 0).sum())]
+        low, high, zeros = (int(each.result()) for each in ends)
+        width = (high - low) // BINS + 1
+        middle = min(BINS // 2, high - low)  # from this bin's edge, no distance overflows
+        distances = values - (low + middle * width)
+        moments, bins = _describe_narrow([distances.float(), (distances // width).to(dtypes.int32)])
+    repeats = x.numel() // values.numel()
+    return dataclasses.replace(
+        moments, shape=x.shape, dtype=x.dtype, minimum=low, maximum=high, mean=low + middle * width + moments.mean,
+        zeros=zeros * repeats, histogram=tuple(count * repeats for count in bins.histogram), bin_width=width,
+    )  # fmt: skip
+
+
+def _describe_narrow(tensors: Sequence[Tensor]) -> list[Statistics]:
+    if not tensors:
+        return []
     with looking("describing a tensor"):
         reductions, words = [], 0
         for x in tensors:

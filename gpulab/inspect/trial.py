@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy as python_copy
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,13 +17,14 @@ from gpulab.inspect.rehearsal import without_side_effects
 from gpulab.inspect.units import Census, Site, Tap
 from gpulab.nn.module import Module, Parameter
 from gpulab.nn.utils import clip_grad_norm_
+from gpulab.ops.elementwise import where
 from gpulab.ops.random import manual_seed, randn_like
 from gpulab.optim.optimizer import Optimizer
 from gpulab.runtime import device as runtime
 from gpulab.runtime.origin import scope
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
-from gpulab.training.objective import default_loss
+from gpulab.training.objective import default_loss_for
 
 _VIEWS = ("view", "reshape", "permute", "cast", "clone")
 
@@ -84,6 +86,8 @@ def run_trial(model: Module, recipe: Recipe, thorough: bool = False, snapshot: S
     """
     if not recipe.inputs:
         raise ValueError(f"there is no batch to run this {type(model).__name__} on; give it an input")
+    if recipe.target is not None and recipe.loss is None:
+        recipe = dataclasses.replace(recipe, loss=default_loss_for(model))
     trial, own = Trial(), dict(model.named_parameters())
     with without_side_effects(model), runtime.fusion(False), graph.enable_grad():
         manual_seed(0)  # the same dropout at every look
@@ -189,9 +193,9 @@ def _objective(output: Any, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
 
 
 def _loss_on_target(output: Any, recipe: Recipe) -> Tensor:
-    assert recipe.target is not None
+    assert recipe.target is not None and recipe.loss is not None
     try:
-        return (recipe.loss or default_loss)(output, recipe.target)
+        return recipe.loss(output, recipe.target)
     except ValueError as error:
         # Unequal counts are fine if the loss takes them, as with a label for each token or each graph.
         counts = [x.shape[0] for x in (*tensors_in(recipe.inputs)[:1], recipe.target) if x.shape]
@@ -208,7 +212,11 @@ def _baseline(output: Any, recipe: Recipe) -> Tensor | None:
     def averaged(x: Tensor) -> Tensor:
         if not (x.ndim and x.dtype.is_floating_point):
             return x
-        return x.mean((0, 1) if x.ndim == 3 else 0, keepdim=True).expand(x.shape).clone()  # time may come first
+        mean = x.mean((0, 1) if x.ndim == 3 else 0, keepdim=True)  # time may come first
+        # Laid out like x, and with its origin: by those the default loss finds the classes. x may hold a mask's -inf.
+        same = where(x == x, mean, x)
+        same.storage.buffer.origin = x.storage.buffer.origin
+        return same
 
     if not any(x.ndim for x in tensors_in(output)):
         return None

@@ -246,11 +246,11 @@ class Inspector:
     def readout(self, pane: int, x: float, y: float) -> str:
         """What the cell under the pointer holds."""
         cell, first, last = self._block_at(x, y)
-        found, dtype = self.drawing.panes[pane].heat_map, self.drawing.panes[pane].whole.dtype
+        found = self.drawing.panes[pane].heat_map
         place = ", ".join(str(a) if a == b else f"{a}:{b + 1}" for a, b in zip(first, last, strict=True))
         if first == last:
-            value = float(found.marked(found.minimum)[cell])
-            return f"[{place}] = {number(value if dtype.is_floating_point else int(value), 7)}"
+            value = found.elements[cell] if found.block == (1, 1) else found.marked(found.minimum)[cell]
+            return f"[{place}] = {number(value.item(), 7)}"
         values = {"min": found.minimum[cell], "mean": found.mean[cell], "max": found.maximum[cell]}
         counts = {"NaN": found.nans, "+inf": found.positive_infinities, "-inf": found.negative_infinities}
         facts = [f"{name} {number(float(value))}" for name, value in values.items() if not math.isnan(value)]

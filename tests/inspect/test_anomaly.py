@@ -163,12 +163,23 @@ def test_an_overflow_that_loss_scaling_handles_is_no_alarm():
 
 def test_fit_stops_with_the_batch_that_failed():
     x, y = np.ones((40, 4), np.float32), np.ones((40, 4), np.float32)
-    x[29, 3] = NAN
+    x[29, 3] = 1e30
     model, recorder = nn.Linear(4, 4), gl.GradientRecorder(snapshot_bytes=0, share=1e9)
     report = caught(lambda: gl.fit(model, x, y, batch_size=8, shuffle=False, callbacks=[recorder]), start=2)
-    assert report.step == 4 and "first at [29, 3]" in report.hint
+    assert report.step == 4 and report.output.worst.index[0] == 5
     assert model.weight.isfinite().all().item()
     assert [finding.kind for finding in gl.gradient_report(model, recorder=recorder).findings] == ["non-finite"]
+    assert gl.Inspection(model).contents["activation", "input"][5, 3].item() == pytest.approx(1e30)
+
+
+def test_a_fit_that_halts_by_itself_leaves_its_batch_too():
+    x, y = np.ones((80, 4), np.float32), np.ones((80, 4), np.float32)
+    x[29, 3] = 1e30
+    model, recorder = nn.Linear(4, 4), gl.GradientRecorder()
+    with pytest.raises(FloatingPointError, match="step 4"):
+        gl.fit(model, x, y, batch_size=8, shuffle=False, callbacks=[recorder])
+    report = gl.gradient_report(model, recorder=recorder)
+    assert report.samples[-1].batch[0].maximum == pytest.approx(1e30) and report.findings[0].kind == "non-finite"
 
 
 @settings(max_examples=15)
@@ -220,16 +231,20 @@ def adversaries(spoiled, whose, captured):
     models = [nn.Linear(4, 4), nn.Linear(4, 4)]
     optimizers = [optim.AdamW(model.parameters()) for model in models]
 
-    def turn(number, x):
-        optimizers[number].zero_grad()
-        models[number](x).square().mean().backward()
-        optimizers[number].step()
+    def turn_of(model, optimizer):
+        def turn(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        return gl.capture(turn) if captured == "each" else turn
+
+    first, second = map(turn_of, models, optimizers)
 
     def both(*batches):
-        turn(0, batches[0])
-        turn(1, batches[1])
+        first(batches[0])
+        second(batches[1])
 
-    turn = gl.capture(turn) if captured == "each" else turn
     both = gl.capture(both) if captured == "both" else both
     for iteration in range(1, 9):
         both(*(gl.full((3, 4), NAN if (iteration, number) == (spoiled, whose) else 1.0) for number in range(2)))

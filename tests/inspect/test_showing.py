@@ -17,7 +17,7 @@ def test_a_large_tensor_is_summarised_and_not_downloaded():
 
 def test_small_tensors_show_their_values():
     assert repr(gl.tensor(2.5)) == "tensor(2.5)"
-    assert repr(gl.tensor([[1, 2], [3, 4]])) == "tensor(shape=(2, 2), dtype=int32)\n  [[1, 2],\n   [3, 4]]"
+    assert repr(gl.tensor([[1, 2], [3, 4]])) == "tensor(shape=(2, 2), dtype=int64)\n  [[1, 2],\n   [3, 4]]"
     assert repr(gl.zeros(0, 3)) == "tensor(shape=(0, 3), dtype=float32)"
     weight = nn.Parameter(gl.tensor([0.5], gl.bfloat16))
     assert repr(weight) == "Parameter(shape=(1,), dtype=bfloat16, requires_grad=True)\n  [0.5]"

@@ -1,6 +1,8 @@
+import statistics
+
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -48,6 +50,33 @@ def test_any_floats(values):
 @given(arrays(np.int32, st.integers(1, 300)))
 def test_any_integers(values):
     check(gl.tensor(values))
+
+
+@settings(max_examples=20)
+@given(arrays(st.sampled_from([np.int64, np.uint8]), st.integers(1, 100)), st.integers(0, 62))
+@example(np.array([-(2**63), 2**63 - 1, 0]), 0)
+@example(np.array([2**62 + 1, 2**62 + 3]), 0)
+def test_wide_and_unsigned_integers_are_exact(values, shift):
+    x = gl.tensor(values >> shift if values.dtype == np.int64 else values)
+    exact = x.tolist()
+    found, low, high = describe(x.expand(3, -1)), min(exact), max(exact)
+    assert (found.minimum, found.maximum, found.zeros) == (low, high, 3 * exact.count(0))
+    assert found.histogram == tuple(3 * np.bincount([(value - low) // found.bin_width for value in exact]))
+    assert found.mean == pytest.approx(statistics.mean(exact), rel=1e-15, abs=1e-6 * (high - low + 64))
+    assert found.std == pytest.approx(statistics.pstdev(exact), rel=1e-4, abs=1e-5)
+    assert abs(element(x, worst_index(x)).value) == max(map(abs, exact))
+    assert heat_map(x, 1, 100).elements.tolist() == [exact]
+
+
+def test_large_integers_are_shown_with_every_digit():
+    values = [2**62 + 1, -(2**31) - 1, *range(10)]
+    x = gl.tensor(values)
+    assert f"min {values[1]} " in repr(x) and f"max {values[0]}," in repr(x) and repr(x[0]) == f"tensor({values[0]})"
+    assert str(element(x, [1])).startswith("[1] = -2147483649  0xFFFFFFFF7FFFFFFF  1111")
+    assert str(values[0]) in str(gl.Inspection(x[:3])).splitlines()[-1]
+    pixels = gl.tensor([200, 3], dtype=gl.uint8)
+    assert gl.Inspection(pixels, pixels.flip(0)).panes()[2].heat_map.elements.tolist() == [[197, -197]]
+    assert repr(pixels[0]) == "tensor(200, dtype=uint8)" and element(pixels, [0]).hex == "0xC8"
 
 
 @pytest.mark.parametrize("dtype", [gl.float16, gl.bfloat16, gl.bool])

@@ -144,6 +144,10 @@ HEALTHY = {
         TRAINED | {"y": ONE_HOT, "lr": 0.03},
     ),
     "ends in a relu": (lambda: nn.Sequential(head(activation="relu")), {"y": ONE_HOT + 1}),
+    "as many classes as tokens": (
+        lambda: nn.Sequential(nn.Embedding(4, WIDTH), head()),
+        {"x": Y.reshape(16, 4), "y": Y.reshape(16, 4)},
+    ),
     "dropout": (lambda: nn.Sequential(hidden(), nn.Dropout(0.9), head()), {"x": X[:4], "y": Y[:4]}),
     "convolution": (lambda: convolutional(0), {}),
     "lstm": (lambda: recurrent(nn.LSTM(8, WIDTH, batch_first=True)), {}),

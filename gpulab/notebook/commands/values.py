@@ -21,6 +21,7 @@ from gpulab.notebook.commands import Command
 from gpulab.notebook.outdated import Subject
 from gpulab.optim.optimizer import Optimizer
 from gpulab.tensors.tensor import Tensor
+from gpulab.training.notes import notes_of
 
 
 def _configure_step(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def _step_of(net: Module, arguments: argparse.Namespace, shell: Any) -> dict[str
             step[name] = getattr(functional, text)
         elif text:
             step[name] = session.evaluate(text, shell)
-    if "optimizer" not in step and getattr(net, "optimizer", None) is None:
+    if "optimizer" not in step and notes_of(net).optimizer is None:
         own = set(map(id, net.parameters()))
         found = [
             each for each in _variables(shell, Optimizer) if any(id(p) in own for p in each.param_groups[0]["params"])
