@@ -16,7 +16,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-_LIBRARIES = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+_LIBRARIES = [str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
 _MAGIC_CALL = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\(")
 _MOST_PLACES = 8
 
