@@ -57,3 +57,20 @@ def test_a_new_network_does_not_replace_data(shell, run):
 def test_the_table_names_what_a_number_was_taken_for(run):
     run("%gpulab net net --input 2,8,8")
     assert "Conv2d(2, 16, 3, stride=2)" in run("%%gpulab block body\nConv2d(16, 3, 2)")
+
+
+def test_training_goes_on_after_an_export_and_a_failed_block(shell, run, tmp_path):
+    run("shared = nn.Linear(4, 4)")
+    run("%%gpulab block body\nshared\nLinear(2)")
+    train = "%gpulab train np.eye(4) np.arange(4)%2 --steps 2 --no-dashboard"
+    run(train)
+    assert "Wrote" in run(f"%gpulab export --to '{tmp_path}/model.py'")
+    run("%%gpulab block body\nLiner(2)")
+    run(train)
+    assert len(shell.user_ns["net"].history.loss) == 4
+
+
+def test_the_summary_finds_the_batch_of_a_model_with_a_last_batch_of_its_own(run):
+    run("model = nn.Linear(4, 2)\nmodel.last_batch = 'mine'")
+    run("%gpulab train model np.eye(4) np.arange(4)%2 --no-dashboard --no-gradients")
+    assert "input [4, 4]" in run("%gpulab summary model --no-time")

@@ -10,11 +10,11 @@ from IPython.core.error import UsageError
 from gpulab.building.description import describe_order
 from gpulab.building.net import Net
 from gpulab.inspect.summary import summary
-from gpulab.inspect.trial import Recipe
 from gpulab.notebook import session, theme
 from gpulab.notebook.block_view import order_view
 from gpulab.notebook.commands import Command
 from gpulab.notebook.summary_view import summary_view
+from gpulab.training.notes import notes_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +34,9 @@ def show_summary(arguments: argparse.Namespace, cell: str | None, shell: Any) ->
         if inputs or not hasattr(net, "example_input"):
             raise UsageError("summary: --batch makes up an input for a network of blocks; otherwise give the input")
         inputs = [net.example_input(arguments.batch)]
-    elif not inputs and getattr(net, "last_batch", None):
-        recorder = getattr(net, "gradient_history", None)  # its batch is of full size, and the last may be short
-        inputs = list((recorder and recorder.recipe.inputs) or Recipe.of(net).inputs)
+    elif not inputs and (notes := notes_of(net)).last_batch:
+        recorder = notes.gradient_history  # its batch is of full size, and the last may be short
+        inputs = list((recorder and recorder.recipe.inputs) or notes.last_batch[:-1] or notes.last_batch)
     found = summary(net, *inputs, depth=arguments.depth, timed=not arguments.no_time)
     if isinstance(net, Net) and any(net.block_order().values()):
         theme.show(theme.panel(order_view(net)), text=f"Blocks: {describe_order(net)}")
