@@ -85,6 +85,11 @@ class Differences:
         finer = [each for each in slopes[at:] if ((best.central < each.low) | (best.central > each.high)).any()]
         return [best, *(each for each in slopes if each.width <= 2 * best.width), *finer]
 
+    def sole_weights(self, element: int) -> np.ndarray | None:
+        """The weights of the one output that an element moves, if it moves just one."""
+        moved = np.flatnonzero(self._moved(element, self.step)[1])
+        return self.weights[:, moved[0]] if len(moved) == 1 else None
+
     def fit_step(self, claims: Mapping[int, np.ndarray]) -> None:
         """Lengthens or shortens the step until it gives tight bounds at these elements, or they get no tighter."""
 

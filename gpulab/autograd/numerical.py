@@ -160,12 +160,11 @@ def _judge(
         if (is_straight or np.isnan(claims[element]).any()) and all(
             excess(element, each).max() > 0 for each in careful
         ):
-            index = [int(i) for i in np.unravel_index(element, differences.x.shape)]
-            row = excess(element, careful[0]).argmax()
+            count = f"{len(suspects) - cleared} of the {len(slopes)} elements tried"
+            row = int(excess(element, careful[0]).argmax())
             return Comparison(
-                f"the gradient of {name} is wrong at {len(suspects) - cleared} of the {len(slopes)} elements tried. "
-                f"At {index}, where {name} is {differences.values[element]:.4g}, backward gives "
-                f"{claims[element][row]:.4g} and finite differences give {careful[0].central[row]:.4g}."
+                f"the gradient of {name} is wrong at {count}. "
+                + _example(differences, element, name, row, claims[element][row], careful[0].central[row])
                 + _pattern(np.array([claims[e] for e in slopes]), np.array([each.central for each in slopes.values()]))
             )
     if not slopes:
@@ -173,6 +172,17 @@ def _judge(
     if size and all(slope.width > max(_BLURRED * max(size, sizes[e]), slack) for e, slope in slopes.items()):
         return Comparison(unknown=f"a small change of {name} is lost in the rounding of the outputs")
     return Comparison()
+
+
+def _example(differences: Differences, element: int, name: str, row: int, claimed: float, measured: float) -> str:
+    """Where it can, it gives the plain derivative, which the reader can work out by hand."""
+    index = [int(i) for i in np.unravel_index(element, differences.x.shape)]
+    weights = differences.sole_weights(element)
+    weight, remark = (1.0, ", for random gradients of the outputs") if weights is None else (weights[row], "")
+    return (
+        f"At {index}, where {name} is {differences.values[element]:.4g}, backward gives {claimed / weight:.4g} "
+        f"and finite differences give {measured / weight:.4g}{remark}."
+    )
 
 
 def _pattern(claimed: np.ndarray, central: np.ndarray) -> str:

@@ -104,10 +104,10 @@ class Examples:
     def large(self) -> Example:
         """One call that keeps the device busy, though not for long even if the kernel is naive."""
         if several := [name for name, sizes in self.chosen.items() if len(sizes) != 1]:
-            name, sizes = several[0], self.chosen[several[0]]
+            name, given = several[0], self.chosen[several[0]]
             raise ValueError(
-                f"{self.kernel.name}: is timed at one size, but {name} has {len(sizes)} values; "
-                f"run it once for each, as with {name}={sizes[0]}"
+                f"{self.kernel.name}: is timed at one size, but {name} has {len(given)} values; "
+                f"run it once for each, as with {name}={given[0]}"
             )
         if empty := [name for name, sizes in self.chosen.items() if sizes == [0]]:
             raise ValueError(f"{self.kernel.name}: with {empty[0]}=0 there is nothing to time")

@@ -22,8 +22,8 @@ from gpulab.notebook.theme import Markup, tag
 _STYLE = STYLE + theme.style_sheet("kernels.css")
 _VERDICT_COLORS = ("rgba(34,165,101,0.3)", theme.RED, theme.BLUE, theme.PURPLE, theme.ORANGE)
 _MOST_ROWS, _MOST_COLUMNS = 64, 128  # of cells that are drawn
-_LEAST_HEIGHT = 44
-_MAP_MARGIN = {"l": 50, "r": 30, "t": 36, "b": 76}
+_LEAST_SIDE = 44
+_MAP_MARGIN = {"l": 50, "r": 46, "t": 36, "b": 76}
 _ROOFLINE, _GAP = 180, 64  # pixels: its height, and from the bars above it
 _LINE = 64  # cells of a vector in each row of its picture
 
@@ -65,7 +65,7 @@ def check_parts(check: Check) -> list[go.Figure | str]:
     for case, problem in check.problems:
         text = [tag("b", problem.kind, class_="gl-bad"), " ", tag("span", f"{check.place(case)}:", class_="gl-muted")]
         parts.append(tag("div", *text, f" {problem.message}", class_="gl-problem"))
-        parts += [tag("pre", problem.excerpt)] if problem.excerpt else []
+        parts += [tag("pre", problem.excerpt, class_="gl-excerpt")] if problem.excerpt else []
     parts += map(theme.note, check.remarks)
     shown = check.shown
     faulty = [output for output in shown.outputs if output.verdicts.any()] if shown else []
@@ -106,8 +106,8 @@ def verdict_figure(output: Output, sizes: str) -> go.Figure:
     step = columns if is_vector else 1
     scale = [[(i + edge) / len(Verdict), color] for i, color in enumerate(_VERDICT_COLORS) for edge in (0, 1)]
     side = min(22, 300 // high, 640 // wide)  # of a square, where the window is wide enough
-    drawn = max(side * high, _LEAST_HEIGHT)
-    fig = theme.figure(height=drawn + sum(_MAP_MARGIN[edge] for edge in "tb"), margin=_MAP_MARGIN)
+    height, width = (max(side * squares, _LEAST_SIDE) for squares in (high, wide))
+    fig = theme.figure(height=height + sum(_MAP_MARGIN[edge] for edge in "tb"), margin=_MAP_MARGIN)
     fig.add_heatmap(
         z=[[None if cell == count else int(verdicts[cell]) for cell in row] for row in worst],
         text=[[_hover(output, cell) if verdicts[cell] > 0 else "" for cell in row] for row in worst],
@@ -124,17 +124,19 @@ def verdict_figure(output: Output, sizes: str) -> go.Figure:
     fig.add_annotation(title(heading, 0))
     # The picture keeps its proportions, and shrinks towards its corner in a narrow window.
     axis = {"showgrid": False, "zeroline": False, "tickformat": "d", "automargin": False, "constrain": "domain"}
-    proportion = {"scaleanchor": "x", "scaleratio": drawn / (side * high) * across / (step * down)}
+    proportion = {"scaleanchor": "x", "scaleratio": (height / (high * down * step)) / (width / (wide * across))}
     return fig.update_layout(
-        xaxis=axis | {"dtick": _tick(columns), "constraintoward": "left"},
-        yaxis=axis | proportion | {"autorange": "reversed", "dtick": step * _tick(rows), "constraintoward": "top"},
+        xaxis=axis | {"dtick": _tick(columns, width // 44), "constraintoward": "left"},
+        yaxis=axis
+        | proportion
+        | {"autorange": "reversed", "dtick": step * _tick(rows, height // 30), "constraintoward": "top"},
         legend={"y": 0, "yref": "container", "yanchor": "bottom", "itemclick": False, "itemdoubleclick": False},
     )
 
 
-def _tick(count: int) -> int:
-    """A power of two, so that ticks fall on the borders of tiles."""
-    return 1 << max((count - 1).bit_length() - 3, 0)
+def _tick(count: int, room: int) -> int:
+    """A power of two, so that ticks fall on the borders of tiles. There is `room` for so many."""
+    return 1 << (math.ceil(count / min(max(room, 2), 8)) - 1).bit_length()
 
 
 def _hover(output: Output, cell: int) -> str:
@@ -189,9 +191,8 @@ def tuning_parts(result: Tuning) -> list[go.Figure | str]:
         rows.append([tag("code", label), median, spread, gain, tag("span", verdict, class_=kind, title=verdict)])
     head = theme.heading(f"{result.name} at {result.label}", device_label(result.device))
     kind = "bad" if result.best is None else "good" if result.general and result.saved else "warning"
-    return [
-        _panel(head, theme.note(result.headline, kind=kind), theme.table(tuning.COLUMNS, rows, tuning.COLUMNS[1:-1]))
-    ]
+    table = tag("div", theme.table(tuning.COLUMNS, rows, tuning.COLUMNS[1:-1]), class_="gl-trials")
+    return [_panel(head, theme.note(result.headline, kind=kind), table)]
 
 
 def _color(number: int) -> str:

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -28,6 +30,10 @@ def test_gradients_are_compared_at_every_size():
     compared = {case.label: case.passed for case in result.cases if case.kernel == "gradcheck"}
     assert list(compared) == [case.label for case in result.cases if case.kernel == "f"]
     assert {label for label, passed in compared.items() if not passed} == {"rows=3 d=1031", "rows=131 d=137"}
+    x, claimed, measured = map(
+        float, re.search(r"x is (\S+), backward gives (\S+) .* give (\S+)\.", repr(result)).groups()
+    )
+    assert (claimed, measured) == pytest.approx((x, 2 * x), rel=2e-3)
 
 
 @pytest.fixture(scope="module")

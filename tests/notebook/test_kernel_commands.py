@@ -11,6 +11,7 @@ from gpulab.kernels.verdicts import Output, Verdict
 from gpulab.notebook.kernel_views import verdict_figure
 from tests.helpers import assert_close
 from tests.kernels.sources import NAIVE, SAXPY, SCALE, SNAKE, SNAKE_BACKWARD, TILED
+from tests.notebook.jupyterlab import assert_readable
 
 PLOTLY = "application/vnd.plotly.v1+json"
 LAST_COLUMN_MISSING = NAIVE.replace("c[i] = sum", "if (column < n - 1) c[i] = sum")
@@ -163,14 +164,22 @@ def test_a_built_in_shader_is_shown_edited_and_put_back(shell):
 
 
 @pytest.mark.xdist_group("browser")
-def test_in_jupyterlab(lab):
+def test_in_jupyterlab(lab, tmp_path):
     lab.open(
-        "%load_ext gpulab",
+        "%load_ext gpulab\n%env XDG_CACHE_HOME=" + str(tmp_path),
         f"%%gpulab kernel product\n{LAST_COLUMN_MISSING}",
         '%gpulab check product "a @ b" m=9 n=9 k=2',
+        f"%%gpulab kernel tiled\n{TILED}",
+        "%gpulab tune tiled TILE=4,64 m=8 n=8 k=8 --repeats 1\n"
+        '%gpulab bench tiled tiled.specialise(TILE=4) "a @ b" m=8 n=8 k=8 --repeats 1',
+        "%gpulab check product m=300,2 n=2,300 k=1\n%gpulab shader norm",
         "%gpulab shader softmax --edit",
     )
     lab.run()
     expect(lab.output(2).locator(".heatmaplayer image")).to_have_count(1)
     expect(lab.output(2).locator(".legend")).to_contain_text("never written (9)")
-    expect(lab.cell(4)).to_contain_text("%%gpulab shader norm/softmax.comp")
+    expect(lab.cell(7)).to_contain_text("%%gpulab shader norm/softmax.comp")
+    expect(lab.output(3)).to_contain_text("at a (8, 8), b (8, 8)")  # the panel, which the later cell tuned
+    expect(lab.output(4).locator(".barlayer .point")).to_have_count(3)
+    for cell in (2, 3, 4, 5):
+        assert_readable(lab.output(cell))
