@@ -22,7 +22,7 @@ from gpulab.notebook import following
 from gpulab.notebook.curves import training_figure
 from gpulab.notebook.report import report_parts
 from gpulab.notebook.static_figures import static_figure
-from gpulab.runs import record
+from gpulab.runs import attempts, record
 from tests.notebook.jupyterlab import assert_readable
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/version1/run"
@@ -137,6 +137,13 @@ def test_a_notebook_opens_compares_and_follows(shell):
     assert "it went wrong" in shown("%gpulab report going --follow")
     with pytest.raises(UsageError, match="no run in"):
         shell.run("%gpulab report nowhere")
+
+
+def test_a_checkpoint_that_refuses_the_train_magic_is_a_refused_resume(shell):
+    shell.run("net, x = nn.Linear(1, 1), np.ones((2, 1), 'f')\n%gpulab train net x x --lr 0.1 --checkpoint saved")
+    with pytest.raises(UsageError) as refusal:
+        shell.run("net = nn.Linear(1, 1)\n%gpulab train net x x --lr 0.2 --checkpoint saved")
+    assert attempts.is_refused(gl.open_run(copy_of_run("run", error=f"UsageError in cell 2: {refusal.value}")))
 
 
 def test_following_waits_for_a_resume_that_has_yet_to_begin(monkeypatch):
