@@ -11,6 +11,7 @@ from typing import Any
 from gpulab.capturing import trees
 from gpulab.capturing.arguments import Substitution, constant, is_host_data, is_input
 from gpulab.capturing.recording import Recording
+from gpulab.capturing.slots import numbered
 from gpulab.capturing.tracing import TracedCall
 from gpulab.graph import mode
 from gpulab.ops.creation import tensor
@@ -111,10 +112,10 @@ class CapturedFunction:
             return self._plainly(arguments, leaves)
 
         shapes = [(x.shape, x.dtype) for x in inputs]
-        if changed is None and shapes != self._last_shapes:
+        if changed is None and key not in self._recordings and shapes != self._last_shapes:
             self._debt, self.why_plain = self._debt + _NEW_SHAPES, "its arguments' shapes keep changing"
         else:
-            what = f"`{changed}`" if changed else "a plain argument"
+            what = f"`{changed}`" if changed else "what it reads" if key in self._recordings else "a plain argument"
             self._debt += _SOMETHING_CHANGED
             self.why_plain = f"{what} keeps changing; only a tensor's values can change in a replay"
         self._last_shapes, self.traces = shapes, self.traces + 1
@@ -125,12 +126,11 @@ class CapturedFunction:
             self._say_why()
             return call.plain_result()
         recording = Recording(call)
-        taken, recording.first_taken = recording.first_taken, []
         recordings = self._recordings.setdefault(key, [])
         recordings[:] = [recording, *recordings][:_RECORDINGS_EACH]
         if len(self._recordings) > _SIGNATURES:
             self._recordings.popitem(last=False)
-        return recording.replay(inputs, taken)
+        return recording.replay(inputs, numbered(call.state.taken)[0])
 
     def _say_why(self) -> None:
         """Once, and not for a step that only sets something up in its first calls."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpulab.capturing import trees
 from gpulab.capturing.guards import Guards
-from gpulab.capturing.slots import Left, Taken
+from gpulab.capturing.slots import Left, Taken, numbered
 from gpulab.capturing.tracing import TracedCall, refuse_backward
 from gpulab.runtime.memory import ALIGNMENT, Buffer
 from gpulab.runtime.plan import describe
@@ -75,10 +75,10 @@ class Recording:
             (i, block_of.pop(x.storage.buffer, None), x.nbytes, (x.dtype, x.shape, x.strides))
             for i, x in zip(places, call.outputs, strict=True)
         ]
-        self.taken, self.left = Taken(call.state.taken), Left(device, call.state.left)
-        self.taken_blocks, self.left_blocks = take_blocks(self.taken.buffers), take_blocks(self.left.buffers)
-        self.written_taken = [i for i, buffer in enumerate(self.taken.buffers) if buffer in written]
-        self.first_taken, self.taken.buffers = self.taken.buffers, []
+        (taken_buffers, taken), (left_buffers, left) = numbered(call.state.taken), numbered(call.state.left)
+        self.taken, self.left = Taken(taken), Left(device, left, [buffer.nbytes for buffer in left_buffers])
+        self.taken_blocks, self.left_blocks = take_blocks(taken_buffers), take_blocks(left_buffers)
+        self.written_taken = [i for i, buffer in enumerate(taken_buffers) if buffer in written]
 
         self.fixed = set(block_of)
         self.written = self.fixed & written
@@ -149,7 +149,7 @@ class Recording:
         if lane.last is not None and lane.buffers and not lane.last.done:
             device.queue.wait(lane.last)
         device.queue.make_room()
-        left = self.left.prepare(taken) if self.left.slots else []
+        left = self.left.prepare(taken)
         for i, block in self.left_blocks:
             addresses[block] = left[i].address or left[i].allocate()
         results = self.results.copy()
@@ -173,7 +173,7 @@ class Recording:
             buffer.replays += 1
         for i in self.written_taken:
             taken[i].replays += 1
-        self.left.fill()
+        self.left.fill(left)
         for i in self.written_inputs:
             inputs[i].storage.changes += 1
             if bound[i] is not inputs[i]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from gpulab.runtime.memory import Buffer
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Shape, Tensor
 
-_gradient_of, _storage_of, _buffer_of = map(operator.attrgetter, ("_grad", "storage", "buffer"))
+_gradient_of, _storage_of, _serial_of, _buffer_of = map(operator.attrgetter, ("_grad", "storage", "serial", "buffer"))
 
 
 class Slot(NamedTuple):
@@ -78,7 +79,7 @@ def held(slot: Slot, value: Any, moved: Mapping[Storage, tuple[Buffer, int]]) ->
     return Held(slot, structure, leaves)
 
 
-def _numbered(found: list[Held]) -> tuple[list[Buffer], list[Held]]:
+def numbered(found: list[Held]) -> tuple[list[Buffer], list[Held]]:
     """The buffers, and the same slots with numbers in their places."""
     buffers = list(dict.fromkeys(leaf[0] for each in found for leaf in each.leaves if leaf))
     number: dict[Buffer, Any] = {buffer: i for i, buffer in enumerate(buffers)}
@@ -91,7 +92,7 @@ class Taken:
     """The slots that a step reads. Any tensors that are laid out like the recorded ones will do."""
 
     def __init__(self, found: list[Held]) -> None:
-        self.buffers, self.slots = _numbered(found)
+        self.slots = found
 
     def present_buffers(self, device: Device) -> list[Buffer] | str:
         """The buffers that the slots hold now, or the name of a slot that does not fit."""
@@ -117,50 +118,57 @@ class Taken:
 class Left:
     """The slots that a step fills. Each replay leaves new tensors there, so one that the caller kept stays as it is."""
 
-    def __init__(self, device: Device, found: list[Held]) -> None:
-        self.device = device
-        self.buffers, self.slots = _numbered(found)
-        self.sizes = [buffer.nbytes for buffer in self.buffers]
+    def __init__(self, device: Device, found: list[Held], sizes: list[int]) -> None:
+        self.device, self.slots, self.sizes = device, found, sizes
         self.setters = [each.slot.setter() for each in found]
-        self.values: list[Any] = []
+        self._cleared = [each.slot.setter() for each in found if each.leaves == [None] and each.structure is None]
         self._owners = [each.slot.owner for each in found if each.leaves != [None]]
-        self._only_gradients = all(each.slot.key == "_grad" and isinstance(each.slot.owner, Tensor) for each in found)
-        self._gradients: list[Tensor] = []
+        self._only_gradients = all(isinstance(owner, Tensor) for owner in self._owners)
+        self._last_buffers: list[weakref.ref[Buffer]] = []
         self._unshared: object = None
 
     def prepare(self, in_use: list[Buffer]) -> list[Buffer]:
-        """The buffers for this replay to fill. The last ones serve again if nobody else could tell."""
-        if self._only_gradients and self._unshared == self._sharing() and set(in_use).isdisjoint(self.buffers):
-            return self.buffers
-        self.buffers = [Buffer(self.device.pool, nbytes) for nbytes in self.sizes]
-        storage = functools.cache(lambda number, *place: Storage(self.device, self.buffers[number], *place))
+        """The buffers for this replay to fill. The last gradients serve again if only their parameters have them."""
+        if self._unshared is not None:
+            buffers: list[Any] = list(map(operator.call, self._last_buffers))
+            if None not in buffers and self._sharing(buffers) == self._unshared and set(in_use).isdisjoint(buffers):
+                return buffers
+        self._unshared = None
+        return [Buffer(self.device.pool, nbytes) for nbytes in self.sizes]
 
-        def tensor(number: int, layout: Layout) -> Tensor:
-            x = Tensor(storage(number, *layout[:2]), *layout[2:6])
+    def fill(self, buffers: list[Buffer]) -> None:
+        if self._unshared is not None:
+            for put in self._cleared:
+                put(None)
+            return
+        self._put_new_tensors(buffers)
+        if self._only_gradients:
+            self._last_buffers, self._unshared = list(map(weakref.ref, buffers)), self._sharing(buffers)
+
+    def _put_new_tensors(self, buffers: list[Buffer]) -> None:
+        storages: dict[tuple[int, ...], Storage] = {}
+
+        def tensor(number: Any, layout: Layout) -> Tensor:
+            if (place := (number, *layout[:2])) not in storages:
+                storages[place] = Storage(self.device, buffers[number], *layout[:2])
+            x = Tensor(storages[place], *layout[2:6])
             x.loss_scaled = layout.loss_scaled
             return x
 
-        self.values = [
-            trees.rebuild(structure, (leaf and tensor(*leaf) for leaf in leaves))  # type: ignore[arg-type]
-            for _, structure, leaves in self.slots
-        ]
-        storage.cache_clear()
-        if self._only_gradients:
-            self._gradients = [x for x in self.values if x is not None]
-            self._unshared = self._sharing()
-        return self.buffers
+        for put, (_, structure, leaves) in zip(self.setters, self.slots, strict=True):
+            put(trees.rebuild(structure, (leaf and tensor(*leaf) for leaf in leaves)))
 
-    def fill(self) -> None:
-        for put, value in zip(self.setters, self.values, strict=True):
-            put(value)
-
-    def _sharing(self) -> object:
-        """Who holds the gradients, their parameters apart, and where they lie. A model has hundreds, so no loop."""
-        gradients = self._gradients
-        in_place = map(operator.is_, map(_gradient_of, self._owners), gradients)
+    def _sharing(self, buffers: list[Buffer]) -> object:
+        """Which gradients are in place, where they lie, and who holds them. A model has hundreds, so no loop."""
+        gradients = list(map(_gradient_of, self._owners))
+        try:
+            storages = list(map(_storage_of, gradients))
+        except AttributeError:  # one is None
+            return None
+        counts = list(map(sys.getrefcount, gradients + storages))
         return (
-            list(map(operator.sub, map(sys.getrefcount, gradients), in_place)),
-            list(map(sys.getrefcount, map(_storage_of, gradients))),
-            list(map(_buffer_of, map(_storage_of, gradients))),
-            [buffer.holders for buffer in self.buffers],
+            counts,
+            list(map(_serial_of, storages)),
+            list(map(id, map(_buffer_of, storages))),
+            [b.holders for b in buffers],
         )

@@ -260,6 +260,8 @@ class Module:
         """The settings that `repr` shows: by default, the public attributes that are plain values."""
         plain = (int, float, str, tuple)
         settings = {name: value for name, value in self.__dict__.items() if isinstance(value, plain)}
+        if self.__dict__.get("bias", True) is None and self.__dict__.get("weight") is not None:
+            settings["bias"] = False
         return ", ".join(
             f"{name}={value!r}" for name, value in settings.items() if name[0] != "_" and name != "training"
         )

@@ -372,6 +372,22 @@ def test_accumulation_with_the_optimiser_outside_is_replayed():
     assert backward.traces == 2
 
 
+def test_accumulation_with_the_optimiser_inside_is_replayed():
+    weight = nn.Parameter(gl.zeros(1))
+    optimizer = optim.SGD([weight], 1.0)
+
+    @gl.capture
+    def step(x, update):
+        (weight * x).sum().backward()
+        if update:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    for i in range(30):
+        step(gl.full((1,), i + 1.0), i % 3 == 2)
+    assert (weight.item(), step.traces) == (-465, 3)
+
+
 def test_freezing_between_two_steps_needs_no_new_recordings():
     model = nn.Linear(2, 2)
     steps = [gl.capture(lambda x: model(x).requires_grad) for _ in range(2)]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn, optim
+from gpulab.capturing import capture_if_possible
 from gpulab.training import metrics, sources
 from tests.helpers import assert_close, recorded_steps, weaker_device
 from tests.training.subjects import BATCH, COUNT, StopAfter, classifier, examples, weights
@@ -138,13 +139,14 @@ def test_only_the_check_of_the_gradients_adds_a_level_to_a_bare_step(resident, m
     assert max(step.level for step in fitted) == max(step.level for step in alone) + (not max_grad_norm)
 
 
-def test_validation_does_not_make_it_record_again():
-    model, calls = classifier(0.5), []
-    model.register_forward_hook(lambda module, *_: calls.append(module.training))
+def test_validation_does_not_make_it_record_again(monkeypatch):
+    model, steps = classifier(0.5), []
+    monkeypatch.setattr(
+        sources, "capture_if_possible", lambda step: steps.append(capture_if_possible(step)) or steps[-1]
+    )
     history = gl.fit(model.eval(), *examples(56), epochs=5, batch_size=BATCH, validation=16 / 56, validate_every=2)
     assert history.validation_steps == [2, 4, 6, 8, 10, 12, 14, 15]
-    assert calls.count(False) == 1
-    assert calls.count(True) <= 4  # a capture may record each of the two shapes twice
+    assert sorted((step.traces, step.replays) for step in steps) == [(1, 7), (2, 13)]  # training has two shapes
     assert not model.training
 
 
