@@ -93,9 +93,9 @@ def heat_map(x: Tensor, rows: int = 32, columns: int = 96) -> HeatMap:
             stored = download(x)
         lowest = highest = mean = stored.astype(np.float64)
         integers = None if x.dtype.is_floating_point else stored.astype(np.int64)
-    summaries = [np.where(finite > 0, values, np.nan) for values in (lowest, highest, mean)]
+    lowest, highest, mean = [np.where(finite > 0, values, np.nan) for values in (lowest, highest, mean)]
     nans, above, below = (count.astype(np.int64) for count in counts)
-    return HeatMap((height, width), *summaries, nans, above, below, integers)
+    return HeatMap((height, width), lowest, highest, mean, nans, above, below, integers)
 
 
 def _shrink(x: Tensor, top: int, left: int, height: int, width: int) -> Tensor:

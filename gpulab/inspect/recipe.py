@@ -11,8 +11,9 @@ from gpulab import graph
 from gpulab.dtypes import DType
 from gpulab.inspect.failed_step import failed_call
 from gpulab.nn.module import Module
-from gpulab.ops.creation import as_tensor
 from gpulab.tensors.tensor import Tensor
+from gpulab.training import tables
+from gpulab.training.data import reader_for
 from gpulab.training.notes import notes_of
 
 _CAVEATS = {
@@ -57,10 +58,8 @@ class Recipe:
             known, optimizer=optimizer or known.optimizer, autocast=graph.mode.autocast or known.autocast
         )
         if x is not None:
-            inputs = tuple(as_tensor(each).detach() for each in (x if type(x) is tuple else (x,)))
-            if inputs and inputs[0].shape[:1] == (0,):
-                raise ValueError(f"the batch has no examples: its shape is {inputs[0].shape}")
-            target, loss = (None, loss) if y is None else (as_tensor(y).detach(), loss or known.loss)
+            inputs, target = _read_batch(model, x, y)
+            loss = loss or (None if target is None else known.loss)
             return dataclasses.replace(known, inputs=inputs, target=target, loss=loss, source="given")
         if (call := failed_call(model)) is not None and (call.is_fresh or not known.inputs):
             gradients = call.output_gradients if call.is_fresh else {}
@@ -90,3 +89,14 @@ class Recipe:
         """What a reader of its results must know."""
         is_random = not (has_loss or self.output_gradients)
         return " ".join(filter(None, [_CAVEATS.get(self.source), _NO_TARGETS * is_random]))
+
+
+def _read_batch(model: Module, x: Any, y: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """As `fit` reads it: a table's columns by name, and whole numbers as floats where the model needs those."""
+    if isinstance(y, str):
+        x, y = tables.split_off_target("the batch", x, y)
+    parts = [*(x if type(x) is tuple else (x,)), *([] if y is None else [y])]
+    tensors = tuple(column.to_device() for column in reader_for("the batch", model).read(parts, y is not None))
+    if tensors and tensors[0].shape[:1] == (0,):
+        raise ValueError(f"the batch has no examples: its shape is {tensors[0].shape}")
+    return (tensors, None) if y is None else (tensors[:-1], tensors[-1])

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -119,6 +120,14 @@ def test_a_recorder_in_a_loop_of_ones_own_stays_small():
         recorder.record(step, model, X, Y)
     steps = [sample.step for sample in gl.gradient_report(model, recorder=recorder).samples]
     assert len(steps) == 4 and (steps[0], steps[-1]) == (0, 9)
+
+
+def test_a_batch_is_read_as_fit_reads_it():
+    table = pd.DataFrame((X * 9).astype(int), columns=list("abcdefgh")).assign(label=Y)
+    model = stack(0, None)
+    gl.fit(model, table, "label")
+    report = gl.gradient_report(model, table[table.columns[::-1]], "label")
+    assert_close(report.samples[-1].loss, F.cross_entropy(model(gl.tensor(X * 9).long().float()), gl.tensor(Y)))
 
 
 def test_without_targets_or_a_batch():
