@@ -112,7 +112,7 @@ class _Watcher:
     def wants_each_step(self, plan: Plan) -> bool:
         if threading.get_ident() == self.thread and not rehearsal.state.active:
             self._count_updates(plan)
-            if self not in self.device.stream.listeners and self.steps.may_have_finished(self.start - 1):
+            if self.steps.may_have_finished(self.start - 1):
                 self.listen()
         return False
 
@@ -129,6 +129,7 @@ class _Watcher:
         pass
 
     def listen(self) -> None:
+        observing.detach(self.device.queue, self)
         self.device.stream.fuse = False
         self.device.stream.listeners += (self,)
 
@@ -164,9 +165,6 @@ class _Watcher:
     def _admit(self, dispatch: Dispatch, fresh: list[Buffer]) -> None:
         call, buffers, _ = dispatch
         stream, was_updating, last_phase = self.device.stream, self.updating, self.phase
-        if self in self.device.queue.observers:  # a replay that had begun when listening did is still counted there
-            stream.flush()
-            observing.detach(self.device.queue, self)
         self._follow_steps(dispatch, fresh)
         written = {i: view for i, view in views(call).items() if access(call, i) != "input"}
         floats = {i: view for i, view in written.items() if view.dtype.is_floating_point}

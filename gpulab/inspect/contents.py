@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gpulab.inspect.calls import tensors_in
@@ -29,9 +30,20 @@ class Contents(Mapping[Key, Tensor]):
     """
 
     def __init__(self, model: Module, x: Any = None, y: Any = None, *, loss: Any = None, optimizer: Any = None) -> None:
-        self.model, self._given = model, (x, y, loss, optimizer)
+        self._model: Callable[[], Module | None] = lambda: model
+        self._given = x, y, loss, optimizer
         self.has_loss = False
         self.refresh()
+
+    @property
+    def model(self) -> Module:
+        if (model := self._model()) is None:
+            raise ReferenceError("the network has been deleted")
+        return model
+
+    def hold_weakly(self) -> None:
+        """From now on it does not keep the network alive."""
+        self._model = weakref.ref(self.model)
 
     def refresh(self) -> None:
         """Takes the `statistics` of every tensor, as the network is now."""

@@ -46,7 +46,6 @@ _failed: weakref.WeakKeyDictionary[Module, tuple[NetworkCall, Fingerprint]] = we
 
 
 def failed_call(model: Module) -> NetworkCall | None:
-    model = model.train.__self__  # type: ignore[attr-defined]  # it may be a weak proxy
     if model not in _failed:
         return None
     call, fingerprint = _failed[model]

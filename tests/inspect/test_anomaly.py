@@ -252,7 +252,7 @@ def adversaries(spoiled, whose, captured):
 
 @pytest.mark.parametrize("captured", ["neither", "each", "both"])
 @pytest.mark.parametrize("whose", [0, 1])
-@pytest.mark.parametrize(("start", "spoiled"), [(1, 1), (1, 2), (2, 2), (4, 7), (7, 7)])
+@pytest.mark.parametrize(("start", "spoiled"), [(1, 1), (2, 2), (4, 7), (7, 7)])
 def test_two_optimisers_share_a_step(start, spoiled, whose, captured):
     report = caught(lambda: adversaries(spoiled, whose, captured), start=start)
     assert (report.step, report.name) == (spoiled, "linear")

@@ -78,9 +78,9 @@ def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Non
     if isinstance(subject, Module):
         if arguments.minus:
             raise UsageError("inspect: --minus is for a tensor; for a network, choose it in the view")
-        inspection = Inspection(
-            weakref.proxy(subject) if is_variable else subject, **_step_of(subject, arguments, shell)
-        )
+        inspection = Inspection(subject, **_step_of(subject, arguments, shell))
+        if is_variable and inspection.contents is not None:
+            inspection.contents.hold_weakly()
     else:
         other = arguments.minus and session.evaluate(arguments.minus, shell)
         try:
