@@ -11,15 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from gpulab import dtypes
 from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels.declarations import Operand
 from gpulab.kernels.reflection import Binding, Interface
+from gpulab.kernels.stand_ins import bound_type
 from gpulab.ops.creation import tensor
 from gpulab.runtime.expressions import scalar
 from gpulab.tensors.tensor import Shape, Tensor
-
-_WIDENED = {dtypes.float16: dtypes.float32, dtypes.bfloat16: dtypes.float32, dtypes.bool: dtypes.int32}
 
 
 def describe(value: Any) -> str:
@@ -81,12 +79,12 @@ def as_operand(binding: Binding, role: str, value: Any) -> Tensor:
         value = tensor(value)
     if not isinstance(value, Tensor):
         raise ShaderError(f"{name} is a buffer of {binding.type} and needs a tensor, but got {describe(value)}")
-    if value.dtype not in binding.dtypes and _WIDENED.get(value.dtype) not in binding.dtypes[:1]:
+    if (dtype := bound_type(binding, value.dtype)) is None:
         raise ShaderError(
             f"{name} is a buffer of {binding.type}, but got {describe(value)}; "
             f"convert it with .to(gl.{binding.dtypes[0].name})"
         )
-    nbytes = value.numel() * (value.dtype if value.dtype in binding.dtypes else binding.dtypes[0]).itemsize
+    nbytes = value.numel() * dtype.itemsize
     if nbytes < binding.least_bytes:
         raise ShaderError(f"{name} is declared with {binding.least_bytes} bytes, but got {describe(value)}")
     if binding.stride and (nbytes - binding.least_bytes) % binding.stride:

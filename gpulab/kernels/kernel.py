@@ -20,6 +20,7 @@ from gpulab.kernels.diagnosis import diagnose
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.kernels.program import Build, Program
 from gpulab.kernels.reflection import Interface
+from gpulab.kernels.stand_ins import unsigned
 from gpulab.runtime import device as runtime
 from gpulab.runtime import shaders
 from gpulab.runtime.glue import folded
@@ -195,14 +196,19 @@ class Kernel:
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         given = self.bind(positional, named)
         launch = self.prepare(given)
-        results = [launch.tensors[name] for name in self.written]
         inputs = [x for name, x in launch.tensors.items() if name not in self.written]
         if changed := [name for name in self.written if _has_history(launch.tensors[name])]:
             raise ShaderError(f"{self.name}: would overwrite {changed[0]}, which requires gradients; use gl.no_grad()")
         launch.run()
+        results = self.results(launch, given)
         # Without this, backward would stop here in silence and leave the layers below untrained.
         record(self.name, [x if x.base is None else x.base for x in results], inputs, _NoBackward(self.name))
         return results[0] if len(results) == 1 else tuple(results)
+
+    def results(self, launch: Launch, given: dict[str, Any]) -> list[Tensor]:
+        """What a call that has run returns. A `uint` output that it made becomes int64, which holds all its values."""
+        wide = [name for name in self.allocated if name not in given and self.declared.operands[name].type == "uint"]
+        return [unsigned(launch.tensors[name]) if name in wide else launch.tensors[name] for name in self.written]
 
     def bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """All arguments by name. Positional ones are the buffers that must be given, and then the constants."""

@@ -83,7 +83,7 @@ class KernelOp:
                 for name in names
             ]
 
-        results = [tensors[name] for name in outputs]
+        results = forward.results(launch, given)
         record(self.name, results, [tensors[name] for name in names], backward, [tensors[name] for name in kept])
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -15,13 +15,14 @@ from gpulab.kernels.instrumenting import find_stops
 from gpulab.kernels.listing import Listing
 from gpulab.kernels.reflection import Binding, Interface
 from gpulab.kernels.sanitizer import Sanitizer
+from gpulab.kernels.stand_ins import stand_in, write_back
 from gpulab.runtime.memory import ALIGNMENT
 from gpulab.runtime.pipelines import compile_glsl
 from gpulab.runtime.shaders import Shader, Slot
 from gpulab.runtime.spirv import Module, Op
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
-from gpulab.tensors.mapping import copy, layout_of
+from gpulab.tensors.mapping import layout_of
 from gpulab.tensors.tensor import Tensor, allocate
 
 _TAKEN = {"shader", "name", "grid", "flops", "SUBGROUP_SIZE"}  # by `launch`
@@ -94,14 +95,14 @@ class Program:
             if not x.numel():
                 bound = allocate((1,), dtypes.bool)  # Vulkan binds no empty range; one byte holds no element
             elif not _can_bind(binding, x):
-                bound = copy(x, x.dtype if x.dtype in binding.dtypes else binding.dtypes[0])
-                stand_ins += [(bound, x)] * (binding.role != "input")
+                bound = stand_in(self.name, binding, x)
+                stand_ins += [(binding, bound, x)] * (binding.role != "input")
             arguments[slot.name] = bound
         if self.subgroup_size:
             arguments["SUBGROUP_SIZE"] = self.subgroup_size
         launch(self.shader, self.name, grid, flops, **arguments)
-        for bound, x in stand_ins:
-            copy(bound, out=x)
+        for binding, bound, x in stand_ins:
+            write_back(self.name, binding, bound, x)
 
 
 def _unfit_for_a_body(module: Module, interface: Interface, declared: Declarations) -> tuple[int, str] | None:

@@ -40,6 +40,19 @@ def host(x: Any) -> np.ndarray:
     return np.asarray(x.detach().numpy() if hasattr(x, "detach") else x).astype(np.float64)
 
 
+def written(kernel: Kernel, name: str, x: Any) -> np.ndarray:
+    """The values of one of the kernel's outputs, as `host` gives them."""
+    return host(_as_array(kernel, name, x) if isinstance(x, Tensor) else x)
+
+
+def _as_array(kernel: Kernel, name: str, x: Tensor) -> np.ndarray:
+    """An int32 tensor in a `uint` buffer stands for its bits."""
+    is_uint = any(each.name == name and each.type == "uint" for each in kernel.interface.bindings)
+    if is_uint and x.dtype is dtypes.int32:
+        return x.numpy().view(np.uint32)
+    return host(x) if x.dtype.is_floating_point else x.numpy()
+
+
 def bound(function: Callable[..., Any], kernel: Kernel, given: Mapping[str, Any]) -> Callable[[], Any]:
     """`function` with the arguments of a kernel's call: by name if it has the kernel's names, otherwise in order."""
     read = [name for name, role in kernel.roles.items() if role != "output"]
@@ -86,8 +99,7 @@ def expected(reference: Callable[..., Any], kernel: Kernel, example: Example) ->
 def _on_arrays_or_tensors(reference: Callable[..., Any], kernel: Kernel, given: dict[str, Any]) -> Any:
     if str(getattr(reference, "__module__", "")).startswith("gpulab"):
         return bound(reference, kernel, given)()
-    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-    arrays = {name: host(x) if x.dtype.is_floating_point else x.numpy() for name, x in tensors.items()}
+    arrays = {name: _as_array(kernel, name, x) for name, x in given.items() if isinstance(x, Tensor)}
     try:
         return bound(reference, kernel, given | arrays)()
     except (TypeError, AttributeError) as error:  # it may use what only tensors have
@@ -155,11 +167,9 @@ def by_output(kernel: Kernel, result: Any) -> Arrays:
     found = {}
     for name, x in result.items():
         try:
-            found[name] = values = host(x)
+            found[name] = written(kernel, name, x)
         except (TypeError, ValueError):
             raise ValueError(f"{kernel.name}: the reference must give an array for {name}, not {describe(x)}") from None
-        if any(each.name == name and each.type == "uint" for each in kernel.interface.bindings):
-            values[(values >= 1 << 31) & (values < 1 << 32)] -= 1 << 32  # as the int32 tensor holds them
     return found
 
 

@@ -28,7 +28,7 @@ _HELD_BY = {
     "bfloat16_t": (dtypes.bfloat16,),
     **dict.fromkeys(("int", "uint"), (dtypes.int32,)),
     **dict.fromkeys(("int16_t", "uint16_t"), (dtypes.float16, dtypes.bfloat16)),
-    **dict.fromkeys(("int8_t", "uint8_t"), (dtypes.bool,)),
+    **dict.fromkeys(("int8_t", "uint8_t"), (dtypes.bool, dtypes.uint8)),
 }
 # SPIR-V's capabilities, each with the device feature that it needs. A driver may crash on one that is not switched on.
 _FEATURES = {

@@ -124,7 +124,7 @@ def tune(
             try:
                 variant = kernel.specialise(**constants | trial.constants)
                 tensors = verdicts.run_poisoned(variant, example)
-                got = {name: references.host(tensors[name]) for name in wanted}
+                got = {name: references.written(kernel, name, tensors[name]) for name in wanted}
             except (ShaderError, LimitError) as error:
                 trial.rejected = str(error).removeprefix(f"{kernel.name}: ").partition("\n")[0]
                 continue

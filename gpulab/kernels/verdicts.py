@@ -9,6 +9,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from gpulab import dtypes
+from gpulab.dtypes import DType
 from gpulab.kernels import references
 from gpulab.kernels.examples import Example
 from gpulab.kernels.kernel import Kernel
@@ -18,7 +20,7 @@ from gpulab.tensors.mapping import fill
 from gpulab.tensors.tensor import Tensor
 
 # Two values for each kind of type, which no result is likely to have and even bfloat16 holds exactly.
-_POISONS = {"float": (float("nan"), -1504.0), "int": (-1515870811, 1246382666), "bool": (True, False)}
+_POISONS = {"float": (float("nan"), -1504.0), "int": (1515870811, 1246382666), "bool": (True, False)}
 _REPEATS = 3  # runs with the second poison
 
 
@@ -108,7 +110,7 @@ def run_poisoned(kernel: Kernel, example: Example, poison: int = 0) -> dict[str,
     launch = kernel.prepare(example.fresh(kernel), guard=True)
     for name, role in kernel.roles.items():
         if role == "output":
-            fill(launch.tensors[name], _POISONS[launch.tensors[name].dtype.kind][poison])
+            fill(launch.tensors[name], _poisons(launch.tensors[name].dtype)[poison])
     launch.run()
     return launch.tensors
 
@@ -116,7 +118,7 @@ def run_poisoned(kernel: Kernel, example: Example, poison: int = 0) -> dict[str,
 def results(kernel: Kernel, example: Example) -> Arrays:
     """What a guarded run writes."""
     tensors = run_poisoned(kernel, example, 1)
-    return {name: references.host(tensors[name]) for name in kernel.written}
+    return {name: references.written(kernel, name, tensors[name]) for name in kernel.written}
 
 
 def judge(
@@ -140,7 +142,7 @@ def judge(
     for name in kernel.written:
         dtype, shape, right = runs[0][name].dtype, runs[0][name].shape, wanted.get(name)
         shape = shape if right is None else references.common_shape(name, shape, right.shape)
-        got, second, *others = (references.host(run[name]).reshape(shape) for run in runs)
+        got, second, *others = (references.written(kernel, name, run[name]).reshape(shape) for run in runs)
         verdicts = np.zeros(shape, np.uint8)
         if right is not None:
             right = right.reshape(shape)
@@ -151,7 +153,7 @@ def judge(
                 with np.errstate(invalid="ignore"):
                     wrong &= ~(np.abs(got - right) <= leeway()[name].reshape(shape) * (1 + relative) + absolute)
             verdicts[wrong] = Verdict.WRONG
-        poisons, is_poisoned = _POISONS[dtype.kind], kernel.roles[name] == "output"
+        poisons, is_poisoned = _poisons(dtype), kernel.roles[name] == "output"
         # A race can make two runs differ by chance, so a float counts as stale only if the NaN came through.
         carried = is_poisoned and (np.isnan(got) if dtype.is_floating_point else not problems)
         changed = ~_same(got, second)
@@ -164,6 +166,12 @@ def judge(
     problems += [each for x in outputs for each in x.problems()]
     is_void = not problems and any(x.size for x in wanted.values()) and all(np.isnan(x).all() for x in wanted.values())
     return Case(kernel.name, example.label, problems, outputs, "the reference gives nothing but NaN" * is_void)
+
+
+def _poisons(dtype: DType) -> tuple[float, float]:
+    if dtype is dtypes.uint8:
+        return 1, 2  # adding to these is unlikely to overflow
+    return _POISONS["int" if dtype.is_integer else dtype.kind]
 
 
 def _same(a: np.ndarray, b: np.ndarray | float) -> np.ndarray:

@@ -59,7 +59,7 @@ def test_an_int_passed_for_a_float_means_that_number(saxpy):
         ({"n": 4.0}, "n is a uint constant, but got the float 4.0"),
         ({"n": -1}, "n is a uint constant, which cannot hold -1"),
         ({"a": "2"}, "a is a float constant, but got the str '2'"),
-        ({"x": np.arange(4)}, r"x is a buffer of float, but got a tensor of int32 .* \.to\(gl.float32\)"),
+        ({"x": np.arange(4)}, r"x is a buffer of float, but got a tensor of int64 .* \.to\(gl.float32\)"),
         ({"x": 3}, "x is a buffer of float and needs a tensor, but got the int 3"),
         ({"y": np.zeros(4)}, "y is a buffer of float and needs a tensor"),
         ({"threads": None}, "needs either threads= or groups="),
