@@ -179,8 +179,10 @@ def judge_all(
     }
     cases = []
     for example, right in zip(examples, wanted, strict=True):
-        leeway = dict if reference is None else functools.partial(references.leeway, reference, kernel, example, right)
-        cases.append(judge(kernel, example, right, rtol, atol, scales, functools.cache(leeway)))
+        leeway: Callable[[], references.Arrays] = dict
+        if reference is not None:
+            leeway = functools.cache(functools.partial(references.leeway, reference, kernel, example, right))
+        cases.append(judge(kernel, example, right, rtol, atol, scales, leeway))
         if not cases[-1].outputs:
             break
     return cases

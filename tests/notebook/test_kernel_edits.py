@@ -54,7 +54,8 @@ def test_an_edit_reaches_forward_and_backward_of_all_that_was_made(paired, makin
     captured = gl.capture(both)
     assert [each.item() for each in (*both(), *captured(), *captured())] == [9, 6] * 3
     cube(paired)
-    assert [each.item() for each in (*both(), *captured())] == [27, 27] * 2
+    assert [each.item() for each in (*both(), *captured(), *captured())] == [27, 27] * 3
+    assert captured.traces == 2
 
 
 def test_an_edit_reaches_a_bare_kernel_in_a_block(shell):
