@@ -64,6 +64,8 @@ class CapturedFunction:
                     described.append((leaf.shape, leaf.dtype))
                 else:
                     described.append(constant(leaf))
+            if stream.pending and stream.trace is None and not stream.listeners:
+                stream.flush()  # an earlier step's update may start a NaN hunt, which must see this step
             if stream.trace is not None or stream.listeners:
                 return self._plainly((args, kwargs), leaves)
             key, changed = tuple(described), None

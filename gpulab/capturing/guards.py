@@ -88,7 +88,7 @@ class Guards:
         return None
 
     def _present(self) -> Iterator[Any]:
-        return map(operator.call, self._getters, self._keys, itertools.repeat(MISSING))  # type: ignore[arg-type]
+        return map(operator.call, self._getters, self._keys, itertools.repeat(MISSING))
 
     def _changed_entry(self) -> str | None:
         values = list(self._present())

@@ -21,7 +21,7 @@ from gpulab.capturing.guards import MISSING
 from gpulab.capturing.snapshot import WHOLE, Snapshot
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen"
-_NUMERICAL = "numpy", "ml_dtypes", "torch"
+_LIBRARIES = "numpy", "ml_dtypes", "torch", "platformdirs"  # that ops themselves call
 # Standard modules that look inside the objects that they are given.
 _READERS = {"collections", "copy", "dataclasses", "os", "queue", "json", "pickle", "configparser"}
 _LAYERS = "gpulab.nn.", "gpulab.models.", "gpulab.building.net", "gpulab.kernels.layers"
@@ -124,7 +124,8 @@ class Observer:
         if code not in self._entered:
             self._entered.add(code)
             self._inner.update(constant for constant in code.co_consts if isinstance(constant, CodeType))
-            for name, use in uses.globals.items():
+            is_own = str(frame.f_globals.get("__name__")).startswith("gpulab.")  # whose globals stay as they are
+            for name, use in () if is_own else uses.globals.items():
                 snapshot.visit_entry(frame.f_globals, name, use, uses.names, name)
             for name in uses.imports:
                 snapshot.visit(sys.modules.get(name), WHOLE, uses.names, name)
@@ -173,7 +174,7 @@ def _kind_of(module: str, file: str | None) -> Code:
     if package == "gpulab":
         return Code.WATCHED if module.startswith(_LAYERS) and module != "gpulab.nn.module" else Code.OWN
     is_standard = package in sys.stdlib_module_names and (file is None or file.startswith(_STANDARD_LIBRARY))
-    return Code.LIBRARY if is_standard or package in _NUMERICAL or module.startswith("namedtuple_") else Code.WATCHED
+    return Code.LIBRARY if is_standard or package in _LIBRARIES or module.startswith("namedtuple_") else Code.WATCHED
 
 
 def _effect_of(function: Any) -> str | None:

@@ -20,8 +20,6 @@ from gpulab.runtime.memory import Buffer
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Shape, Tensor
 
-_gradient_of, _storage_of, _serial_of, _buffer_of = map(operator.attrgetter, ("_grad", "storage", "serial", "buffer"))
-
 
 class Slot(NamedTuple):
     """An entry of a dict, or an attribute."""
@@ -129,9 +127,9 @@ class Left:
 
     def prepare(self, in_use: list[Buffer]) -> list[Buffer]:
         """The buffers for this replay to fill. The last gradients serve again if only their parameters have them."""
-        if self._unshared is not None:
+        if self._unshared is not None and not in_use and self._sharing() == self._unshared:
             buffers: list[Any] = list(map(operator.call, self._last_buffers))
-            if None not in buffers and self._sharing(buffers) == self._unshared and set(in_use).isdisjoint(buffers):
+            if None not in buffers:  # so their ids are still theirs
                 return buffers
         self._unshared = None
         return [Buffer(self.device.pool, nbytes) for nbytes in self.sizes]
@@ -143,7 +141,7 @@ class Left:
             return
         self._put_new_tensors(buffers)
         if self._only_gradients:
-            self._last_buffers, self._unshared = list(map(weakref.ref, buffers)), self._sharing(buffers)
+            self._last_buffers, self._unshared = list(map(weakref.ref, buffers)), self._sharing()
 
     def _put_new_tensors(self, buffers: list[Buffer]) -> None:
         storages: dict[tuple[int, ...], Storage] = {}
@@ -158,17 +156,13 @@ class Left:
         for put, (_, structure, leaves) in zip(self.setters, self.slots, strict=True):
             put(trees.rebuild(structure, (leaf and tensor(*leaf) for leaf in leaves)))
 
-    def _sharing(self, buffers: list[Buffer]) -> object:
-        """Which gradients are in place, where they lie, and who holds them. A model has hundreds, so no loop."""
-        gradients = list(map(_gradient_of, self._owners))
+    def _sharing(self) -> object:
+        """Which gradients are in place, and who holds them, their views or their buffers."""
+        count = sys.getrefcount
         try:
-            storages = list(map(_storage_of, gradients))
+            return [
+                (count(x._grad), count(own := x._grad.storage), own.serial, id(own.buffer), own.buffer.holders)
+                for x in self._owners
+            ]
         except AttributeError:  # one is None
             return None
-        counts = list(map(sys.getrefcount, gradients + storages))
-        return (
-            counts,
-            list(map(_serial_of, storages)),
-            list(map(id, map(_buffer_of, storages))),
-            [b.holders for b in buffers],
-        )

@@ -147,7 +147,9 @@ class Snapshot:
             self._waiting.append((self._entry(fields, name, full), use, names, full))
         for kind in owner.__mro__ if is_class else owner.__class__.__mro__:
             fixed = kind.__flags__ & _IMMUTABLE_TYPE
-            found = vars(kind).get(name, MISSING) if fixed else self._entry(kind, name, f"{kind.__name__}.{name}")
+            found = vars(kind).get(name, MISSING)
+            if not fixed and (found is not MISSING or not str(kind.__module__).startswith("gpulab.")):
+                self._entry(kind, name, f"{kind.__name__}.{name}")
             if found is MISSING:
                 continue
             if isinstance(found, (MemberDescriptorType, GetSetDescriptorType)) and not is_class:

@@ -52,7 +52,8 @@ class StepState:
             if (id(seen.target), entry.key) in volatile:
                 self._refuse(f"it reads `{entry.label}`, which it also moves on")
             elif same(entry.value, now):
-                self.entries.append(entry)
+                if entry.value is not MISSING or seen.length is None:  # a new key changes the length
+                    self.entries.append(entry)
             elif can_assign and slots.can_hold(entry.value) and slots.can_hold(now):
                 slot = Slot(seen.target, entry.key, entry.label)
                 self.taken.append(slots.held(slot, entry.value, {}))

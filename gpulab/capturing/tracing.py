@@ -90,10 +90,11 @@ class TracedCall:
         known = {x.storage.buffer for x in (*self.stand_ins, *self.results) if isinstance(x, Tensor)}
         known |= {leaf[0] for each in self.state.left for leaf in each.leaves if leaf}
         buffers = (buffer for dispatch in self.trace.dispatches for buffer in dispatch.buffers)
-        kept = next((b for b in buffers if b.holders and b.address is None and b not in known), None)
-        return kept and "it keeps a new tensor" + (
-            f", made at {kept.origin.file}:{kept.origin.line}" if kept.origin else ""
-        )
+        for buffer in buffers:
+            if buffer.holders and buffer.address is None and buffer not in known:
+                place = f", made at {buffer.origin.file}:{buffer.origin.line}" if buffer.origin else ""
+                return f"it keeps a new tensor{place}"
+        return None
 
     def take_outputs(self) -> None:
         """Puts each result in a buffer that nothing else holds, so that every replay can have a new one instead."""

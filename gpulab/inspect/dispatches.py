@@ -14,7 +14,6 @@ from gpulab.runtime.accessors import Binding
 from gpulab.runtime.origin import Origin
 from gpulab.runtime.plan import Step
 from gpulab.runtime.queue import Execution
-from gpulab.tensors.packing import CHUNK
 
 _PLAIN_NAMES = {"pick_rows": "next batch", "log_step": "record loss"}
 
@@ -52,8 +51,7 @@ class TimedDispatch:
     @property
     def label(self) -> str:
         """Its name in tables and charts: work that no op of the user's stands for is called by what it is for."""
-        is_padding = self.name == "fill" and self.phase == "optimizer" and self.bytes < 4 * CHUNK and not self.fused
-        return "padding" if is_padding else _PLAIN_NAMES.get(self.name, self.name)
+        return _PLAIN_NAMES.get(self.name, self.name)
 
     @property
     def fused(self) -> tuple[str, ...]:

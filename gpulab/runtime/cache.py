@@ -23,15 +23,10 @@ class WeighedCache(Generic[K, V]):
         self._entries.move_to_end(key)
         return entry[0]
 
-    def pop(self, key: K) -> V | None:
-        if (entry := self._entries.pop(key, None)) is None:
-            return None
-        self.weight -= entry[1]
-        return entry[0]
-
-    def put(self, key: K, value: V, weight: int) -> V:
-        """For a key that is not here. The newest entry stays, whatever it weighs."""
-        self._entries[key] = value, weight
+    def add(self, key: K, value: V, weight: int) -> V:
+        """A key that is here keeps its value and gains the weight. The newest entry stays, whatever it weighs."""
+        value, before = self._entries.pop(key, (value, 0))
+        self._entries[key] = value, before + weight
         self.weight += weight
         while self.weight > self.capacity and len(self._entries) > 1:
             self.weight -= self._entries.popitem(last=False)[1][1]

@@ -53,7 +53,7 @@ class Observer(Protocol):
 @dataclass(slots=True, eq=False)
 class Submission:
     program: _native.Program
-    key: tuple
+    idle: list[_native.Program]  # where the program goes afterwards
     part: Part
     timing: Timing
     origins: Sequence[Origin]
@@ -95,12 +95,8 @@ class Queue:
             if submission is not None:
                 self.make_room()
             key = (part, timing is Timing.EACH, *addresses)
-            idle = self._idle.get(key)
-            try:
-                program = idle.pop() if idle else _native.Program(self.device, part.recipe, addresses, timing)
-            except _native.VulkanError as error:
-                raise self._lose(error) from None
-            submission = Submission(program, key, part, timing, origins, staging, observers, time.perf_counter())
+            idle = self._idle.get(key) or self._record(key, part, addresses, timing)
+            submission = Submission(idle.pop(), idle, part, timing, origins, staging, observers, time.perf_counter())
             self._running.append(submission)
             self._held.append(submission)
             self._recent.append(part)
@@ -111,6 +107,16 @@ class Queue:
             if log.isEnabledFor(logging.DEBUG):
                 _log_steps(part.steps, origins)
         return submission
+
+    def _record(self, key: tuple, part: Part, addresses: list[Address], timing: Timing) -> list[_native.Program]:
+        """Adds a program to those of this key, which are all running."""
+        try:
+            program = _native.Program(self.device, part.recipe, addresses, timing)
+        except _native.VulkanError as error:
+            raise self._lose(error) from None
+        idle = self._idle.add(key, [], max(len(part.steps), _PROGRAM_OVERHEAD))
+        idle.append(program)
+        return idle
 
     def _start_held(self) -> None:
         held, self._held = self._held, []
@@ -170,10 +176,8 @@ class Queue:
                 submission.part.warm_us = total
             if submission.timing is Timing.EACH:
                 each = [(stamps[i + 1] - stamps[i]) % wrap * microseconds for i in range(len(stamps) - 1)]
-        idle = self._idle.pop(submission.key) or []
-        idle.append(submission.program)
-        self._idle.put(submission.key, idle, len(idle) * max(len(submission.part.steps), _PROGRAM_OVERHEAD))
-        del submission.program, submission.key  # whoever keeps the submission must not keep the slabs
+        submission.idle.append(submission.program)
+        del submission.program, submission.idle  # whoever keeps the submission must not keep the slabs
         for observer in submission.observers:
             steps = submission.part.steps
             observer.observe(Execution(steps, submission.origins, submission.submitted_at, start, total, each))

@@ -118,7 +118,7 @@ class Stream:
     def plan(self, signature: Signature) -> Plan:
         if (plan := self._plans.get(signature)) is None:
             plan = Plan(signature, self.queue.info, self.pipelines)
-            self._plans.put(signature, plan, len(signature.calls) + _PLAN_OVERHEAD)
+            self._plans.add(signature, plan, len(signature.calls) + _PLAN_OVERHEAD)
         return plan
 
     def recent_signatures(self) -> list[Signature]:

@@ -103,8 +103,8 @@ def copy(x: Tensor, dtype: DType | None = None, out: Tensor | None = None, name:
     return apply("copy", x, dtype=out.dtype, out=out, name=name)
 
 
-def fill(out: Tensor, value: float) -> Tensor:
-    return apply("copy", value, dtype=out.dtype, out=out, name="fill")
+def fill(out: Tensor, value: float, name: str = "fill") -> Tensor:
+    return apply("copy", value, dtype=out.dtype, out=out, name=name)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -95,10 +95,10 @@ def scatter(flat: Tensor, tensors: Sequence[Tensor]) -> None:
 def _copy_into(flat: Tensor, *tensors: Tensor) -> None:
     offsets = starts(tensors)
     if all_zeroed := len(tensors) >= _MANY and offsets[-1] <= len(tensors) * _SMALL:
-        fill(strided(flat, (offsets[-1],), (1,)), 0)
+        fill(strided(flat, (offsets[-1],), (1,)), 0, "padding")
     for x, (start, end) in zip(tensors, itertools.pairwise(offsets), strict=True):
         if not all_zeroed and (gap := end - start - x.numel()):
-            fill(strided(flat, (gap,), (1,), end - gap), 0)
+            fill(strided(flat, (gap,), (1,), end - gap), 0, "padding")
         copy(x, out=strided(flat, x.shape, contiguous_strides(x.shape), start), name="pack")
 
 

@@ -52,7 +52,7 @@ def repeatable(function: Callable[P, None]) -> Callable[P, None]:
         if (script := scripts.get(signature := tuple(key))) is None:
             with stream.tracing(trace := Trace()):
                 function(*args, **kwargs)
-            script = scripts.put(signature, _write_script(trace.dispatches, buffers), len(trace.dispatches) + len(key))
+            script = scripts.add(signature, _write_script(trace.dispatches, buffers), len(trace.dispatches) + len(key))
         return _play(script, device, tensors, buffers)
 
     return run

@@ -172,6 +172,23 @@ def test_fit_stops_with_the_batch_that_failed():
     assert gl.Inspection(model).contents["activation", "input"][5, 3].item() == pytest.approx(1e30)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs plainly")
+def test_a_late_start_sees_a_captured_step_that_cannot_be_replayed():
+    model, log = nn.Linear(2, 2), []
+    optimizer = optim.SGD(model.parameters(), 0.1)
+
+    @gl.capture
+    def step(x):
+        optimizer.zero_grad()
+        log.append(len(log))
+        model(x).sum().backward()
+        optimizer.step()
+
+    batches = [gl.ones(1, 2), gl.full((1, 2), float("nan")), gl.ones(1, 2)]
+    assert caught(lambda: [step(x) for x in batches], start=2).step == 2
+    assert model.weight.isfinite().all().item()
+
+
 def test_a_fit_that_halts_by_itself_leaves_its_batch_too():
     x, y = np.ones((80, 4), np.float32), np.ones((80, 4), np.float32)
     x[29, 3] = 1e30

@@ -91,12 +91,11 @@ def test_autocast(layer, x):
 
 def test_one_captured_step_decodes_every_position_in_constant_memory(layer, x):
     expected, state = expected_for(layer, x)
-    cache, traces = layer.new_cache(BATCH, max_tokens=1), []
+    cache = layer.new_cache(BATCH, max_tokens=1)
 
     @gl.capture
     @gl.no_grad()
     def step(token):
-        traces.append(token.shape)
         return layer(token, cache)
 
     for _ in range(2):
@@ -109,7 +108,7 @@ def test_one_captured_step_decodes_every_position_in_constant_memory(layer, x):
         assert_close(np.concatenate(outputs, 1), expected)
         assert_close(cache.state, state)
         assert live[-1] <= live[3]
-    assert len(traces) <= 2
+    assert step.traces == 1
 
 
 def test_padding_leaves_the_cache_alone(layer, x):

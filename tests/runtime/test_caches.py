@@ -16,7 +16,7 @@ def test_a_cache_keeps_the_most_recently_used_that_fit(uses):
     cache, expected = WeighedCache(10), {}
     for key, weight in uses:
         assert cache.get(key) == expected.get(key)
-        expected[key] = expected.pop(key, None) or cache.put(key, weight, weight)
+        expected[key] = expected.pop(key, None) or cache.add(key, weight, weight)
         while sum(expected.values()) > 10 and len(expected) > 1:
             del expected[next(iter(expected))]
         assert (cache.newest_first(), cache.weight) == (list(expected)[::-1], sum(expected.values()))

@@ -184,9 +184,14 @@ def stored_run(steps, **options):
 @pytest.mark.parametrize("version", [1, 2])
 def test_stored_checkpoints_resume(tmp_path, version):
     shutil.copytree(FIXTURES / f"version{version}/checkpoint_with_share", tmp_path, dirs_exist_ok=True)
+    stored = gl.load(tmp_path / "checkpoint.safetensors", numpy=True)["history"]
     stored_run(6, checkpoint=tmp_path)
     model, history = stored_run(9, checkpoint=tmp_path)
     final = gl.load(tmp_path / "final.safetensors", numpy=True)
     assert_close(history.loss, final["loss"], 2e-4)
-    assert_close(history.validation_loss[-1], final["validation_loss"], 2e-4)
+    assert history.validation_loss[:2] == stored["validation_loss"]
+    # Not against `final`: the bias before the batch norm has only rounding for a gradient, which differs by device.
+    if version == 1:  # which held out the last rows
+        held_out = gl.evaluate(model, *(column[-12:] for column in examples(60)))
+        assert_close(history.validation_loss[-1], held_out.loss)
     assert_close(model[0][2].weight, final["weight"], 2e-4)
