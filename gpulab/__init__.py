@@ -22,6 +22,7 @@ from gpulab.inspect.statistics import describe
 from gpulab.inspect.summary import summary
 from gpulab.inspect.watching import watch
 from gpulab.kernels import Kernel, differentiable
+from gpulab.kernels.network_tuning import tune
 from gpulab.ops import inplace as _inplace
 from gpulab.ops import subscripts as _subscripts
 from gpulab.ops.activations import relu, sigmoid, tanh

@@ -7,6 +7,8 @@ import torch
 
 import gpulab as gl
 from gpulab.runtime import device as runtime
+from gpulab.runtime.stream import Trace
+from gpulab.tuning import chooser
 
 # Relative to the largest reference value: a few roundings of each type.
 TOLERANCE = {gl.float32: 2e-5, gl.float16: 4e-3, gl.bfloat16: 3e-2}
@@ -56,11 +58,17 @@ def recorded_steps():
         queue.observers = queue.observers[:-1]
 
 
+def questions_of(work, kernel=None):
+    """The kernels and problems that the chooser is asked about. Nothing runs."""
+    with chooser.questions() as asked, runtime.current().stream.tracing(Trace()):
+        work()
+    return [question for question in asked if kernel in (None, question[0])]
+
+
 @contextmanager
 def weaker_device(**restrictions):
     """Reopens the device with features off or limits lowered. Tensors do not cross the border."""
-    gl.use_device(**restrictions)
     try:
-        yield
+        yield gl.use_device(**restrictions)
     finally:
         gl.use_device()

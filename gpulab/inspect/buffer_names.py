@@ -72,7 +72,7 @@ def _read(step: Step, operand: str) -> str | None:
 
 def _is_transposed(step: Step) -> bool | None:
     """Whether a matmul with few columns runs as its transpose, so that its factors change places. None if unknown."""
-    if step.shader != "matmul/few_rows":
+    if step.shader != "matmul/gemv":
         return False
     epilogue = [binding for binding in step.assembly.bindings if _operand(binding) == "c"]
     first, result = epilogue[0], epilogue[-1]

@@ -26,6 +26,7 @@ from gpulab.runtime import shaders
 from gpulab.runtime.glue import folded
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.tensor import Shape, Tensor, allocate
+from gpulab.tuning import store
 
 _REMEMBERED_PROGRAMS = 128
 _REMEMBERED_LAUNCHES = 256
@@ -283,7 +284,7 @@ class Kernel:
         info = runtime.current().info
         key = info, self._tuned_text
         if key not in self._choices:
-            self._choices[key] = remembered.load(remembered.path_for(self._tuned_text, info)) if self._tunable else []
+            self._choices[key] = remembered.load(store.path_for(self._tuned_text, info)) if self._tunable else []
         return self._choices[key]
 
     @property
@@ -301,7 +302,7 @@ class Kernel:
     def remember(self, choice: remembered.Choice) -> bool:
         """Makes calls use a choice from now on. Says whether it could be saved for later sessions too."""
         info = runtime.current().info
-        path = remembered.path_for(self._tuned_text, info)
+        path = store.path_for(self._tuned_text, info)
         choices = remembered.merged([*self.choices(), *remembered.load(path), choice])
         self._choices[info, self._tuned_text] = choices
         self._launches.clear()

@@ -17,6 +17,7 @@ from gpulab.notebook.plots import Plot
 from gpulab.notebook.timing_summary import step_tiles
 from gpulab.notebook.watch_view import LIVE_ROWS, add_step_bars, leave
 from gpulab.training.callbacks import Callback, Progress
+from gpulab.training.divergence import NonFiniteError
 
 
 class Dashboard(Callback):
@@ -103,10 +104,8 @@ class Dashboard(Callback):
             theme.tag("div", filled, class_="gl-track", role="progressbar", aria_valuenow=f"{100 * done:.0f}"),
             theme.tiles(self._figures(progress) | step_tiles(timings.step)),
         ]
-        if (broken := self._curves.series["loss"].first_not_finite) is not None:
-            debug = f"%%gpulab debug --start {max(broken - 9, 1)}"
-            advice = f"To find the dispatch that did it, build the network again and train under {debug}."
-            parts.append(theme.note(f"The loss was not finite at step {broken + 1:,}. {advice}", kind="bad"))
+        if isinstance(progress.error, NonFiniteError):
+            parts.append(theme.note(f"Stopped: {progress.error}", kind="bad"))
         return theme.panel(STYLE, *parts)
 
 

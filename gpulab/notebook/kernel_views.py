@@ -9,7 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from gpulab.inspect.text import device_label, format_count, format_time, shorten
-from gpulab.kernels import Benchmark, Check, Kernel, Tuning, editing, summary, timing, tuning
+from gpulab.kernels import Benchmark, Check, Kernel, Tuning, editing, network_tuning, summary, timing, tuning
 from gpulab.kernels.checking import GRADIENTS
 from gpulab.kernels.timing import Timing
 from gpulab.kernels.verdicts import Case, Output, Verdict
@@ -193,6 +193,14 @@ def tuning_parts(result: Tuning) -> list[go.Figure | str]:
     kind = "bad" if result.best is None else "good" if result.general and result.saved else "warning"
     table = tag("div", theme.table(tuning.COLUMNS, rows, tuning.COLUMNS[1:-1]), class_="gl-trials")
     return [_panel(head, theme.note(result.headline, kind=kind), table)]
+
+
+def network_tuning_html(name: str, found: network_tuning.NetworkTuning) -> str:
+    """What was gained, and by which choices."""
+    parts = [theme.heading(name, "tuned"), theme.note(found.headline, kind="good" if found.changes else "muted")]
+    if found.changes:
+        parts.append(theme.table(network_tuning.COLUMNS, found.rows, ("gain",)))
+    return _panel(*parts, *(theme.note(remark, kind="warning") for remark in found.remarks))
 
 
 def _color(number: int) -> str:

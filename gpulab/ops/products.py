@@ -8,8 +8,8 @@ from typing import Any
 from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.graph import needs_gradient, product_operands, record
-from gpulab.ops import tiles
 from gpulab.ops.creation import as_tensor
+from gpulab.ops.gemm import Gemm, launch_gemm, matrix_type
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
@@ -49,49 +49,47 @@ def multiply(a: Tensor, b: Tensor, dtype: DType, name: str = "matmul", row_sums:
 @repeatable
 def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor | None = None) -> None:
     """`multiply` for operands with the same batch axes as `out`, which must not overlap them."""
-    rows, depth, columns = *a.shape[-2:], b.shape[-1]
+    m, k, n = *a.shape[-2:], b.shape[-1]
     batches = math.prod(out.shape[:-2])
-    a_along_k, b_along_k = _rows_lie_together(a), _rows_lie_together(swapped(b))
+    a_k_major, b_k_major = _rows_lie_together(a), _rows_lie_together(swapped(b))
     whole = fits_binding(a, b, out)
-    large_on_a_cpu = depth * columns >= _LARGE_MATRIX and runtime.current().info.is_software
-    few_rows = rows <= (_FEW_ROWS_ON_A_CPU if large_on_a_cpu else _FEW_ROWS) and b_along_k and depth <= 1 << 16
-    few_columns = columns <= _FEW_ROWS and a_along_k and depth <= 1 << 16
-    one_line = 1 in (rows, columns) and rows * depth * columns >= _LARGE_MATRIX
-    tiled = whole and depth and out.numel() and not (few_rows or few_columns or one_line)
-    if row_sums is not None and not (tiled and _worth_folding(batches * rows, columns, depth)):
+    large_on_a_cpu = k * n >= _LARGE_MATRIX and runtime.current().info.is_software
+    few_rows = m <= (_FEW_ROWS_ON_A_CPU if large_on_a_cpu else _FEW_ROWS) and b_k_major and k <= 1 << 16
+    few_columns = n <= _FEW_ROWS and a_k_major and k <= 1 << 16
+    one_line = 1 in (m, n) and m * k * n >= _LARGE_MATRIX
+    tiled = whole and k and out.numel() and not (few_rows or few_columns or one_line)
+    if row_sums is not None and not (tiled and _worth_folding(batches * m, n, k)):
         reduce("sum", a, [a.ndim - 1], row_sums, f"{name}_bias")
         row_sums = None
 
     if tiled:
-        product = tiles.Product(batches, rows, columns, depth, tiles.matrix_type(a, b))
-        a, b = a if a_along_k else swapped(a), swapped(b) if b_along_k else b
-        if math.prod(product[:4]) >= _WORTH_ALIGNING and min(rows, columns) >= 256:
+        gemm = Gemm("matmul/tiled", batches, m, n, k, matrix_type(a, b), a_k_major, b_k_major)
+        a, b = a if a_k_major else swapped(a), swapped(b) if b_k_major else b
+        if batches * m * n * k >= _WORTH_ALIGNING and min(m, n) >= 256:
             a, b = _aligned(a, name), _aligned(b, name)
-        tiles.launch_product(
-            "matmul/tiled", name, product, out, row_sums, a=a, b=b, A_ALONG_K=a_along_k, B_ALONG_K=b_along_k,
-            a_outer=a.shape[-2], a_inner=a.shape[-1], b_outer=b.shape[-2], b_inner=b.shape[-1],
-        )  # fmt: skip
-    elif not (depth and out.numel()):
+        sizes = {"a_outer": a.shape[-2], "a_inner": a.shape[-1], "b_outer": b.shape[-2], "b_inner": b.shape[-1]}
+        launch_gemm(name, gemm, out, row_sums, a=a, b=b, **sizes)
+    elif not (k and out.numel()):
         fill(out, 0)
     elif not whole:
         _multiply_halves(a, b, out, name)
     elif few_rows:
-        _, defines = team_launch(batches * columns, depth)
-        groups = -(-columns * defines["TEAM"] // defines["THREADS"])
+        _, defines = team_launch(batches * n, k)
+        groups = -(-n * defines["TEAM"] // defines["THREADS"])
         info = runtime.current().info
-        unroll = 1 if info.is_software else min(4, -(-depth // (4 * defines["TEAM"])))
+        unroll = 1 if info.is_software else min(4, -(-k // (4 * defines["TEAM"])))
         # Every column repeats a folded norm's work, which pays only while that costs less than a barrier.
-        defines["TAKES_NORM"] = out.numel() * depth <= info.cores << 16
+        defines["TAKES_NORM"] = out.numel() * k <= info.cores << 16
         launch(
-            "matmul/few_rows", name, (groups, batches), 2 * out.numel() * depth, a=a, b=swapped(b), c=out,
-            batches=batches, columns=columns, depth=depth, ROWS=rows, UNROLL=unroll, **defines,
+            "matmul/gemv", name, (groups, batches), 2 * out.numel() * k, a=a, b=swapped(b), c=out,
+            batches=batches, M=m, N=n, K=k, UNROLL=unroll, **defines,
         )  # fmt: skip
     elif few_columns:
         multiply_into(swapped(b), swapped(a), swapped(out), name)
     else:  # a weighted sum of a matrix's lines, which runs at the speed of reading it
-        matrix, weights = (b, swapped(a)) if rows == 1 else (a, swapped(b))
+        matrix, weights = (b, swapped(a)) if m == 1 else (a, swapped(b))
         terms = apply("mul", matrix, weights, dtype=dtypes.float32, name=name)
-        reduce("sum", terms, [out.ndim - 1 - (rows == 1)], out, name)
+        reduce("sum", terms, [out.ndim - 1 - (m == 1)], out, name)
 
 
 def _aligned(x: Tensor, name: str) -> Tensor:

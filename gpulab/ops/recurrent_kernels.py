@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div, round_up
 from gpulab.errors import DeviceError
-from gpulab.ops import tiles
+from gpulab.ops.gemm import Gemm, launch_gemm, matrix_type
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors import fault
 from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
+from gpulab.tuning import chooser
+from gpulab.tuning.chooser import Needs, Tunable
+from gpulab.tuning.tile import Tile
 
 _MOST_STEPS = 256  # of one dispatch, which keeps it far below a driver's watchdog
 _HELD_FLOATS = 32 * 1024  # half of a core's registers
@@ -24,28 +27,19 @@ _STALL = fault.add_site(
 )
 
 
-class Residence(NamedTuple):
-    """A workgroup of `recurrent/resident.comp`: its samples and quads of columns, and a thread's quads of depth."""
-
-    threads: int
-    rows: int
-    quads: int
-    deep: int
-
-    def grid(self, samples: int, columns: int) -> tuple[int, int]:
-        return -(-columns // (4 * self.quads)), -(-samples // self.rows)
+STEPPED = "a dispatch a step"
 
 
-def residences(depth: int, columns: int, units: int, info: DeviceInfo) -> Iterator[Residence]:
-    """Every workgroup that the device can run, for weights of this shape."""
-    for threads, rows, quads in itertools.product((64, 128, 256, 512), (1, 2, 4, 8), (2, 4, 8, 16, 32, 64, 128)):
-        slices = threads // quads
-        if slices and threads <= info.threads and threads % info.subgroup_size == 0:
-            deep = -(-depth // (4 * slices))
-            held = deep <= 8 and 16 * deep * threads <= _HELD_FLOATS and rows * deep * slices <= 8 * threads
-            cells = rows * quads * 4 * units // columns
-            if held and cells <= threads and 16 * rows * (deep * slices + threads) <= info.shared_bytes:
-                yield Residence(threads, rows, quads, deep)
+class Recurrence(NamedTuple):
+    """The GEMM of one time step: [samples, k] by [k, n], where n holds all the sums of `units` cells."""
+
+    samples: int
+    k: int
+    n: int
+    units: int
+
+    def grid(self, tile: Tile) -> tuple[int, int]:
+        return ceil_div(self.n, tile.n), ceil_div(self.samples, tile.m)
 
 
 def runs_side_by_side(info: DeviceInfo) -> bool:
@@ -53,23 +47,41 @@ def runs_side_by_side(info: DeviceInfo) -> bool:
     return "NVIDIA" in info.driver
 
 
-@functools.lru_cache(maxsize=256)
-def choose(samples: int, depth: int, columns: int, units: int, info: DeviceInfo) -> Residence | None:
-    """How to hold the weights on chip, unless a dispatch a step should be faster."""
+class _RecurrenceTiles(Tunable[Recurrence, Tile | str]):
+    """A tile is a workgroup of `recurrent/resident.comp`. It holds the weights of n columns, and all of K."""
 
-    def microseconds(choice: Residence) -> float:
-        across, down = choice.grid(samples, columns)
-        arithmetic = max(choice.threads // 128, 2) * choice.rows * (16 * choice.deep + 8)
-        receiving = 100 * -(-choice.rows * depth // (4 * choice.threads))
-        adding = 4 * choice.threads // choice.quads * columns // units
+    def candidates(self, problem: Recurrence, info: DeviceInfo) -> Iterator[Tile | str]:
+        yield STEPPED
+        widest = 0 if info.is_software else info.cores // 2 if runs_side_by_side(info) else 1
+        for threads, m, n in itertools.product((64, 128, 256, 512), (1, 2, 4, 8), (8, 16, 32, 64, 128, 256, 512)):
+            if slices := 4 * threads // n:
+                tile = Tile(m, n, round_up(problem.k, 4 * slices), thread=(m, 4), slices=slices)
+                is_held = tile.k <= 32 * slices and tile.k * n <= _HELD_FLOATS and m * tile.k <= 32 * threads
+                if is_held and m * n * problem.units // problem.n <= threads and problem.grid(tile)[0] <= widest:
+                    yield tile
+
+    def needs(self, tile: Tile | str, problem: Recurrence, info: DeviceInfo) -> Needs:
+        if isinstance(tile, str):
+            return Needs()
+        threads = tile.threads(info)
+        return Needs(threads, 4 * tile.m * (tile.k + 4 * threads), 4 * (tile.k // tile.slices + tile.m))
+
+    def estimate(self, tile: Tile | str, problem: Recurrence, info: DeviceInfo) -> float:
+        """Microseconds for one time step, from an H100's clock counts."""
+        if isinstance(tile, str):
+            return 5 + self.flops(problem) / (info.cores * 0.15e6)
+        (across, down), threads = problem.grid(tile), tile.threads(info)
+        arithmetic = max(threads // 128, 2) * tile.m * (4 * tile.k // tile.slices + 8)
+        receiving = 100 * ceil_div(tile.m * problem.k, 4 * threads)
+        adding = 4 * tile.slices * problem.n // problem.units
         clocks = 1200 + 700 * (across > 1) + arithmetic + receiving + adding
-        return -(-down // max(info.cores // across, 1)) * clocks / 1700
+        return ceil_div(down, max(info.cores // across, 1)) * clocks / 1700
 
-    widest = info.cores // 2 if runs_side_by_side(info) else 1
-    choices = [each for each in residences(depth, columns, units, info) if each.grid(samples, columns)[0] <= widest]
-    best = min(choices, key=microseconds, default=None)
-    stepped = 5 + 2 * samples * depth * columns / (info.cores * 0.15e6)
-    return best if best and not info.is_software and microseconds(best) < stepped else None
+    def flops(self, problem: Recurrence) -> int:
+        return 2 * problem.samples * problem.k * problem.n
+
+
+RECURRENCE = _RecurrenceTiles("recurrence", "recurrent/resident", "recurrent/step")
 
 
 def run(
@@ -79,14 +91,14 @@ def run(
 
     `timed` are the cell's operands whose first axis is times or times + 1 long, and `cell` is the rest of them.
     """
-    info = runtime.current().info
     times, samples = min(x.shape[:2] for x in timed.values() if x is not None)
     depth, columns = weights.shape
     carried = allocate((times + 1, samples, depth), weights.dtype)
     set_slot(carried, times * descending, first)
     if not samples:
         return carried
-    residence = choose(samples, depth, columns, cell["units"], info)
+    problem = Recurrence(samples, depth, columns, cell["units"])
+    tile = chooser.choose(RECURRENCE, problem)
 
     for start, count in _spans(times, [carried, *timed.values()], descending):
         operands: dict[str, Any] = {
@@ -95,29 +107,27 @@ def run(
         operands |= {"weights": weights, "times": count, "slots": count + 1, "samples": samples, **cell}
         operands["DESCENDING"] = descending
         part = _during(carried, times, start, count)
-        if residence:
-            _run_resident(name, residence, part, operands)
+        if isinstance(tile, Tile):
+            _run_resident(name, problem, tile, part, operands)
         else:
-            product = tiles.Product(1, samples, columns, depth, tiles.matrix_type(weights, weights))
+            gemm = Gemm("recurrent/step", 1, samples, columns, depth, matrix_type(weights, weights), True, False)
             for step in range(count):
-                tiles.launch_product(
-                    "recurrent/step", name, product, None, carried=part, varying_step=step,
-                    A_ALONG_K=True, B_ALONG_K=False, **operands,
-                )  # fmt: skip
+                launch_gemm(name, gemm, None, carried=part, varying_step=step, **operands)
         cell.pop("final_dh", None)  # it enters at the very first step only
     return carried
 
 
-def _run_resident(name: str, residence: Residence, carried: Tensor, operands: dict[str, Any]) -> None:
+def _run_resident(name: str, problem: Recurrence, tile: Tile, carried: Tensor, operands: dict[str, Any]) -> None:
     times, samples, (depth, columns) = operands["times"], operands["samples"], operands["weights"].shape
-    grid, exchanged = residence.grid(samples, columns), -(-depth // 32) * 32  # each row starts a cache line
+    grid, exchanged = problem.grid(tile), -(-depth // 32) * 32  # each row starts a cache line
     for first in range(0, times, _MOST_STEPS):
         steps = min(_MOST_STEPS, times - first)
         exchange = fill(allocate((2, samples, exchanged), dtypes.int32), 0) if grid[0] > 1 else None
         launch(
             "recurrent/resident", name, grid, 2 * steps * samples * depth * columns, carried=carried,
             varying_step=first, steps=steps, depth=depth, columns=columns, fault=fault.word(), stall_site=_STALL,
-            THREADS=residence.threads, ROWS=residence.rows, QUADS=residence.quads, DEEP=residence.deep,
+            THREADS=tile.threads(runtime.current().info), ROWS=tile.m, QUADS=tile.n // 4,
+            DEEP=tile.k // (4 * tile.slices),
             exchange=exchange, exchanged=exchanged, WAITS=grid[0] > 1, **operands,
         )  # fmt: skip
 

@@ -28,7 +28,7 @@ if os.environ.get("GPULAB_DEBUG", "0") != "0":
 
 _LIMITS = (
     *("memory_bytes", "allocation_bytes", "binding_bytes", "bindings", "push_bytes", "shared_bytes"),
-    *("threads", "groups", "cores", "subgroup_size", "timestamp_bits"),
+    *("threads", "groups", "cores", "subgroup_size", "timestamp_bits", "kind"),
 )
 
 
@@ -98,7 +98,9 @@ def use_device(name_or_index: str | int | None = None, *, without: Iterable[str]
     """Makes a device current, by index or by part of its name. Tensors on the one before are released.
 
     `without` switches features off and `limits` lowers limits, such as `shared_bytes=16384`, to try code as a weaker
-    device would run it. The variables GPULAB_DEVICE, GPULAB_WITHOUT and GPULAB_LIMITS set the defaults.
+    device would run it. `kind="discrete"` makes lavapipe take a GPU's tiles and code paths.
+
+    The variables GPULAB_DEVICE, GPULAB_WITHOUT and GPULAB_LIMITS set the defaults.
     """
     with _opening:
         info = _choose(name_or_index, without, limits)
@@ -203,7 +205,7 @@ def _restrict(info: DeviceInfo, without: set[str], limits: dict[str, Any]) -> De
                 raise ValueError(f"{info.name} offers subgroups of {info.subgroup_sizes}, not {value}")
         elif name == "groups":
             limits[name] = tuple(min(value, limit) for limit in info.groups)
-        elif name != "cores":  # it only steers the choice of tiles, so any number is safe
+        elif name not in ("cores", "kind"):  # these only steer the choice of tiles, so any value is safe
             limits[name] = min(value, getattr(info, name))
     missing = info.missing | dict.fromkeys(without & info.features, "switched off")
     return dataclasses.replace(info, features=info.features - without, missing=missing, **limits)

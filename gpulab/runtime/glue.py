@@ -112,8 +112,11 @@ class _Glue:
         uses_subgroups &= self.values.get("THREADS", 0) <= self.info.most_subgroups * self.info.subgroup_size
         subgroup_size = self.info.subgroup_size if uses_subgroups else 0
         defines = {name: int(v) if isinstance(v, bool) else v for name, v in self.values.items() if name.isupper()}
+        for name, _ in self.shader.constants:
+            defines.pop(name, None)
         defines |= {f"HAS_{feature.upper()}": int(feature in self.info.features) for feature in _FEATURE_DEFINES}
         defines |= {"SUBGROUP_SIZE": subgroup_size, "IS_SOFTWARE": int(self.info.is_software)}
+        defines["IS_CPU"] = int(self.info.is_cpu)
         function_files = sorted({shaders.function_files()[name] for name in self.functions | self.shader.functions})
         files = ["include/prelude.glsl", *[shaders.INT64_FILE] * self._meets_int64(), *function_files]
         includes = "\n".join(f'#include "{file}"' for file in files)

@@ -78,10 +78,10 @@ class Queue:
         self._batch = 1 if info.is_software else _BATCH
         self._recent: deque[Part] = deque(maxlen=IN_FLIGHT + 1)
         # Pools hand out the same addresses again and again, so a loop soon finds its programs already recorded.
-        capacity = _REMEMBERED_IN_SOFTWARE if info.is_software else _REMEMBERED
+        capacity = _REMEMBERED_IN_SOFTWARE if info.is_cpu else _REMEMBERED
         self._idle: WeighedCache[tuple, list[_native.Program]] = WeighedCache(capacity)
         self._timing = Timing.WHOLE if "timestamps" in info.features else Timing.NONE
-        self._spin_ns = 0 if info.is_software else _SPIN_NS  # a software device needs the core itself
+        self._spin_ns = 0 if info.is_cpu else _SPIN_NS  # a software device needs the core itself
 
     def submit(
         self, plan: Plan, addresses: list[Address], origins: Sequence[Origin], staging: Sequence[Buffer]

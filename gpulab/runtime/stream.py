@@ -128,16 +128,24 @@ class Stream:
     def forget_plans(self) -> None:
         self._plans.clear()
 
-    def _run(self, dispatches: list[Dispatch], fuse: bool) -> Submission | None:
-        """Submits the dispatches and empties the list. If this fails, nothing has run."""
-        signature, buffers = describe(dispatches, fuse, specialise=False)
+    def prepare(self, dispatches: list[Dispatch], fuse: bool, specialise: bool) -> Callable[[], Submission | None]:
+        """Plans the dispatches and gives them memory. Each call of the result submits them."""
+        signature, buffers = describe(dispatches, fuse, specialise)
         plan = self.plan(signature)
         blocks = [buffers[number] for number in plan.external] + [Buffer(self.pool, n) for n in plan.scratch_bytes]
         addresses = [block.address or block.allocate() for block in blocks]
         origins = [dispatch.origin for dispatch in dispatches]
-        self.queue.make_room()
-        dispatches.clear()
-        return self.queue.submit(plan, addresses, origins, [block for block in blocks if block.pool.host])
+
+        def submit() -> Submission | None:
+            self.queue.make_room()
+            dispatches.clear()
+            return self.queue.submit(plan, addresses, origins, [block for block in blocks if block.pool.host])
+
+        return submit
+
+    def _run(self, dispatches: list[Dispatch], fuse: bool) -> Submission | None:
+        """Submits the dispatches and empties the list. If this fails, nothing has run."""
+        return self.prepare(dispatches, fuse, specialise=False)()
 
     def _salvage(self) -> Submission | None:
         """Runs the pending dispatches one by one, so that only those that fail, and what depends on them, are lost."""

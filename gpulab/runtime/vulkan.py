@@ -57,6 +57,7 @@ class DeviceInfo:
     index: int
     name: str
     kind: str
+    is_cpu: bool  # whichever kind it is opened as
     driver: str
     vulkan: str
     memory_bytes: int
@@ -81,6 +82,11 @@ class DeviceInfo:
     @property
     def is_software(self) -> bool:
         return self.kind == "software"
+
+    @property
+    def registers(self) -> int:
+        """The floats that a thread can hold without spilling. Intel's subgroups share 128 registers of eight floats."""
+        return 1024 // self.subgroup_size if "Intel" in self.driver else 1 << 20 if self.is_software else 255
 
     def matrix_shape(self, dtype_name: str) -> tuple[int, int, int] | None:
         """The cooperative matrix size that kernels use for inputs of this type, if there is one."""
@@ -202,6 +208,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         index=index,
         name=facts["name"],
         kind=_KINDS[facts["type"]],
+        is_cpu=_KINDS[facts["type"]] == "software",
         driver=" ".join(part.decode(errors="replace").partition("\0")[0] for part in driver),
         vulkan=f"{version >> 22}.{version >> 12 & 0x3FF}",
         memory_bytes=_device_heap(adapter, with_budget=False)[0],

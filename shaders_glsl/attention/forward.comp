@@ -34,7 +34,7 @@ void visit(bool owns_keys, uint head, uint corner, uint seen, uint line, uint at
   EACH_ROW EACH_COLUMN {
     float score = scores[FIRST][r][c], shift = max(top[r] * to_exponent, LOWEST);
     // One instruction in place of two, where half precision hides its rounding and no mask makes the scores huge.
-    float weight = exp2(MATRIX_UNITS != 0 && !has_mask ? fma(score, to_exponent, -shift) : (score - top[r]) * to_exponent);
+    float weight = exp2(COOPERATIVE_MATRIX != 0 && !has_mask ? fma(score, to_exponent, -shift) : (score - top[r]) * to_exponent);
     total[r] += weight;
     scores[FIRST][r][c] = weight * kept(head, corner + own_row(r), seen + seen_column(c));
   }

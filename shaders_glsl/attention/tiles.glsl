@@ -23,11 +23,11 @@ const uint LINES = COLUMNS * VISITS * SLICES, SLICE_THREADS = THREADS / SLICES;
 const uint FIRST = 0, SECOND = 1, ANGLES = 2, RESULT = 3;  // what is loaded of a token
 
 // Tiles lie in packs of 16 bytes. One spare pack a line spreads them over the banks.
-const uint PACK = MATRIX_UNITS != 0 ? 8 : 4, PACKS = WIDTH / PACK, PITCH = PACKS + 1;
+const uint PACK = COOPERATIVE_MATRIX != 0 ? 8 : 4, PACKS = WIDTH / PACK, PITCH = PACKS + 1;
 const uint OWN_PACKS = (1 + BACKWARD) * ROWS * PITCH, STAGE = 2 * LINES * PITCH;
 // Matrix units keep the owned operands in registers, which frees their place. The results leave through here too,
 // in as many PARTS as it takes to fit.
-const uint STREAM = MATRIX_UNITS != 0 ? 0 : OWN_PACKS, RESULT_PITCH = WIDTH / 4 + 1, PART_ROWS = ROWS / PARTS;
+const uint STREAM = COOPERATIVE_MATRIX != 0 ? 0 : OWN_PACKS, RESULT_PITCH = WIDTH / 4 + 1, PART_ROWS = ROWS / PARTS;
 shared uvec4 tiles[max(max(STREAM + STAGES * STAGE, OWN_PACKS), SLICES * PART_ROWS * RESULT_PITCH)];
 
 bool in_part(uint row, uint part) { return PARTS == 1 || row / PART_ROWS == part; }
@@ -40,7 +40,7 @@ bool is_real(uint token, uint tokens) { return WHOLE_TILES != 0 || token < token
 //   multiply(side, at)               scores[side] = the owned operand times the streamed one at `at`, transposed
 //   accumulate(sum, side, at)        sums[sum] += scores[side] times the streamed operand at `at`
 //   clear_sums, scale_sums, take_own, and spill, which leaves a part of a sum in `tiles` as lines of floats
-#if MATRIX_UNITS
+#if COOPERATIVE_MATRIX
 #include "attention/matrix_units.glsl"
 #else
 #include "attention/registers.glsl"

@@ -3,7 +3,7 @@
 // A line of the patch matrix is then (spot, channel). Neighbouring lines are neighbours in memory and are all on the
 // image or all on the padding, so one address and one load serve four floats or eight halves.
 #define PACKED_FETCH
-#include "matmul/core.glsl"
+#include "matmul/gemm.glsl"
 #include "conv/dense.glsl"
 #include "conv/windows.glsl"
 
@@ -21,7 +21,7 @@ vec4 fetch_b(uint group, uint pixel, uint line) {
   return locate(pixel, line, at) ? load4_x(at.x, at.y, at.z, group, line % channels) : vec4(0);
 }
 
-#if MATRIX_UNITS
+#if COOPERATIVE_MATRIX
 uvec4 fetch8_a(uint group, uint row, uint k) { return load8_a(group, row, k); }
 uvec4 fetch8_b(uint group, uint pixel, uint line) {
   uvec3 at;

@@ -1,7 +1,7 @@
 // output[filter, place] = sum over spots of weight[filter, spot, :] . tile[place + the spot's offset, :]
 //
-// A workgroup makes TILE_M filters for one tile of halo.glsl, TILE_K channels at a time. Each subgroup owns EACH_M
-// filters at EACH_N places. Outputs of even sizes go to `blocks`, 2 x 2 at a time, and others to `pixels`.
+// A workgroup makes TILE_M filters for one tile of halo.glsl, TILE_K channels at a time. Each subgroup owns SUBGROUP_M
+// filters at SUBGROUP_N places. Outputs of even sizes go to `blocks`, 2 x 2 at a time, and others to `pixels`.
 // If there are too few tiles to fill the device, the `steps` are cut into `splits` that are added afterwards.
 #include "conv/halo.glsl"
 
@@ -10,7 +10,7 @@ input reused float a[batches][steps][padded_rows * KERNEL_H * KERNEL_W * TILE_K]
 output float blocks[splits][batches][rows][images][block_rows][block_columns][4];
 output float pixels[splits][batches][rows][images][out_height][out_width];
 
-const uint DOWN = EACH_M / MMA_M, ACROSS = EACH_N / MMA_N;  // the matrices of one subgroup
+const uint DOWN = SUBGROUP_M / MMA_M, ACROSS = SUBGROUP_N / MMA_N;  // the matrices of one subgroup
 
 // Memory holds packs of eight halves.
 const uint PACKS = TILE_K / 8, PITCH_A = SPOTS * PACKS | 1, PITCH_B = PACKS | 1, START_B = TILE_M * PITCH_A;
@@ -23,7 +23,7 @@ MatrixSum sums[DOWN][ACROSS];
 
 #define first_row (workgroup.x % ceil_div(rows, TILE_M) * TILE_M)
 #define own_tile (workgroup.x / ceil_div(rows, TILE_M))
-#define own uvec2(gl_SubgroupID / (PLACES / EACH_N), gl_SubgroupID % (PLACES / EACH_N))
+#define own uvec2(gl_SubgroupID / (PLACES / SUBGROUP_N), gl_SubgroupID % (PLACES / SUBGROUP_N))
 
 STAGING(stage_inputs, load_x, channels, width, input_at, STAGED, PACKS, START_B, PITCH_B)
 
@@ -40,8 +40,8 @@ void stage(uint step) {
 
 void multiply() {
   [[dont_unroll]] for (uint down = 0; down < KERNEL_H; down++) {
-    uint a = own.x * EACH_M * PITCH_A + down * KERNEL_W * PACKS;
-    uint b = START_B + (own.y * EACH_N + offset_of(down, 0)) * PITCH_B;
+    uint a = own.x * SUBGROUP_M * PITCH_A + down * KERNEL_W * PACKS;
+    uint b = START_B + (own.y * SUBGROUP_N + offset_of(down, 0)) * PITCH_B;
     UNROLLED for (uint k = 0; k < KERNEL_W * TILE_K; k += MMA_K) {
       MatrixA filters[DOWN];
       [[unroll]] for (uint i = 0; i < DOWN; i++) coopMatLoad(filters[i], tiles, a + i * MMA_M * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
@@ -66,7 +66,7 @@ void write_lines(uint i) {
     Pixel pixel = output_at(own_tile, down, across);
     if (!pixel.exists) continue;
     [[dont_unroll]] for (uint first = 0; first < LINES; first += THREADS / SIDE_BY_SIDE) {
-      uint line = first + thread / SIDE_BY_SIDE, row = first_row + line / MMA_M * EACH_M + i * MMA_M + line % MMA_M;
+      uint line = first + thread / SIDE_BY_SIDE, row = first_row + line / MMA_M * SUBGROUP_M + i * MMA_M + line % MMA_M;
       if (rows % TILE_M != 0 && row >= rows) continue;
       if (has_blocks) {
         vec4 block = vec4(sum_at(line, place), sum_at(line, place + 1), sum_at(line, place + pitch), sum_at(line, place + pitch + 1));
@@ -90,7 +90,7 @@ void main() {
 
   // One copy of the epilogue serves all rounds. The sums are indexed only by constants, or they would leave registers.
   [[dont_unroll]] for (uint round = 0; round < DOWN; round++) {
-    uint start = own.x * MMA_M * PITCH_SUMS + own.y * EACH_N / 4;
+    uint start = own.x * MMA_M * PITCH_SUMS + own.y * SUBGROUP_N / 4;
     if (round > 0) barrier();
     [[unroll]] for (uint i = 0; i < DOWN; i++)
       if (i == round)

@@ -2,7 +2,7 @@
 // The bias's gradient comes along, as the product of g with a matrix of ones.
 //
 // A workgroup makes TILE_M filters, TILE_N channels and TILE_SPOTS spots from `span` tiles of halo.glsl, and a
-// reduction adds these `splits` afterwards. Each subgroup owns EACH_M filters, EACH_N channels and EACH_SPOTS spots.
+// reduction adds these `splits` afterwards. Each subgroup owns SUBGROUP_M filters, SUBGROUP_N channels and EACH_SPOTS spots.
 #include "conv/halo.glsl"
 
 constant uint splits, span, tile_count;
@@ -10,7 +10,7 @@ input reused float g[images][batches * rows][out_height * out_width];
 output float c[splits][batches][rows][KERNEL_H * KERNEL_W][channels];
 output float row_sums[splits][batches][rows];
 
-const uint DOWN = EACH_M / MMA_M, ACROSS = EACH_N / MMA_N;  // the matrices of one subgroup, for each spot
+const uint DOWN = SUBGROUP_M / MMA_M, ACROSS = SUBGROUP_N / MMA_N;  // the matrices of one subgroup, for each spot
 
 // Memory holds packs of eight halves.
 const uint PITCH_A = TILE_M / 8 | 1, PITCH_B = TILE_N / 8 | 1, START_B = PLACES * PITCH_A;
@@ -73,7 +73,7 @@ void write_sums() {
 
 void main() {
   corner = digits(workgroup.x, ceil_div(rows, TILE_M), ceil_div(channels, TILE_N)) * uvec3(TILE_M, TILE_N, TILE_SPOTS);
-  own = digits(gl_SubgroupID, TILE_M / EACH_M, TILE_N / EACH_N) * uvec3(EACH_M, EACH_N, EACH_SPOTS);
+  own = digits(gl_SubgroupID, TILE_M / SUBGROUP_M, TILE_N / SUBGROUP_N) * uvec3(SUBGROUP_M, SUBGROUP_N, EACH_SPOTS);
   if (TILE_SPOTS == SPOTS) corner.z = 0;  // which the compiler cannot know
   if (TILE_SPOTS == EACH_SPOTS) own.z = 0;
   [[unroll]] for (uint i = 0; i < DOWN; i++) {

@@ -1,10 +1,10 @@
-// A convolution as a matrix product, one for each group of channels. The work is done in matmul/core.glsl.
+// A convolution as a matrix product, one for each group of channels. The work is done in matmul/gemm.glsl.
 //
 //   output[filter, pixel]         = weight[filter, line] . patches[line, pixel]
-//   weight_gradient[filter, line] = gradient[filter, pixel] . patches[line, pixel]     (B_ALONG_K)
+//   weight_gradient[filter, line] = gradient[filter, pixel] . patches[line, pixel]     (B_K_MAJOR)
 //
 // Images are [image, channel, y, x], so either way a thread fetches four neighbouring pixels of a line.
-#include "matmul/core.glsl"
+#include "matmul/gemm.glsl"
 #include "conv/dense.glsl"
 #include "conv/patches.glsl"
 

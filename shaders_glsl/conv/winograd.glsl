@@ -9,7 +9,7 @@
 //         0  1  0 -1          0    0    1
 //
 // The `*` is element-wise, so the sum is sixteen matrix products, one for each of the 4 x 4 coordinates. A workgroup
-// makes a TILE_M x TILE_N tile of all sixteen, and a thread keeps EACH_M x EACH_N sums of one. The transforms happen on
+// makes a TILE_M x TILE_N tile of all sixteen, and a thread keeps THREAD_M x THREAD_N sums of one. The transforms happen on
 // the way into and out of shared memory. A mat4 here is indexed [y][x].
 layout(local_size_x = THREADS) in;
 
@@ -39,8 +39,8 @@ mat4 inputs_under(Block block, uint channel) {
 mat4 times_bt(mat4 d) { return mat4(d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]); }
 mat4 transformed_inputs(mat4 d) { return transpose(times_bt(transpose(times_bt(d)))); }
 
-const uint DOWN = TILE_M / EACH_M, ACROSS = TILE_N / EACH_N, SEATS = DOWN * ACROSS;  // the threads of one product
-const uint QUADS_M = EACH_M / 4, QUADS_N = EACH_N / 4;
+const uint DOWN = TILE_M / THREAD_M, ACROSS = TILE_N / THREAD_N, SEATS = DOWN * ACROSS;  // the threads of one product
+const uint QUADS_M = THREAD_M / 4, QUADS_N = THREAD_N / 4;
 
 // For each k, threads that follow each other read vec4s that follow each other. A seventeenth coordinate and a few
 // spare vec4s spread the writes over the banks.
@@ -69,8 +69,8 @@ void run_products() {
   uvec2 corner = tile_corner(), own = seat(thread % SEATS);
   uint first = workgroup.y * span, end = min(depth, first + span), p = thread / SEATS;
   uint a = place_a(0, p, own.x), b = place_b(0, p, own.y);
-  vec4 sums[EACH_M * QUADS_N];
-  [[unroll]] for (uint s = 0; s < EACH_M * QUADS_N; s++) sums[s] = vec4(0);
+  vec4 sums[THREAD_M * QUADS_N];
+  [[unroll]] for (uint s = 0; s < THREAD_M * QUADS_N; s++) sums[s] = vec4(0);
 
   prefetch(corner, first);
   [[dont_unroll]] for (uint done = first; done < end; done += TILE_K) {
@@ -81,7 +81,7 @@ void run_products() {
       vec4 u[QUADS_M], v[QUADS_N];
       [[unroll]] for (uint i = 0; i < QUADS_M; i++) u[i] = tiles[a + k * PITCH + i * 17 * DOWN];
       [[unroll]] for (uint j = 0; j < QUADS_N; j++) v[j] = tiles[b + k * PITCH + j * 17 * ACROSS];
-      [[unroll]] for (uint s = 0; s < EACH_M * QUADS_N; s++)
+      [[unroll]] for (uint s = 0; s < THREAD_M * QUADS_N; s++)
         sums[s] = fma(vec4(u[s / QUADS_N / 4][s / QUADS_N % 4]), v[s % QUADS_N], sums[s]);
     }
     barrier();

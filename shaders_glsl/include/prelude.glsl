@@ -71,7 +71,7 @@ float element_float16(uint word, uint index) { return unpackHalf2x16(word >> ind
 // Only the upper half of this function's result counts.
 uint rounded_bfloat16(float x) {
   uint bits = floatBitsToUint(x);
-#if defined(MATRIX_UNITS) && MATRIX_UNITS
+#if defined(COOPERATIVE_MATRIX) && COOPERATIVE_MATRIX
   // Matrix units leave no time for integer arithmetic. Adding half a step rounds ties up, and a little less rounds them
   // down; where the two differ, the even one is kept. Like the sums themselves, this may flush subnormal numbers.
   float power = uintBitsToFloat(bits & 0xFF800000u);
@@ -108,7 +108,7 @@ bool element_bool(uint word, uint index) { return (word >> index % 4 * 8 & 0xFFu
   }
 
 // Marks a loop that a GPU should unroll. A software device gains nothing from that and compiles it slowly.
-#if IS_SOFTWARE
+#if IS_SOFTWARE || IS_CPU
 #define UNROLLED [[dont_unroll]]
 #else
 #define UNROLLED [[unroll]]

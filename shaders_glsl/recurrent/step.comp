@@ -1,16 +1,16 @@
 // One time step of an RNN or LSTM, forward or backward: the product of cell.glsl, with the cell as its epilogue.
 //
-// The work is done in matmul/core.glsl. A thread that finishes four sums has one LSTM unit's gates, or four units.
+// The work is done in matmul/gemm.glsl. A thread that finishes four sums has one LSTM unit's gates, or four units.
 #define PACKED_FETCH
-#include "matmul/core.glsl"
+#include "matmul/gemm.glsl"
 #include "recurrent/cell.glsl"
 
-input reused float weights[depth][columns];
-inout float carried[slots][samples][depth];
+input reused float weights[K][N];
+inout float carried[slots][samples][K];
 
 vec4 fetch_a(uint batch, uint row, uint k) { return load4_carried(slot_before(varying_step), row, k); }
 vec4 fetch_b(uint batch, uint k, uint column) { return load4_weights(k, column); }
-#if MATRIX_UNITS
+#if COOPERATIVE_MATRIX
 uvec4 fetch8_a(uint batch, uint row, uint k) { return load8_carried(slot_before(varying_step), row, k); }
 uvec4 fetch8_b(uint batch, uint k, uint column) { return load8_weights(k, column); }
 #endif

@@ -5,9 +5,7 @@ import torch
 import gpulab as gl
 from gpulab import nn
 from gpulab.bench.cases.attention import rope_by_formula
-from gpulab.ops.attention import tiles
-from gpulab.ops.attention.tiles import Plan, Tile
-from tests.helpers import TOLERANCE, assert_close, poison_free_memory, recorded_steps
+from tests.helpers import TOLERANCE, assert_close, poison_free_memory, recorded_steps, weaker_device
 
 
 def by_formula(layer, x, lengths=None):
@@ -59,11 +57,7 @@ def test_rope_on_heads_that_are_no_multiple_of_eight():
 
 @pytest.mark.parametrize("dtype", [gl.float32, gl.float16], ids=repr)
 def test_small_problems_on_a_gpu_fold_rope_into_one_dispatch_each_way(dtype):
-    matrix_shape = gl.device_info().matrix_shape(dtype.name)
-    tile = Tile(*matrix_shape, slices=2) if matrix_shape else Tile(16, 8, 2, 4, slices=2)
-    with tiles.forced(
-        Plan(tile if matrix_shape else tile._replace(parts=2), tile, 16, fold_rope=True, fold_deltas=True)
-    ):
+    with weaker_device(kind="discrete"):
         names = compare(nn.SelfAttention(32, 2, 1), 41 if dtype is gl.float32 else 64, dtype=dtype)
     assert [name for name in names if name != "rope_angles"] == ["attention", "attention_grad"]
 

@@ -12,6 +12,7 @@ import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab.ops.attention import tiles
 from gpulab.ops.attention.layout import describe_layout
+from gpulab.tuning import chooser
 from tests.helpers import TOLERANCE, assert_close, poison_free_memory, recorded_steps, weaker_device
 
 
@@ -63,15 +64,17 @@ def test_large_scores_do_not_overflow():
     compare(*[(2, 2, 19, 8)] * 3, spread=12.0, tolerance=2e-4, is_causal=True)
 
 
-@pytest.mark.parametrize(
-    "tile", [tiles.REGISTERS["few"][1][1], *tiles.REGISTERS["general"][1][1:4]], ids=lambda tile: str(tuple(tile))
-)
-def test_a_gpus_tile_on_the_device_at_hand(tile):
-    tile = tile._replace(stages=1)
+@pytest.mark.parametrize("tile", [tiles.THREAD_TILES["few"][1][1], *tiles.THREAD_TILES["general"][1][1:4]], ids=str)
+def test_a_gpus_tile_with_rows_that_are_masked_out(tile):
     mask = np.random.default_rng(1).random((101, 75)) < 0.6
     mask[4], mask[90, :64] = False, False
-    with tiles.forced(tiles.Plan(tile, tile, 32, False, False)):
+    problems = [tiles.Problem(2, 101, 75, 28, 0, True, backward) for backward in (False, True)]
+    with (
+        chooser.forced({(tiles.ATTENTION, each): tile._replace(stages=1) for each in problems}),
+        chooser.questions() as asked,
+    ):
         compare((1, 2, 101, 28), *[(1, 1, 75, 28)] * 2, mask=mask, is_causal=True, enable_gqa=True)
+    assert [problem for _, problem in asked] == problems
 
 
 def test_the_widest_head():
@@ -94,7 +97,7 @@ def test_half_precision_runs_on_matrix_units_where_there_are_some():
     with recorded_steps() as steps:
         compare(*[(2, 3, 37, 12)] * 3, dtype=gl.float16, is_causal=True)
     (step,) = (step for step in steps if step.name == "attention")
-    assert ("#define MATRIX_UNITS 1" in step.assembly.source) == bool(gl.device_info().matrix_shape("float16"))
+    assert ("#define COOPERATIVE_MATRIX 1" in step.assembly.source) == bool(gl.device_info().matrix_shape("float16"))
 
 
 def test_dropout_drops_the_same_weights_in_both_passes():
@@ -165,9 +168,11 @@ def test_every_head_size_has_tiles_on_a_small_gpu(shared_bytes):
         gl.device_info(), kind="discrete", subgroup_size=32, shared_bytes=shared_bytes, threads=128
     )
     for dim in range(1, 257):
-        plan = tiles.choose(tiles.Problem(8, 300, 300, dim, 0), info)
-        for backward, tile in enumerate(plan[:2]):
-            assert plan.width >= dim and tiles.shared_bytes(tile, plan.width, backward, info) <= shared_bytes
+        for backward in (False, True):
+            problem = tiles.Problem(8, 300, 300, dim, 0, False, backward)
+            tile = chooser.ranked(tiles.ATTENTION, problem, info)[0]
+            assert tiles.padded_width(problem, info) >= dim
+            assert tiles.ATTENTION.needs(tile, problem, info).shared_bytes <= shared_bytes
 
 
 def test_an_irregular_matrix_layout_is_turned_down():

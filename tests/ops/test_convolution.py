@@ -11,7 +11,7 @@ import gpulab.nn.functional as F
 from gpulab import nn
 from gpulab.bench.case import Case, normal
 from gpulab.bench.cases.windows import sliding
-from gpulab.ops.conv import direct, halo, implicit, methods, winograd
+from gpulab.ops.conv import direct, implicit, methods, winograd
 from gpulab.runtime.views import extent
 from tests.helpers import assert_close, recorded_steps, weaker_device
 from tests.ops.test_table import check
@@ -61,13 +61,6 @@ def test_methods_in_float32(force, method, case, shaders):
     assert convolutions_in(steps) == shaders
 
 
-def test_every_winograd_tile_with_a_split_depth(force, monkeypatch):
-    force(winograd)
-    for tile in [tile for tile in winograd.TILES[1:] if tile.fits(gl.device_info())]:
-        monkeypatch.setattr(winograd, "choose", lambda *_, tile=tile: (tile, 3))
-        check(conv((3, 21, 6, 10), (37, 21, 3, 3), padding=1))
-
-
 @pytest.mark.parametrize(
     "case",
     [
@@ -77,18 +70,10 @@ def test_every_winograd_tile_with_a_split_depth(force, monkeypatch):
     ],
     ids=["even", "odd", "deep"],
 )
-def test_half_precision_takes_matrix_units_where_there_are_any(monkeypatch, case):
-    info = gl.device_info()
-    names = ("SOFTWARE_TILES", "SOFTWARE_WEIGHT_TILES") if info.is_software else ("TILES", "WEIGHT_TILES")
-    tables, ran = [list(getattr(halo, name)) for name in names], set()
-    monkeypatch.setattr(halo, "choose", halo.choose.__wrapped__)
-    for i in range(max(map(len, tables))):
-        for name, tiles in zip(names, tables, strict=True):
-            monkeypatch.setattr(halo, name, {tiles[i % len(tiles)]: 1.0})
-        with recorded_steps() as steps:
-            check(case, gl.float16)
-        ran |= convolutions_in(steps)
-    assert ({"halo", "halo_weights"} <= ran) == (info.matrix_shape("float16") is not None)
+def test_half_precision_takes_cooperative_matrices_where_there_are_any(case):
+    with recorded_steps() as steps:
+        check(case, gl.float16)
+    assert ({"halo", "halo_weights"} <= convolutions_in(steps)) == bool(gl.device_info().matrix_shape("float16"))
 
 
 @pytest.mark.parametrize("size", [(4, 6), (5, 3)], ids=["in_packs", "copied"])

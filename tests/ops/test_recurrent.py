@@ -1,13 +1,16 @@
 """Both ways through time, a dispatch a step and weights held on chip, and what the layers refuse."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import gpulab as gl
 from gpulab import nn
+from gpulab.arithmetic import round_up
 from gpulab.bench.cases.recurrent import network
 from gpulab.ops import recurrent_kernels
-from gpulab.ops.recurrent_kernels import Residence
+from gpulab.tuning.tile import Tile
 from tests.helpers import assert_close, recorded_steps, weaker_device
 from tests.ops.test_table import check
 
@@ -18,16 +21,17 @@ def shaders_of(case):
     return {step.shader for step in steps if step.shader.startswith("recurrent/")}
 
 
-def hold(monkeypatch, threads, rows, quads):
-    def choose(samples, depth, columns, units, info):
-        return Residence(threads, rows, quads, -(-depth * quads // (4 * threads)))
+def hold(monkeypatch, threads, samples, vectors):
+    def choose(kernel, problem):
+        slices = threads // vectors
+        return Tile(samples, 4 * vectors, round_up(problem.k, 4 * slices), thread=(samples, 4), slices=slices)
 
-    monkeypatch.setattr(recurrent_kernels, "choose", choose)
+    monkeypatch.setattr(recurrent_kernels, "chooser", SimpleNamespace(choose=choose))
 
 
 @pytest.mark.parametrize("kind", ["lstm", "tanh"])
 def test_a_dispatch_a_step(monkeypatch, kind):
-    monkeypatch.setattr(recurrent_kernels, "choose", lambda *_: None)
+    monkeypatch.setattr(recurrent_kernels, "chooser", SimpleNamespace(choose=lambda *_: recurrent_kernels.STEPPED))
     assert shaders_of(network(kind, kind, (3, 5, 7, 9), None)) == {"recurrent/step"}
 
 

@@ -16,7 +16,9 @@ from gpulab import kernels
 from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels import Kernel, KernelOp, editing
 from gpulab.kernels.listing import Listing, normalised
+from gpulab.kernels.network_tuning import tune
 from gpulab.kernels.pairing import forward_of
+from gpulab.nn.module import Module
 from gpulab.notebook import kernel_cells, kernel_formulas, kernel_views, session, theme
 from gpulab.notebook.commands import Command
 
@@ -90,15 +92,33 @@ def _bench(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
 
 def _configure_tune(parser: argparse.ArgumentParser) -> None:
     about = f"the kernel; the reference: {_REFERENCE}; the constants to try, as TILE=8,16,32; and any sizes, as n=4096"
-    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUES ...]", about)
+    about += ". Or a network and a batch of its inputs, to find the fastest tiles of the built-in kernels"
+    _add_workload(parser, "KERNEL [REFERENCE] [NAME=VALUES ...] | NETWORK INPUT ...", about)
+    parser.add_argument("--autocast", action="store_true", default=None, help="a network, in mixed precision")
+    parser.add_argument("--no-backward", action="store_true", help="a network's forward pass alone")
+    parser.add_argument("--seconds", type=float, default=120, help="for a network (default: %(default)s)")
     parser.add_argument("--repeats", metavar="N", type=int, help="timed runs of each (default: about 0.2 s of them)")
     parser.add_argument("--rtol", type=float, help="the relative tolerance (default: 1e-4 for float32)")
 
 
 def _tune(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
+    first = str(arguments.words[0])
+    if not _SETTING.fullmatch(first) and isinstance(net := session.evaluate(first, shell), Module):
+        return _tune_network(net, arguments, shell)
     functions, settings = _read(arguments, shell, most=2)
     result = kernels.tune(*functions, **{"repeats": arguments.repeats, "rtol": arguments.rtol} | settings)
     _present(result, kernel_views.tuning_parts(result), arguments, shell)
+
+
+def _tune_network(net: Module, arguments: argparse.Namespace, shell: Any) -> None:
+    name, *words = arguments.words
+    if not words:
+        raise UsageError(f"tune needs a batch of the size that {name} trains with, as in %gpulab tune {name} x[:64]")
+    inputs = [session.evaluate(str(word), shell) for word in words]
+    found = tune(
+        net, *inputs, autocast=arguments.autocast, backward=not arguments.no_backward, seconds=arguments.seconds
+    )
+    _present(found, [kernel_views.network_tuning_html(name, found)], arguments, shell)
 
 
 def _present(result: object, parts: list[Any], arguments: argparse.Namespace, shell: Any) -> None:
@@ -175,6 +195,8 @@ COMMANDS = [
     Command("kernel", "make a gl.Kernel of the cell's GLSL", _kernel, _configure_kernel, "cell"),
     Command("check", "a kernel against a reference at awkward sizes, and where it is wrong", _check, _configure_check),
     Command("bench", "time kernels side by side, on the roofline", _bench, _configure_bench),
-    Command("tune", "find and remember a kernel's fastest constants", _tune, _configure_tune),
+    Command(
+        "tune", "find and remember a kernel's fastest constants, or a network's fastest tiles", _tune, _configure_tune
+    ),
     Command("shader", "read a built-in shader, or edit it live", _shader, _configure_shader, "either", _shader_names),
 ]

@@ -70,7 +70,7 @@ def cached_attention(
                 new_k=k, **part, batches=k.shape[0], heads=k.shape[1], tokens=tokens, capacity=cache.max_tokens,
                 dim=dim, THREADS=_THREADS,
             )  # fmt: skip
-        flash.forward(operands | {"q": q}, options, flash.variant_for(q, cache.keys, cache.values))
+        flash.forward(operands | {"q": q}, options, flash.variant_for(q, cache.keys, cache.values, options))
     launch(
         "attention/advance", "KeyValueCache", (-(-batches // _THREADS),), filled=cache.filled, lengths=lengths,
         batches=batches, tokens=tokens, capacity=cache.max_tokens, THREADS=_THREADS,

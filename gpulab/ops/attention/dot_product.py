@@ -103,7 +103,7 @@ def attention(
 ) -> Tensor:
     """Attention on checked tensors of four axes. Results and gradients lie in memory as their inputs do."""
     q, k, v = product_operands(_OP, query, key, value)
-    variant, wants_mask_grad = flash.variant_for(q, k, v), needs_gradient(mask)
+    variant, wants_mask_grad = flash.variant_for(q, k, v, options), needs_gradient(mask)
     shape = (*q.shape[:3], v.shape[3])
     operands: Operands = {"q": q, "k": k, "v": v, "mask": mask, "lengths": lengths, "seeds": dropout_seeds(q, options)}
     operands["result"] = out = allocate(shape, q.dtype, dense_strides(shape, q.strides))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
+from gpulab.errors import LimitError
 from gpulab.ops.attention import tiles
 from gpulab.ops.attention.layout import matrix_defines
 from gpulab.ops.reductions import reduce
@@ -14,11 +15,14 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
 from gpulab.tensors.mapping import apply, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
+from gpulab.tuning import chooser
+from gpulab.tuning.tile import Tile
 
 LARGEST_HEAD = 256
 _CACHED_BYTES = 16 << 20  # of the keys and values that the running workgroups share
 _LONGEST_WHOLE_ROW = 1024  # keys, which one workgroup reads sooner than a second dispatch could start
 _SHORTEST_SPAN = 256
+_FOLDED_SCORES = 1 << 15  # for each core
 
 # Tensors by their names in the shaders. Their axes begin with the batch and the heads, or 1 where all share them.
 Operands = dict[str, Tensor | None]
@@ -31,39 +35,48 @@ class Options(NamedTuple):
 
 
 class Variant(NamedTuple):
-    plan: tiles.Plan
-    matrix: dict[str, Any] | None  # the defines for matrix units, if they are used
+    """`folds` says whether RoPE and the deltas join the loads, which repeats their work but saves their dispatches."""
+
+    problem: tiles.Problem
+    matrix: dict[str, Any] | None  # the defines for cooperative matrices, if they are used
+    width: int
+    folds: bool
 
     def folds_rope(self, dim: int) -> bool:
-        return self.plan.fold_rope and dim == self.plan.width and dim % 16 == 0
+        return self.folds and dim == self.width and dim % 16 == 0
+
+    def tile(self, backward: bool) -> Tile:
+        if (tile := chooser.choose(tiles.ATTENTION, self.problem._replace(backward=backward))) is None:
+            raise LimitError(
+                f"attention: heads of {self.problem.dim} do not fit the shared memory of {runtime.current().info.name}"
+            )
+        return tile
 
 
-def variant_for(q: Tensor, k: Tensor, v: Tensor) -> Variant:
-    info = runtime.current().info
-    problem = tiles.Problem(q.shape[0] * q.shape[1], q.shape[2], k.shape[2], max(q.shape[3], v.shape[3], 1), 0)
-    matrix = matrix_defines(q.dtype) if q.dtype is k.dtype else None
-    plan = matrix and tiles.choose(problem._replace(matrix_side=matrix["MMA_M"]), info)
-    if plan and not plan.forward.team:
-        return Variant(plan, matrix)
-    plan = tiles.choose(problem, info)
-    assert plan is not None
-    return Variant(plan, None)
+def variant_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Variant:
+    info, matrix = runtime.current().info, matrix_defines(q.dtype) if q.dtype is k.dtype else None
+    sizes = q.shape[0] * q.shape[1], q.shape[2], k.shape[2], max(q.shape[3], v.shape[3], 1)
+    problem = tiles.Problem(*sizes, matrix["MMA_M"] if matrix else 0, options.causal)
+    if matrix and not all(chooser.ranked(tiles.ATTENTION, problem._replace(backward=b), info) for b in (False, True)):
+        problem, matrix = problem._replace(matrix_side=0), None
+    folds = math.prod(sizes[:3]) <= _FOLDED_SCORES * info.cores and not info.is_software
+    return Variant(problem, matrix, tiles.padded_width(problem, info), folds)
 
 
 def forward(operands: Operands, options: Options, variant: Variant) -> None:
     """Fills `result`, and `softmax` if it is there. With `angles`, q and k are rotated on the way."""
     for part in parts(operands):
-        q, tile = part["q"], variant.plan.forward
-        blocks = -(-q.shape[2] // tile.rows)
+        q, tile = part["q"], variant.tile(backward=False)
+        blocks = -(-q.shape[2] // tile.m)
         rope = part.get("angles") is not None
         _launch_tiled("forward", "attention", part, options, variant, tile, q.shape[1], blocks, ROPE=rope)
 
 
 def backward(operands: Operands, options: Options, variant: Variant, rotates: bool) -> None:
     """Fills the gradients in one dispatch, rotated back if there are `angles`. With `rotates`, q and k come raw."""
-    info, tile = runtime.current().info, variant.plan.backward
-    lanes = variant.plan.width // (8 if variant.matrix else 4) // (1 + rotates)  # that load one token
-    fold = variant.plan.fold_deltas and "subgroups" in info.features and info.subgroup_size % lanes == 0
+    info, tile = runtime.current().info, variant.tile(backward=True)
+    lanes = variant.width // (8 if variant.matrix else 4) // (1 + rotates)  # that load one token
+    fold = variant.folds and "subgroups" in info.features and info.subgroup_size % lanes == 0
     if not fold:
         out, grad = operands["result"], operands["out_grad"]
         assert out is not None and grad is not None
@@ -72,19 +85,19 @@ def backward(operands: Operands, options: Options, variant: Variant, rotates: bo
         operands = operands | {"deltas": deltas, "result": None}
     for part in parts(operands):
         (_, heads, queries, _), (_, kv_heads, keys, _) = part["q"].shape, part["k"].shape
-        blocks = -(-keys // tile.rows) + heads // kv_heads * -(-queries // tile.rows)
+        blocks = -(-keys // tile.m) + heads // kv_heads * -(-queries // tile.m)
         defines = {"ROPE": rotates, "FOLD_DELTAS": fold}
         _launch_tiled("backward", "attention_grad", part, options, variant, tile, kv_heads, blocks, **defines)
 
 
 def _launch_tiled(
-    shader: str, name: str, part: dict[str, Any], options: Options, variant: Variant, tile: tiles.Tile, heads: int,
+    shader: str, name: str, part: dict[str, Any], options: Options, variant: Variant, tile: Tile, heads: int,
     blocks: int, **defines: bool,
 ) -> None:  # fmt: skip
     info = runtime.current().info
     (batches, _, queries, _), keys = part["q"].shape, part["k"].shape[2]
     ragged = "starts" in part or "lengths" in part
-    whole = queries == keys and not (ragged or keys % tile.rows or keys % (tile.visits * tile.slices * tile.columns))
+    whole = queries == keys and not (ragged or keys % tile.m or keys % tiles.streamed_tokens(tile))
     each_head = (part["k"].nbytes + part["v"].nbytes) // (batches * heads)
     bands = -(-batches * heads // max(_CACHED_BYTES // max(each_head, 1), 1))
     band = -(-batches * heads // bands)
@@ -92,9 +105,8 @@ def _launch_tiled(
     launch(
         f"attention/{shader}", name, (band, blocks, bands), flops, **part, **_sizes(part, options), **defines,
         **(variant.matrix or {}), band=band, dropout=options.dropout, DROPOUT=options.dropout > 0,
-        MATRIX_UNITS=variant.matrix is not None, WIDTH=variant.plan.width, THREADS=tiles.threads(tile, info),
-        ROWS=tile.rows, COLUMNS=tile.columns, VISITS=tile.visits, TEAM=tile.team, STAGES=tile.stages,
-        SLICES=tile.slices, PARTS=tile.parts, WHOLE_TILES=whole, PREFETCH=not info.is_software,
+        COOPERATIVE_MATRIX=variant.matrix is not None, WIDTH=variant.width, **tiles.defines(tile, info),
+        WHOLE_TILES=whole, PREFETCH=not info.is_software,
     )  # fmt: skip
 
 

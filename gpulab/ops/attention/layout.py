@@ -9,6 +9,7 @@ import numpy as np
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
+from gpulab.ops import gemm
 from gpulab.runtime import device as runtime
 from gpulab.tensors.fault import resident
 from gpulab.tensors.launch import launch
@@ -26,8 +27,7 @@ def matrix_defines(dtype: DType) -> dict[str, Any] | None:
         return None
 
     def ask() -> dict[str, Any] | None:
-        defines = dict(zip(("MMA_M", "MMA_N", "MMA_K"), shape, strict=True))
-        types: dict[str, Any] = defines | {"HALF": dtype.name, "IS_BFLOAT16": dtype is dtypes.bfloat16}
+        types = gemm.matrix_defines(dtype, info)
         places = allocate((2, info.subgroup_size, _MOST + 1), dtypes.float32)
         launch(
             "attention/layout", "matrix_layout", (1,), places=places, LANES=info.subgroup_size, MOST=_MOST + 1, **types

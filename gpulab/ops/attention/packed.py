@@ -56,7 +56,7 @@ def self_attention(
         return attention(q, k, v, options, mask, lengths).transpose(1, 2)
 
     q, k, v = parts_of(qkv, heads)
-    variant = flash.variant_for(q, k, v)
+    variant = flash.variant_for(q, k, v, options)
     angles, rotates = None, frequencies is not None and variant.folds_rope(dim)
     if frequencies is not None:
         angles = angle_table(frequencies, tokens, dtype if rotates else dtypes.float32)

@@ -1,30 +1,16 @@
-"""How flash attention is cut into tiles. See `shaders_glsl/attention/tiles.glsl`."""
+"""How flash attention is cut into tiles. See `shaders_glsl/attention/tiles.glsl`.
+
+A workgroup owns `m` tokens of one side, and the other side streams past it, `n` tokens at a time for each slice.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpulab.errors import LimitError
+from gpulab.arithmetic import ceil_div, round_up
 from gpulab.runtime.vulkan import DeviceInfo
-
-
-class Tile(NamedTuple):
-    """A workgroup owns `rows` tokens, and streams the others in tiles of `visits * slices * columns`.
-
-    `each` of the rows belong to one subgroup on matrix units, and otherwise to one team of `team` threads.
-    """
-
-    rows: int
-    columns: int
-    each: int
-    team: int = 0
-    visits: int = 1
-    stages: int = 2
-    slices: int = 1  # sets of threads that own the same rows, and visit different columns
-    parts: int = 1  # in which the rows of the forward pass's result leave
+from gpulab.tuning.chooser import Needs, Tunable
+from gpulab.tuning.tile import Tile
 
 
 class Problem(NamedTuple):
@@ -33,117 +19,111 @@ class Problem(NamedTuple):
     keys: int
     dim: int  # the larger of the keys' and the values'
     matrix_side: int  # or 0 for float32 arithmetic
+    causal: bool
+    backward: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads of {self.queries}x{self.keys}x{self.dim}" + ", backward" * self.backward
 
 
-class Plan(NamedTuple):
-    """RoPE and the deltas may be folded into loading: that repeats their work, but saves their dispatches."""
-
-    forward: Tile
-    backward: Tile
-    width: int
-    fold_rope: bool
-    fold_deltas: bool
+def _by_subgroups(m: int, n: int, rows: int = 16, slices: int = 1, stages: int = 2, **options: int) -> Tile:
+    """Each subgroup owns so many whole rows of the scores."""
+    return Tile(m, n, subgroup=(rows, n), slices=slices, stages=stages).having(**options)
 
 
-# Tiles for the forward and the backward pass. The first that the device can run is taken: one that suits the problem's
-# regime, or else a general one.
-_WIDE = (Tile(32, 32, 16), Tile(16, 16, 16))
-MATRIX = {
-    "long": ([Tile(128, 64, 16), Tile(128, 32, 16, parts=2)], [Tile(128, 32, 16, visits=2)]),
-    "few": ([Tile(64, 32, 16, slices=2)], [Tile(64, 32, 16, visits=2, stages=1, slices=2)]),
-    "general": ([Tile(64, 32, 16), *_WIDE], [Tile(64, 32, 16), *_WIDE]),
+def _by_threads(m: int, n: int, thread: tuple[int, int], slices: int = 1, stages: int = 2, **options: int) -> Tile:
+    return Tile(m, n, thread=thread, slices=slices, stages=stages).having(**options)
+
+
+# For each regime, the tiles of the forward and of the backward pass, best first. A stage of shared memory holds VISITS
+# tiles for each slice, and the rows of the forward pass's result leave in PARTS.
+_GENERAL = [_by_subgroups(64, 32), _by_subgroups(32, 32), _by_subgroups(16, 16)]
+SUBGROUP_TILES = {
+    "general": (_GENERAL, _GENERAL),
+    "long": ([_by_subgroups(128, 64), _by_subgroups(128, 32, PARTS=2)], [_by_subgroups(128, 32, VISITS=2)]),
+    "few": ([_by_subgroups(64, 32, slices=2)], [_by_subgroups(64, 32, slices=2, stages=1, VISITS=2)]),
 }
-# In registers a tile needs 128 threads or more to hide latency, and then as many rows as shared memory holds.
-_SMALL = [Tile(32, 32, 2, 8, slices=2), Tile(32, 16, 2, 8, slices=2), Tile(32, 32, 2, 8)]
-_NARROW = (Tile(32, 32, 1, 4), Tile(16, 16, 1, 8), Tile(8, 8, 1, 8), Tile(8, 4, 1, 4), Tile(2, 4, 1, 4))
-_FORWARD = [Tile(64, 32, 2, 8), Tile(64, 16, 4, 8), Tile(48, 16, 3, 8), Tile(32, 16, 2, 8), *_NARROW]
-_BACKWARD = [Tile(64, 32, 2, 8), Tile(48, 16, 3, 8), Tile(32, 16, 2, 8), Tile(32, 8, 2, 8), *_NARROW]
-REGISTERS = {
-    "long": ([Tile(128, 32, 4, 8)], []),
+# Thread tiles need 128 threads or more to hide latency, and then as many rows as shared memory holds.
+_SMALL = [_by_threads(32, 32, (2, 4), slices=2), _by_threads(32, 16, (2, 2), slices=2), _by_threads(32, 32, (2, 4))]
+_NARROW = [
+    _by_threads(32, 32, (1, 8)),
+    _by_threads(16, 16, (1, 2)),
+    _by_threads(8, 8, (1, 1)),
+    _by_threads(8, 4, (1, 1)),
+    _by_threads(2, 4, (1, 1)),
+]
+_LARGE, _MIDDLE = _by_threads(64, 32, (2, 4)), [_by_threads(48, 16, (3, 2)), _by_threads(32, 16, (2, 2))]
+THREAD_TILES = {
+    "general": (
+        [_LARGE, _by_threads(64, 16, (4, 2)), *_MIDDLE, *_NARROW],
+        [_LARGE, *_MIDDLE, _by_threads(32, 8, (2, 1)), *_NARROW],
+    ),
+    "long": ([_by_threads(128, 32, (4, 4))], []),
     "few": (_SMALL, _SMALL),
-    "general": (_FORWARD, _BACKWARD),
 }
 # On a CPU a lane keeps a row to itself, so that all lanes read the same streamed value.
-SOFTWARE = (Tile(32, 8, 1, 1, 2, 1), Tile(16, 8, 1, 1, 1, 1), Tile(8, 4, 1, 4, 1, 1), Tile(2, 4, 1, 4, 1, 1))
-SOFTWARE_MATRIX = (Tile(16, 8, 8, 0, 2, 1), Tile(8, 8, 8, 0, 1, 1))
-
-_FOLDED_SCORES = 1 << 15  # for each core
-
-_forced: list[Plan] = []
-
-
-@contextmanager
-def forced(plan: Plan) -> Iterator[None]:
-    """Runs all attention inside with this plan, to test or to time it."""
-    _forced.append(plan)
-    try:
-        yield
-    finally:
-        _forced.pop()
+SOFTWARE_THREAD_TILES = [
+    _by_threads(32, 8, (1, 8), stages=1, VISITS=2),
+    _by_threads(16, 8, (1, 8), stages=1),
+    _by_threads(8, 4, (1, 1), stages=1),
+    _by_threads(2, 4, (1, 1), stages=1),
+]
+SOFTWARE_SUBGROUP_TILES = [_by_subgroups(16, 8, 8, stages=1, VISITS=2), _by_subgroups(8, 8, 8, stages=1)]
 
 
-def threads(tile: Tile, info: DeviceInfo) -> int:
-    if not tile.team:
-        return tile.slices * tile.rows // tile.each * info.subgroup_size
-    return tile.slices * max(tile.rows // tile.each * tile.team, info.subgroup_size)
-
-
-def shared_bytes(tile: Tile, width: int, backward: bool, info: DeviceInfo) -> int:
-    line = width * (4 if tile.team else 2) + 16
-    streamed = tile.stages * tile.visits * tile.slices * tile.columns
-    own, stream = (1 + backward) * tile.rows * line, 2 * streamed * line
-    rows = tile.slices * tile.rows
-    notes, results = 12 * max(tile.rows, streamed) if backward else 8 * rows, rows // tile.parts * (4 * width + 16)
-    if not tile.team:
-        return max(own, stream, results) + notes
-    return max(own + stream, results) + notes + rows * (4 * tile.columns + 16) + 8 * threads(tile, info)
-
-
-def usable(tiles: Sequence[Tile], width: int, backward: bool, info: DeviceInfo) -> list[Tile]:
-    """Those of the tiles that the device can run, with one stage where two do not fit."""
-    found = []
-    for tile in tiles:
-        if shared_bytes(tile, width, backward, info) > info.shared_bytes:
-            tile = tile._replace(stages=1)
-        fits = shared_bytes(tile, width, backward, info) <= info.shared_bytes and threads(tile, info) <= info.threads
-        if fits and width % max(4 * tile.team, 1) == 0:
-            found.append(tile)
-    return found
+def threads_per_row(tile: Tile) -> int:
+    """That share a row of scores in thread tiles; 0 on cooperative matrices."""
+    return tile.n // tile.thread[1] if tile.thread else 0
 
 
 def padded_width(problem: Problem, info: DeviceInfo) -> int:
     step = problem.matrix_side or (8 if info.is_software and problem.dim <= 64 else 16 if problem.dim <= 16 else 32)
-    return -(-problem.dim // step) * step
+    return round_up(problem.dim, step)
 
 
-def choose(problem: Problem, info: DeviceInfo) -> Plan | None:
-    """The plan that should be fastest, or None if no tile suits the device's matrix units."""
-    return _forced[-1] if _forced else _choose(problem, info)
+def streamed_tokens(tile: Tile) -> int:
+    """In one stage."""
+    return tile.option("VISITS", 1) * tile.slices * tile.n
 
 
-@functools.lru_cache(maxsize=1024)
-def _choose(problem: Problem, info: DeviceInfo) -> Plan | None:
-    width, side = padded_width(problem, info), problem.matrix_side
-    chosen = []
-    for backward in (False, True):
-        tiles: Sequence[Tile] = SOFTWARE_MATRIX if side else SOFTWARE
+def defines(tile: Tile, info: DeviceInfo) -> dict[str, Any]:
+    threads = tile.slices * max(tile.threads(info) // tile.slices, info.subgroup_size)  # a slice is whole subgroups
+    shape = {"ROWS": tile.m, "COLUMNS": tile.n, "TEAM": threads_per_row(tile), "VISITS": 1, "PARTS": 1}
+    return {"THREADS": threads, **shape, "SLICES": tile.slices, "STAGES": tile.stages, **dict(tile.options)}
+
+
+class _AttentionTiles(Tunable[Problem, Tile]):
+    def candidates(self, problem: Problem, info: DeviceInfo) -> list[Tile]:
+        side, width = problem.matrix_side, padded_width(problem, info)
+        tiles = SOFTWARE_SUBGROUP_TILES if side else SOFTWARE_THREAD_TILES
         if not info.is_software:
-            table = MATRIX if side else REGISTERS
-            tiles = table[_regime(problem, info)][backward] + table["general"][backward]
-        options = usable(tiles, width, backward, info)
-        options = [tile for tile in options if not side or tile.each % side == tile.columns % side == 0]
-        if not options and side:
-            return None
-        if not options:
-            raise LimitError(f"attention: heads of {problem.dim} do not fit the shared memory of {info.name}")
-        chosen.append(options[0])
-    fold = problem.heads * problem.queries * problem.keys <= _FOLDED_SCORES * info.cores and not info.is_software
-    return Plan(chosen[0], chosen[1], width, fold, fold)
+            table = SUBGROUP_TILES if side else THREAD_TILES
+            tiles = [tile for regime in (_regime(problem, info), *table) for tile in table[regime][problem.backward]]
+        if side:
+            return [tile for tile in tiles if tile.inner[0] % side == tile.n % side == 0]
+        return [tile for tile in tiles if width % (4 * threads_per_row(tile)) == 0]
+
+    def needs(self, tile: Tile, problem: Problem, info: DeviceInfo) -> Needs:
+        width, threads = padded_width(problem, info), defines(tile, info)["THREADS"]
+        line, streamed = width * (4 if tile.thread else 2) + 16, tile.stages * streamed_tokens(tile)
+        own, stream, rows = (1 + problem.backward) * tile.m * line, 2 * streamed * line, tile.slices * tile.m
+        statistics = 12 * max(tile.m, streamed) if problem.backward else 8 * rows
+        results = rows // tile.option("PARTS", 1) * (4 * width + 16)
+        shared_bytes = max(own, stream, results) + statistics
+        if tile.thread:
+            shared_bytes = max(own + stream, results) + statistics + rows * (4 * tile.n + 16) + 8 * threads
+        return Needs(threads, shared_bytes, (1 + problem.backward) * rows * (width + tile.n) // threads)
+
+    def flops(self, problem: Problem) -> int:
+        return (10 if problem.backward else 4) * problem.heads * problem.queries * problem.keys * problem.dim
+
+
+ATTENTION = _AttentionTiles("attention", "attention/forward", "attention/backward")
 
 
 def _regime(problem: Problem, info: DeviceInfo) -> str:
-    """Few rows leave cores idle unless the tiles are small. Long walks pay for tiles that fill a core's registers."""
-    blocks = problem.heads * -(-problem.queries // 64)
+    """Few rows leave cores idle unless the tiles are small. Long loops pay for tiles that fill a core's registers."""
+    blocks = problem.heads * ceil_div(problem.queries, 64)
     if blocks < 1.5 * info.cores:
         return "few"
     return "long" if min(problem.queries, problem.keys) >= 768 and blocks >= 4 * info.cores else "general"

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
-from gpulab.ops import tiles
+from gpulab.ops.gemm import matrix_type
 from gpulab.ops.reductions import reduce
 from gpulab.ops.windows import Axis, axis_defines, in_blocks
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor, allocate, permuted
+from gpulab.tuning.chooser import Choice, Tunable
 
 
 class Geometry(NamedTuple):
@@ -34,7 +35,7 @@ class Geometry(NamedTuple):
     ) -> Geometry:
         """For a product of the images x with another operand, and `filters` in all."""
         counts = x.shape[0], groups, x.shape[1] // groups, filters // groups
-        return cls(*counts, x.shape[2:], tuple(out_size), tuple(axes), tiles.matrix_type(x, other))
+        return cls(*counts, x.shape[2:], tuple(out_size), tuple(axes), matrix_type(x, other))
 
     @property
     def spots(self) -> int:
@@ -74,6 +75,23 @@ class Geometry(NamedTuple):
     def patches(self, blocks: bool) -> dict[str, Any]:
         """The arguments of a shader that includes `conv/windows.glsl`."""
         return self.sizes() | {"RUN": math.gcd(self.out_size[1], 4), "BLOCKS": blocks}
+
+
+class Problem(NamedTuple):
+    """A convolution or, `for_weights`, the gradient of its weight."""
+
+    geometry: Geometry
+    for_weights: bool
+
+    def __str__(self) -> str:
+        (images, groups, channels, filters, (height, width), _, (down, across), _), weights = self
+        sizes = f"{images}x{groups * channels}x{height}x{width} to {groups * filters} channels"
+        return f"{sizes}, {down.kernel}x{across.kernel}" + ", weight's gradient" * weights
+
+
+class ConvolutionTunable(Tunable[Problem, Choice]):
+    def flops(self, problem: Problem) -> int:
+        return problem.geometry.flops
 
 
 def by_filter(images: Tensor, blocks: bool) -> Tensor:

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
-from gpulab import dtypes
-from gpulab.ops.conv.geometry import Geometry, by_filter, channels_inside, split_evenly, summed
+from gpulab.arithmetic import ceil_div, round_up
+from gpulab.ops.conv.geometry import (
+    ConvolutionTunable,
+    Geometry,
+    Problem,
+    by_filter,
+    channels_inside,
+    split_evenly,
+    summed,
+)
+from gpulab.ops.gemm import matrix_defines
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
+from gpulab.tuning import chooser
+from gpulab.tuning.chooser import Needs
+from gpulab.tuning.tile import Tile
 
 _PARTIAL_SUMS = 512  # what storing and adding a split's sums costs, counted in places
 _FEWEST_STEPS = 3  # of a split, to be worth the dispatch that adds the splits
 _LONGEST_SPAN = 256  # tiles: it bounds rounding error, and old lavapipe ends loops after 65,535 turns
-
-
-class Tile(NamedTuple):
-    """A workgroup's places, filters and channels, and a subgroup's share.
-
-    A subgroup takes `each_n` of the places, or for the weight's gradient, of the channels.
-    """
-
-    places: int
-    filters: int
-    channels: int
-    each_m: int
-    each_n: int
-    each_spots: int = 9
 
 
 class Layout(NamedTuple):
@@ -42,22 +41,27 @@ class Layout(NamedTuple):
     tiles: int
 
 
-# With each tile, its speed relative to the others.
+def _weight_tile(m: int, n: int, k: int, subgroup: tuple[int, int], taps: int) -> Tile:
+    return Tile(m, n, k, subgroup=subgroup).having(TAPS=taps)
+
+
+# With each tile, its speed relative to the others. M is filters, N places and K channels.
 TILES = {
-    Tile(256, 64, 32, 32, 32): 1.1,
-    Tile(256, 64, 16, 32, 32): 1.0,
-    Tile(256, 32, 32, 32, 32): 0.8,
-    Tile(128, 64, 16, 32, 32): 0.7,
-    Tile(128, 32, 16, 16, 32): 0.5,
+    Tile(64, 256, 32, subgroup=(32, 32)): 1.1,
+    Tile(64, 256, 16, subgroup=(32, 32)): 1.0,
+    Tile(32, 256, 32, subgroup=(32, 32)): 0.8,
+    Tile(64, 128, 16, subgroup=(32, 32)): 0.7,
+    Tile(32, 128, 16, subgroup=(16, 32)): 0.5,
 }
+# For the weight's gradient N is channels and K places, and a subgroup takes so many of the filter's taps.
 WEIGHT_TILES = {
-    Tile(128, 64, 64, 32, 32, 3): 1.0,
-    Tile(128, 64, 32, 16, 16, 3): 0.75,
-    Tile(128, 32, 32, 16, 16, 3): 0.6,
-    Tile(128, 32, 16, 16, 16, 3): 0.4,
+    _weight_tile(64, 64, 128, (32, 32), 3): 1.0,
+    _weight_tile(64, 32, 128, (16, 16), 3): 0.75,
+    _weight_tile(32, 32, 128, (16, 16), 3): 0.6,
+    _weight_tile(32, 16, 128, (16, 16), 3): 0.4,
 }
-SOFTWARE_TILES = {Tile(64, 16, 8, 8, 8): 1.0}
-SOFTWARE_WEIGHT_TILES = {Tile(64, 16, 8, 8, 8, 1): 1.0}
+SOFTWARE_TILES = {Tile(16, 64, 8, subgroup=(8, 8)): 1.0}
+SOFTWARE_WEIGHT_TILES = {_weight_tile(16, 8, 64, (8, 8), 1): 1.0}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,69 +82,86 @@ def _layout(geometry: Geometry, places: int, blocks: bool) -> Layout | None:
     return min(layouts, key=lambda layout: layout.tiles * (3 * places + layout.staged), default=None)
 
 
+def _places_and_channels(tile: Tile, problem: Problem) -> tuple[int, int]:
+    return (tile.k, tile.n) if problem.for_weights else (tile.n, tile.k)
+
+
+def _layout_for(tile: Tile, problem: Problem) -> Layout | None:
+    geometry, for_weights = problem
+    return _layout(geometry, _places_and_channels(tile, problem)[0], geometry.is_even and not for_weights)
+
+
 def _spots(geometry: Geometry, tile: Tile) -> tuple[int, int]:
     """The spots of a workgroup and of a subgroup, for the weight's gradient."""
-    shared = -(-geometry.spots // -(-geometry.spots // 9))
-    each = min(shared, tile.each_spots)
-    return -(-shared // each) * each, each
+    shared = ceil_div(geometry.spots, ceil_div(geometry.spots, 9))
+    each = min(shared, tile.option("TAPS"))
+    return round_up(shared, each), each
 
 
-def _needs(geometry: Geometry, tile: Tile, layout: Layout, for_weights: bool) -> tuple[int, int, int]:
-    """The subgroups and bytes of shared memory of a workgroup, and the workgroups that share a tile of the input."""
-    subgroups, workgroups = tile.filters // tile.each_m, -(-geometry.filters // tile.filters)
-    packs = layout.staged * (tile.channels // 8 | 1)
-    if for_weights:
-        shared, each = _spots(geometry, tile)
-        workgroups *= -(-geometry.channels // tile.channels) * -(-geometry.spots // shared)
-        packs += tile.places * (tile.filters // 8 | 1)
-        return subgroups * (tile.channels // tile.each_n) * (shared // each), 16 * packs, workgroups
-    packs += tile.filters * (geometry.spots * tile.channels // 8 | 1)
-    sums = 16 * subgroups * (tile.places // 4 + 2)
-    return subgroups * (tile.places // tile.each_n), 16 * max(packs, sums), workgroups
+def _sharers(tile: Tile, problem: Problem) -> int:
+    """The workgroups that read one tile of the input."""
+    geometry, count = problem.geometry, ceil_div(problem.geometry.filters, tile.m)
+    if problem.for_weights:
+        count *= ceil_div(geometry.channels, tile.n) * ceil_div(geometry.spots, _spots(geometry, tile)[0])
+    return count
 
 
-@functools.lru_cache(maxsize=1024)
-def choose(geometry: Geometry, for_weights: bool, info: DeviceInfo) -> tuple[Tile, Layout] | None:
-    """The tile that should be fastest, of those that the device can run and that are not mostly halo."""
-    tiles = ((TILES, WEIGHT_TILES), (SOFTWARE_TILES, SOFTWARE_WEIGHT_TILES))[info.is_software][for_weights]
-    costs = {}
-    for tile, speed in tiles.items():
-        if layout := _layout(geometry, tile.places, geometry.is_even and not for_weights):
-            subgroups, shared_bytes, workgroups = _needs(geometry, tile, layout, for_weights)
-            if subgroups * info.subgroup_size <= info.threads and shared_bytes <= info.shared_bytes:
-                waves = -(-geometry.groups * workgroups * layout.tiles // info.cores)
-                channels = tile.channels if for_weights else -(-geometry.channels // tile.channels) * tile.channels
-                places = waves * tile.places + for_weights * _PARTIAL_SUMS
-                costs[tile, layout] = places * tile.filters * channels / speed
-    return min(costs, key=costs.__getitem__, default=None)
+class _HaloTiles(ConvolutionTunable[Tile]):
+    def _speeds(self, problem: Problem, info: DeviceInfo) -> dict[Tile, float]:
+        return ((TILES, WEIGHT_TILES), (SOFTWARE_TILES, SOFTWARE_WEIGHT_TILES))[info.is_software][problem.for_weights]
+
+    def candidates(self, problem: Problem, info: DeviceInfo) -> list[Tile]:
+        """Those that are not mostly halo."""
+        return [tile for tile in self._speeds(problem, info) if _layout_for(tile, problem)]
+
+    def needs(self, tile: Tile, problem: Problem, info: DeviceInfo) -> Needs:
+        (places, channels), layout = _places_and_channels(tile, problem), _layout_for(tile, problem)
+        assert layout is not None
+        packs, accumulators = layout.staged * (channels // 8 | 1), math.prod(tile.inner) // info.subgroup_size
+        if problem.for_weights:
+            shared, each = _spots(problem.geometry, tile)
+            packs += places * (tile.m // 8 | 1)
+            return Needs(tile.threads(info) * (shared // each), 16 * packs, accumulators * each)
+        packs += tile.m * (problem.geometry.spots * channels // 8 | 1)
+        sums = 16 * (tile.m // tile.inner[0]) * (places // 4 + 2)
+        return Needs(tile.threads(info), 16 * max(packs, sums), accumulators)
+
+    def estimate(self, tile: Tile, problem: Problem, info: DeviceInfo) -> float:
+        (places, channels), layout = _places_and_channels(tile, problem), _layout_for(tile, problem)
+        assert layout is not None
+        waves = ceil_div(problem.geometry.groups * _sharers(tile, problem) * layout.tiles, info.cores)
+        channels = channels if problem.for_weights else round_up(problem.geometry.channels, channels)
+        work = (waves * places + problem.for_weights * _PARTIAL_SUMS) * tile.m * channels
+        return work / self._speeds(problem, info)[tile]
+
+
+HALO = _HaloTiles("halo", "conv/halo", "conv/halo_weights")
 
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
     slides = geometry.spots > 1 and all(axis.stride == 1 for axis in geometry.axes)
-    return slides and geometry.half is not None and choose(geometry, for_weights, runtime.current().info) is not None
+    if not slides or geometry.half is None:
+        return False
+    return bool(chooser.ranked(HALO, Problem(geometry, for_weights), runtime.current().info))
 
 
 def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dict[str, Any]]:
     """With the choice come the workgroups that share a tile, and the arguments that both shaders take."""
-    info, half = runtime.current().info, geometry.half
-    choice = choose(geometry, for_weights, info)
-    assert choice is not None and half is not None
-    (tile, layout), (subgroups, _, workgroups) = choice, _needs(geometry, *choice, for_weights)
-    arguments = geometry.sizes() | geometry.window_corner() | {
-        "period": layout.period, "tile_h": layout.tile_h, "tile_w": layout.tile_w, "pitch": layout.pitch,
-        "THREADS": subgroups * info.subgroup_size, "PLACES": tile.places, "STAGED": layout.staged,
-        "TILE_M": tile.filters, "EACH_M": tile.each_m, "EACH_N": tile.each_n,
-        "HALF": half.name, "IS_BFLOAT16": half is dtypes.bfloat16,
-    }  # fmt: skip
-    arguments |= dict(zip(("MMA_M", "MMA_N", "MMA_K"), info.matrix_shape(half.name) or (), strict=True))
-    return tile, layout, workgroups, arguments
+    info, problem = runtime.current().info, Problem(geometry, for_weights)
+    tile = chooser.choose(HALO, problem)
+    layout = tile and _layout_for(tile, problem)
+    assert tile is not None and layout is not None and geometry.half is not None
+    arguments = geometry.sizes() | geometry.window_corner() | tile.defines(info) | matrix_defines(geometry.half, info)
+    arguments |= {"period": layout.period, "tile_h": layout.tile_h, "tile_w": layout.tile_w, "pitch": layout.pitch}
+    arguments |= {"THREADS": HALO.needs(tile, problem, info).threads, "STAGED": layout.staged}
+    return tile, layout, _sharers(tile, problem), arguments | {"PLACES": _places_and_channels(tile, problem)[0]}
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=False)
-    steps, rows = -(-geometry.channels // tile.channels), workgroups * tile.filters
-    filters = allocate((geometry.groups, steps, rows * geometry.spots * tile.channels), weight.dtype)
-    arguments |= (sizes := {"steps": steps, "padded_rows": rows, "TILE_K": tile.channels})
+    steps, rows = -(-geometry.channels // tile.k), workgroups * tile.m
+    filters = allocate((geometry.groups, steps, rows * geometry.spots * tile.k), weight.dtype)
+    arguments |= (sizes := {"steps": steps, "padded_rows": rows, "TILE_K": tile.k})
     launch(
         "conv/halo_filters", f"{name}_filters", (-(-steps * filters.shape[2] // 256), geometry.groups),
         w=channels_inside(weight), a=filters, batches=geometry.groups, rows=geometry.filters,
@@ -166,5 +187,5 @@ def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, 
         launch(
             "conv/halo_weights", name, (workgroups, splits, geometry.groups), geometry.flops, x=x, g=g, c=terms,
             row_sums=biases, splits=splits, span=span, tile_count=layout.tiles,
-            TILE_N=tile.channels, TILE_SPOTS=shared, EACH_SPOTS=each, **arguments,
+            TILE_SPOTS=shared, EACH_SPOTS=each, **arguments,
         )  # fmt: skip

@@ -1,11 +1,11 @@
-"""Any convolution as a product on the matmul core, whose matrix of patches is never stored."""
+"""Any convolution as an implicit GEMM, whose matrix of patches (im2col) is never stored."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from gpulab.ops import tiles
 from gpulab.ops.conv.geometry import Geometry, by_filter, channels_inside
+from gpulab.ops.gemm import Gemm, launch_gemm
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, permuted
 
@@ -19,26 +19,25 @@ def _packs_channels(geometry: Geometry, x: Tensor) -> bool:
     return geometry.channels % 8 == 0 and (x.strides[1] == 1 or (geometry.spots > 1 and geometry.half is not None))
 
 
-def _launch(name: str, geometry: Geometry, product: tiles.Product, x: Tensor, *outs: Any, **arguments: Any) -> None:
+def _launch(name: str, geometry: Geometry, n: int, k: int, b_k_major: bool, x: Tensor, *outs: Any, a: Tensor) -> None:
     shader = "conv/tiled"
     if _packs_channels(geometry, x):
         shader, x = "conv/channels_last", permuted(x, (0, 2, 3, 1))
         x = x if x.strides[-1] == 1 else copy(x, name="channels_last")
-    arguments |= geometry.patches(blocks=False)
-    del arguments["batches"], arguments["rows"]  # the product has them
-    tiles.launch_product(shader, name, product, *outs, x=x, A_ALONG_K=True, **arguments)
+    arguments = geometry.patches(blocks=False)
+    del arguments["batches"], arguments["rows"]  # the GEMM has them
+    gemm = Gemm(shader, geometry.groups, geometry.filters, n, k, geometry.half, True, b_k_major)
+    launch_gemm(name, gemm, *outs, x=x, a=a, **arguments)
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     packed = _packs_channels(geometry, x)
     weight = channels_inside(weight) if packed else weight
     weight = weight if weight.is_contiguous() else copy(weight, name=f"{name}_filters")
-    product = tiles.Product(geometry.groups, geometry.filters, geometry.pixels, geometry.lines, geometry.half)
-    _launch(name, geometry, product, x, by_filter(out, blocks=False), a=weight, B_ALONG_K=packed)
+    _launch(name, geometry, geometry.pixels, geometry.lines, packed, x, by_filter(out, blocks=False), a=weight)
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     packed = _packs_channels(geometry, x)
-    product = tiles.Product(geometry.groups, geometry.filters, geometry.lines, geometry.pixels, geometry.half)
     out = channels_inside(out) if packed else out
-    _launch(name, geometry, product, x, out, bias_out, a=by_filter(g, blocks=False), B_ALONG_K=not packed)
+    _launch(name, geometry, geometry.lines, geometry.pixels, not packed, x, out, bias_out, a=by_filter(g, blocks=False))

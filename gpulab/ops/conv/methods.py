@@ -7,18 +7,29 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from gpulab.ops.conv import direct, halo, implicit, pointwise, winograd
-from gpulab.ops.conv.geometry import Geometry, summed
+from gpulab.ops.conv.geometry import ConvolutionTunable, Geometry, Problem, summed
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.ops.windows import Axis, bindable_parts
+from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.mapping import fill
 from gpulab.tensors.tensor import Tensor, narrowed
+from gpulab.tuning import chooser
 
-METHODS = [direct, pointwise, halo, winograd, implicit]  # the first that suits is the fastest
+METHODS = {"direct": direct, "pointwise": pointwise, "halo": halo, "winograd": winograd, "implicit": implicit}
+
+
+class _Methods(ConvolutionTunable[str]):
+    def candidates(self, problem: Problem, info: DeviceInfo) -> list[str]:
+        """As a rule, the first that suits is the fastest."""
+        return [name for name, method in METHODS.items() if method.suits(*problem)]
+
+
+METHOD = _Methods("convolution", "conv/direct", "conv/halo", "conv/winograd", "conv/tiled")
 
 
 def _method(geometry: Geometry, for_weights: bool) -> ModuleType:
-    return next(method for method in METHODS if method.suits(geometry, for_weights))
+    return METHODS[chooser.choose(METHOD, Problem(geometry, for_weights)) or "implicit"]
 
 
 def convolve(name: str, x: Tensor, weight: Tensor, out: Tensor, groups: int, axes: Sequence[Axis]) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gpulab.ops import tiles
 from gpulab.ops.conv.geometry import Geometry, by_filter
+from gpulab.ops.gemm import Gemm, launch_gemm
 from gpulab.ops.products import swapped
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.mapping import copy
@@ -29,17 +29,15 @@ def _inputs(geometry: Geometry, x: Tensor) -> Tensor:
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     a = reshaped(weight, (geometry.groups, geometry.filters, geometry.channels))
-    a = a if (along_k := a.strides[2] == 1) else swapped(a)
-    product = tiles.Product(geometry.groups, geometry.filters, geometry.pixels, geometry.channels, geometry.half)
-    tiles.launch_product(
-        "matmul/tiled", name, product, by_filter(out, blocks=False), a=a, b=_inputs(geometry, x), A_ALONG_K=along_k,
-        B_ALONG_K=False, a_outer=a.shape[1], a_inner=a.shape[2], b_outer=geometry.channels, b_inner=geometry.pixels,
-    )  # fmt: skip
+    a = a if (k_major := a.strides[2] == 1) else swapped(a)
+    m, n, k = geometry.filters, geometry.pixels, geometry.channels
+    gemm = Gemm("matmul/tiled", geometry.groups, m, n, k, geometry.half, k_major, False)
+    sizes = {"a_outer": a.shape[1], "a_inner": a.shape[2], "b_outer": k, "b_inner": n}
+    launch_gemm(name, gemm, by_filter(out, blocks=False), a=a, b=_inputs(geometry, x), **sizes)
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
-    product = tiles.Product(geometry.groups, geometry.filters, geometry.channels, geometry.pixels, geometry.half)
-    tiles.launch_product(
-        "matmul/tiled", name, product, out, bias_out, a=_as_matrix(g), b=_inputs(geometry, x), A_ALONG_K=True,
-        B_ALONG_K=True, a_outer=product.rows, a_inner=product.depth, b_outer=product.columns, b_inner=product.depth,
-    )  # fmt: skip
+    m, n, k = geometry.filters, geometry.channels, geometry.pixels
+    gemm = Gemm("matmul/tiled", geometry.groups, m, n, k, geometry.half, True, True)
+    sizes = {"a_outer": m, "a_inner": k, "b_outer": n, "b_inner": k}
+    launch_gemm(name, gemm, out, bias_out, a=_as_matrix(g), b=_inputs(geometry, x), **sizes)

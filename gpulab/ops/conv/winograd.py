@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from gpulab import dtypes
-from gpulab.ops.conv.geometry import Geometry, by_filter, channels_inside, split_evenly, summed
+from gpulab.arithmetic import ceil_div
+from gpulab.ops.conv.geometry import (
+    ConvolutionTunable,
+    Geometry,
+    Problem,
+    by_filter,
+    channels_inside,
+    split_evenly,
+    summed,
+)
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate
+from gpulab.tuning import chooser
+from gpulab.tuning.chooser import Needs
+from gpulab.tuning.tile import Tile
 
 _LEAST_PLANES = 12  # channels or filters: with fewer, the transforms cost more than they save
 _WORTH_COMPILING = 1 << 25  # FLOPs, below which a CPU does better with shorter shaders
@@ -19,36 +33,39 @@ _SHORT_FLOPS_A_CORE = 1 << 24
 _DEEPEST_SPAN = 4096  # it bounds rounding error, and old lavapipe ends loops after 65,535 turns
 
 
-class Tile(NamedTuple):
-    """A workgroup's share of each of the sixteen products, and a thread's share of one."""
-
-    m: int
-    n: int
-    k: int
-    each_m: int
-    each_n: int
-
-    @property
-    def threads(self) -> int:
-        return 16 * (self.m // self.each_m) * (self.n // self.each_n)
-
-    def fits(self, info: DeviceInfo) -> bool:
-        shared_bytes = 16 * max(self.k * (17 * (self.m + self.n) // 4 + 9), 4 * self.threads)
-        return self.threads <= info.threads and shared_bytes <= info.shared_bytes
+# A workgroup's share of each of the sixteen GEMMs, best first. A set of threads of its own works on each of them.
+TILES = [Tile(32, 32, 8, thread=(8, 8)), Tile(32, 32, 4, thread=(8, 8)), Tile(32, 16, 4, thread=(8, 8))]
 
 
-TILES = [Tile(32, 32, 8, 8, 8), Tile(32, 32, 4, 8, 8), Tile(32, 16, 4, 8, 8)]  # the first that fits is the fastest
+def _gemm_sizes(problem: Problem) -> tuple[int, int, int]:
+    """M, N and K."""
+    geometry, blocks = problem.geometry, _block_count(problem.geometry)
+    n, k = (geometry.channels, blocks) if problem.for_weights else (blocks, geometry.channels)
+    return geometry.filters, n, k
 
 
-def choose(rows: int, columns: int, depth: int, geometry: Geometry, for_weights: bool) -> tuple[Tile, int]:
-    """The tile, and into how many splits to cut the depth."""
-    info = runtime.current().info
-    tile = next(tile for tile in TILES if tile.fits(info))
-    workgroups = geometry.groups * -(-rows // tile.m) * -(-columns // tile.n)
-    # A weight's gradient runs beside the input's. While both are short, half the device each beats more splits.
-    shares_device = for_weights and geometry.flops < _SHORT_FLOPS_A_CORE * info.cores and not info.is_software
-    splits = min(info.cores // (1 + shares_device) // workgroups, depth // 32)
-    return tile, max(splits, -(-depth // _DEEPEST_SPAN))
+class _WinogradTiles(ConvolutionTunable[Tile]):
+    def candidates(self, problem: Problem, info: DeviceInfo) -> Iterator[Tile]:
+        (m, n, k), geometry = _gemm_sizes(problem), problem.geometry
+        # A weight's gradient runs beside the input's. While both are short, half the device each beats more splits.
+        is_short = problem.for_weights and geometry.flops < _SHORT_FLOPS_A_CORE * info.cores and not info.is_software
+        cores = info.cores // (1 + is_short)
+        for tile, filled in itertools.product(TILES, (cores, 2 * cores, cores // 2)):
+            workgroups = geometry.groups * ceil_div(m, tile.m) * ceil_div(n, tile.n)
+            yield tile._replace(split_k=max(min(filled // workgroups, k // 32), ceil_div(k, _DEEPEST_SPAN)))
+
+    def needs(self, tile: Tile, problem: Problem, info: DeviceInfo) -> Needs:
+        threads = 16 * tile.threads(info)
+        return Needs(threads, 16 * max(tile.k * (17 * (tile.m + tile.n) // 4 + 9), 4 * threads), math.prod(tile.inner))
+
+
+WINOGRAD = _WinogradTiles("winograd", "conv/winograd", "conv/winograd_weights")
+
+
+def _choose(geometry: Geometry, for_weights: bool) -> Tile:
+    tile = chooser.choose(WINOGRAD, Problem(geometry, for_weights))
+    assert tile is not None  # the smallest fits the least device that Vulkan allows
+    return tile
 
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
@@ -66,11 +83,12 @@ def _block_count(geometry: Geometry) -> int:
 def _launch(
     shader: str, name: str, geometry: Geometry, tile: Tile, x: Tensor, by_pixel: Tensor, **arguments: Any
 ) -> None:
+    info = runtime.current().info
     arguments["x"] = x if x.is_contiguous() else copy(x)
     workgroups = -(-geometry.filters // tile.m) * -(-arguments["columns"] // tile.n)
     launch(
         shader, name, (workgroups, arguments["splits"], geometry.groups), geometry.flops,
-        THREADS=tile.threads, TILE_M=tile.m, TILE_N=tile.n, TILE_K=tile.k, EACH_M=tile.each_m, EACH_N=tile.each_n,
+        **tile.defines(info) | {"THREADS": 16 * tile.threads(info)},
         **{"blocks" if geometry.is_even else "pixels": by_pixel}, **geometry.sizes() | geometry.window_corner(),
         **arguments,
     )  # fmt: skip
@@ -78,8 +96,8 @@ def _launch(
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     groups, rows, channels, columns = geometry.groups, geometry.filters, geometry.channels, _block_count(geometry)
-    tile, splits = choose(rows, columns, channels, geometry, False)
-    splits, span = split_evenly(channels, splits, tile.k, out)
+    tile = _choose(geometry, for_weights=False)
+    splits, span = split_evenly(channels, tile.split_k, tile.k, out)
     padded = {"padded_rows": -(-rows // tile.m) * tile.m, "padded_channels": -(-channels // tile.k) * tile.k}
     filters = allocate((groups, padded["padded_channels"], 16, padded["padded_rows"]), dtypes.float32)
     launch(
@@ -93,8 +111,8 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     depth = _block_count(geometry)
-    tile, splits = choose(geometry.filters, geometry.channels, depth, geometry, True)
-    splits, span = split_evenly(depth, splits, tile.k, out)
+    tile = _choose(geometry, for_weights=True)
+    splits, span = split_evenly(depth, tile.split_k, tile.k, out)
     g, sizes = by_filter(g, geometry.is_even), {"columns": geometry.channels, "depth": depth, "span": span}
     with summed(name, splits, channels_inside(out), bias_out) as (terms, biases):
         _launch("conv/winograd_weights", name, geometry, tile, x, g, c=terms, row_sums=biases, splits=splits, **sizes)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div, round_up
 from gpulab.dtypes import DType
+from gpulab.ops.gemm import matrix_defines
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan import DeviceInfo
 from gpulab.tensors.launch import launch, power_of_two_above
 from gpulab.tensors.tensor import Tensor, allocate
+from gpulab.tuning import chooser
+from gpulab.tuning.chooser import Needs, Tunable
+from gpulab.tuning.tile import Tile
 
 LONGEST_BLOCK = 16  # no scan takes more tokens in a step, and every chunk is a multiple of it
 _FEW_TOKENS = 144  # the recurrent scan takes these, on an idle GPU, in the time that a second dispatch costs
@@ -39,17 +45,20 @@ class Problem(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """A shader, the columns of one of its workgroups, and its defines."""
+    problem: Problem
+    chunked: bool
+    reverse: bool
 
-    shader: str
-    columns: int
-    defines: dict[str, Any]
+    def __str__(self) -> str:
+        return "{} heads of {} tokens, {}x{}".format(*self.problem[:4]) + ", backward" * self.reverse
 
 
 def chunks_are_faster(problem: Problem) -> bool:
     """The chunked form does about as much arithmetic as the recurrent one, so it wins only on real matrix units."""
     info = runtime.current().info
-    if info.is_software or problem.tokens < LONGEST_BLOCK or _on_matrix_units(problem, info) is None:
+    if info.is_software or problem.tokens < LONGEST_BLOCK:
+        return False
+    if not any(tile.subgroup for tile in chooser.ranked(SCAN, Scan(problem, True, False), info)):
         return False
     load = problem.heads * problem.keys * problem.values / (info.cores * _BUSY_STATE)
     return problem.tokens * max(1, load) >= _FEW_TOKENS
@@ -59,21 +68,22 @@ def scan(problem: Problem, chunked: bool, reverse: bool, by_key: dict[str, Tenso
     """Runs through the tokens. `by_key` holds q, k, g and b; the other operands are those of scan.glsl."""
     info = runtime.current().info
     heads, tokens, keys, values = problem[:4]
-    plan = (chunked and _on_matrix_units(problem, info)) or _in_registers(problem, chunked, info)
-    block = plan.defines["BLOCK"]
+    tile = chooser.choose(SCAN, asked := Scan(problem, chunked, reverse))
+    assert tile is not None
+    (shader, defines), block = _shader_for(tile, asked, info), tile.k
     padding = block if operands.get("borders") is None else problem.chunk
     steps = math.ceil(tokens / padding) * padding
     if chunked:
-        dtype = problem.dtype if "HALF" in plan.defines else dtypes.float32
+        dtype = problem.dtype if tile.subgroup else dtypes.float32
         inputs = _prepare(problem, reverse, block, steps // block, dtype, by_key)
         inputs |= {"heads": heads, "tokens": tokens, "keys": keys, "blocks": steps // block}
     else:
         inputs = by_key | problem.token_constants
     name = f"delta_{'chunked' if chunked else 'recurrent'}{'_grad' if reverse else ''}"
     launch(
-        plan.shader, name, (math.ceil(values / plan.columns), heads), 7 * heads * tokens * keys * values,
+        shader, name, (ceil_div(values, tile.n), heads), SCAN.flops(asked),
         values=values, steps=steps, chunk=problem.chunk, chunks=problem.chunks, REVERSE=reverse,
-        **plan.defines, **inputs, **operands,
+        **defines, **inputs, **operands,
     )  # fmt: skip
 
 
@@ -97,49 +107,72 @@ def _prepare(
     return matrices
 
 
-def _in_registers(problem: Problem, chunked: bool, info: DeviceInfo) -> Scan:
+class _ScanTiles(Tunable[Scan, Tile]):
+    """A workgroup keeps all m rows (keys) of n columns (values) of the state, and takes k tokens at a time."""
+
+    def candidates(self, scan: Scan, info: DeviceInfo) -> Iterator[Tile]:
+        if scan.chunked:
+            yield from _subgroup_tiles(scan.problem, info)
+        yield from _thread_tiles(scan, info)
+
+    def needs(self, tile: Tile, scan: Scan, info: DeviceInfo) -> Needs:
+        threads, block = tile.threads(info), tile.k
+        if tile.subgroup:
+            subgroups = tile.n // block
+            stage = 2 * block * (3 * (tile.m + 8) + (subgroups + 2) * block + 24) + 4 * tile.m
+            shared_bytes = tile.stages * stage + subgroups * block * (6 * block + 16)
+        else:  # four vectors and three rows of columns a token, the small matrices and a team's sums
+            shared_bytes = block * (16 * tile.m + 12 * tile.n + 8 * block) + 32 * threads
+            if block == _shortest_block(scan):  # that bound is loose, and this block fits the least device
+                shared_bytes = min(shared_bytes, info.shared_bytes)
+        return Needs(threads, shared_bytes, tile.m * tile.n // threads)
+
+    def flops(self, scan: Scan) -> int:
+        return 7 * math.prod(scan.problem[:4])
+
+
+SCAN = _ScanTiles("delta_scan", "delta/recurrent", "delta/blocks_in_registers", "delta/blocks_on_matrix_units")
+
+
+def _shortest_block(scan: Scan) -> int:
+    return 4 if scan.chunked else 1  # the rows of the small matrices are vec4s
+
+
+def _thread_tiles(scan: Scan, info: DeviceInfo) -> Iterator[Tile]:
     """Large pieces of the state for each thread save loads and shuffles; small ones fill a device sooner."""
-    key_quads, value_quads = power_of_two_above(math.ceil(problem.keys / 4)), math.ceil(problem.values / 4)
-    quads = min(4, key_quads)
+    problem = scan.problem
+    key_vectors, value_vectors = power_of_two_above(ceil_div(problem.keys, 4)), ceil_div(problem.values, 4)
+    sizes = [vectors for vectors in (4, 2, 1) if vectors <= key_vectors]
     if not info.is_software:
-        while quads > 1 and problem.heads * value_quads * key_quads // quads < info.cores * _BUSY_THREADS:
-            quads //= 2
-        quads = max(quads, key_quads // info.subgroup_size)
-    team = key_quads // quads
-    most_threads, block = (32, 8) if info.is_software else (128, LONGEST_BLOCK)
-    threads = max(team, info.subgroup_size, min(most_threads, power_of_two_above(team * value_quads)))
-    teams = threads // team
-    if not chunked:
-        block = min(block, power_of_two_above(problem.tokens))
-    # Both shaders fit in four vectors and three rows of columns for each token, the small matrices and a team's sums.
-    shortest = 4 if chunked else 1  # the rows of the small matrices are quads
-    while block > shortest and block * (64 * key_quads + 48 * teams + 8 * block) + 32 * threads > info.shared_bytes:
-        block //= 2
-    defines = {"THREADS": threads, "TEAM": team, "QUADS": quads, "BLOCK": block}
-    if chunked:
-        return Scan("delta/blocks_in_registers", 4 * teams, defines)
-    return Scan("delta/recurrent", 4 * teams, defines | {"TURN": 1 if info.is_software else min(block, 4)})
+        threads = problem.heads * value_vectors * key_vectors
+        filling = [vectors for vectors in sizes if threads // vectors >= info.cores * _BUSY_THREADS]
+        sizes = [max(vectors, key_vectors // info.subgroup_size) for vectors in filling + sizes[::-1]]
+    most_threads, longest = (32, 8) if info.is_software else (128, LONGEST_BLOCK)
+    longest = longest if scan.chunked else min(longest, power_of_two_above(problem.tokens))
+    for vectors in dict.fromkeys(sizes):
+        team = key_vectors // vectors
+        threads = max(team, info.subgroup_size, min(most_threads, power_of_two_above(team * value_vectors)))
+        for block in (16, 8, 4, 2, 1):
+            if _shortest_block(scan) <= block <= longest:
+                yield Tile(4 * key_vectors, 4 * threads // team, block, thread=(4 * vectors, 4))
 
 
-def _on_matrix_units(problem: Problem, info: DeviceInfo) -> Scan | None:
-    """None unless the device multiplies square matrices of this type and has the shared memory for a block."""
+def _subgroup_tiles(problem: Problem, info: DeviceInfo) -> Iterator[Tile]:
+    """None unless the device multiplies square matrices of this type."""
     shape = info.matrix_shape(problem.dtype.name)
-    if shape is None or len(set(shape)) > 1:
-        return None
-    block = shape[0]
-    key_tiles = math.ceil(problem.keys / block)
-    subgroups = min(4, info.threads // info.subgroup_size, math.ceil(problem.values / block))
-    stage = 2 * block * (3 * (key_tiles * block + 8) + (subgroups + 2) * block + 24) + 4 * key_tiles * block
-    trays = subgroups * block * (6 * block + 16)
-    stages = min(2, (info.shared_bytes - trays) // stage)
-    if stages < 1:
-        return None
-    defines = {"THREADS": subgroups * info.subgroup_size, "BLOCK": block, "KEY_TILES": key_tiles, "STAGES": stages}
-    defines |= {
-        "MMA_M": block,
-        "MMA_N": block,
-        "MMA_K": block,
-        "CONVERTS": "cooperative_matrix2" in info.features,
-    }
-    types = {"HALF": problem.dtype.name, "IS_BFLOAT16": problem.dtype is dtypes.bfloat16}
-    return Scan("delta/blocks_on_matrix_units", subgroups * block, defines | types)
+    if shape is not None and len(set(shape)) == 1:
+        block, m = shape[0], round_up(problem.keys, shape[0])
+        subgroups = min(4, info.threads // info.subgroup_size, ceil_div(problem.values, block))
+        yield Tile(m, subgroups * block, block, subgroup=(m, block), stages=2)
+
+
+def _shader_for(tile: Tile, scan: Scan, info: DeviceInfo) -> tuple[str, dict[str, Any]]:
+    defines: dict[str, Any] = {"THREADS": tile.threads(info), "BLOCK": tile.k}
+    if tile.subgroup:
+        defines |= {"KEY_TILES": tile.m // tile.k, "STAGES": tile.stages}
+        defines |= {"CONVERTS": "cooperative_matrix2" in info.features, **matrix_defines(scan.problem.dtype, info)}
+        return "delta/blocks_on_matrix_units", defines
+    defines |= {"TEAM": tile.m // tile.inner[0], "QUADS": tile.inner[0] // 4}
+    if scan.chunked:
+        return "delta/blocks_in_registers", defines
+    return "delta/recurrent", defines | {"TURN": 1 if info.is_software else min(tile.k, 4)}

@@ -1,0 +1,41 @@
+"""Times a piece of GPU work as a captured step would run it, whatever its Python does."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpulab.runtime import device as runtime
+from gpulab.runtime.stream import Trace
+
+_BURST_SECONDS, _LONGEST_BURST = 0.01, 200
+
+
+class Frozen:
+    """The dispatches of one call, planned once. `result` has its values after the first `run`."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        stream = runtime.current().stream
+        with stream.tracing(trace := Trace()):
+            self.result = work()
+        stream.flush()
+        self.run = stream.prepare(trace.dispatches, stream.fuse, specialise=True)
+
+    def burst(self, runs: int) -> float:
+        """The microseconds of one of so many runs in a row, by the device's clock if it has one."""
+        runtime.synchronize()
+        before, started = runtime.counters(), time.perf_counter()
+        for _ in range(runs):
+            self.run()
+        runtime.synchronize()
+        return 1e6 * ((runtime.counters() - before).compute or time.perf_counter() - started) / runs
+
+
+def microseconds(rivals: Sequence[Frozen], rounds: int = 3) -> list[float]:
+    """The median time of each. They take turns, so that a change of the clock's rate reaches all alike."""
+    longest = max(each.burst(2) for each in rivals)
+    runs = max(1, min(int(1e6 * _BURST_SECONDS / longest), _LONGEST_BURST))
+    times = [[each.burst(runs) for each in rivals] for _ in range(rounds)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
