@@ -18,7 +18,7 @@ FetchContent_Declare(kompute URL ${kompute_url} SOURCE_SUBDIR none
 FetchContent_MakeAvailable(kompute)
 set(kompute ${kompute_SOURCE_DIR}/src)
 
-set(native gpulab/runtime/native)
+set(native gpulab/runtime/vulkan/native)
 nanobind_add_module(_native NOMINSIZE ${native}/binding.cpp ${native}/compiler.cpp
                     ${kompute}/Algorithm.cpp ${kompute}/Sequence.cpp ${kompute}/Tensor.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${kompute}/include ${VULKAN_HEADERS})

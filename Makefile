@@ -3,7 +3,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda |
 ENV := $(CURDIR)/.env
 RUN := PATH="$(ENV)/bin:$$PATH"
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-NATIVE := CMakeLists.txt $(wildcard gpulab/runtime/native/*)
+NATIVE := CMakeLists.txt $(wildcard gpulab/runtime/vulkan/native/*)
 
 .PHONY: lab demo test test-pretrained lint wheel install chromium
 

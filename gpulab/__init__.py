@@ -9,23 +9,20 @@ from gpulab.dtypes import DType, bfloat16, bool, float16, float32, int32, int64,
 from gpulab.errors import CaptureError, DeviceError, LimitError, OutOfMemoryError, ReleasedError, ShaderError
 from gpulab.extension import load_ipython_extension
 from gpulab.graph import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-from gpulab.inspect import showing as _showing
-from gpulab.inspect.anomaly import detect_anomaly
-from gpulab.inspect.anomaly_report import AnomalyError
+from gpulab.inspect.anomaly.detection import detect_anomaly
+from gpulab.inspect.anomaly.report import AnomalyError
 from gpulab.inspect.devices import device_report
-from gpulab.inspect.gradients import GradientRecorder, gradient_report
-from gpulab.inspect.inspection import Inspection
-from gpulab.inspect.memory import memory_report, memory_stats, reset_peak_memory_stats
-from gpulab.inspect.profile import profile
-from gpulab.inspect.roofline import ceilings
-from gpulab.inspect.statistics import describe
-from gpulab.inspect.summary import summary
-from gpulab.inspect.watching import watch
+from gpulab.inspect.health.gradients import GradientRecorder, gradient_report
+from gpulab.inspect.model.summary import summary
+from gpulab.inspect.profiler.memory import memory_report, memory_stats, reset_peak_memory_stats
+from gpulab.inspect.profiler.profile import profile
+from gpulab.inspect.profiler.roofline import ceilings
+from gpulab.inspect.profiler.watching import watch
+from gpulab.inspect.values import tensor_repr as _showing
+from gpulab.inspect.values.inspection import Inspection
+from gpulab.inspect.values.statistics import describe
 from gpulab.kernels import Kernel, differentiable
 from gpulab.kernels.network_tuning import tune
-from gpulab.ops import inplace as _inplace
-from gpulab.ops import subscripts as _subscripts
-from gpulab.ops.activations import relu, sigmoid, tanh
 from gpulab.ops.creation import (
     arange,
     as_tensor,
@@ -42,7 +39,9 @@ from gpulab.ops.creation import (
     zeros,
     zeros_like,
 )
-from gpulab.ops.elementwise import (
+from gpulab.ops.elementwise import inplace as _inplace
+from gpulab.ops.elementwise.activations import relu, sigmoid, tanh
+from gpulab.ops.elementwise.operators import (
     abs,
     add,
     ceil,
@@ -87,10 +86,11 @@ from gpulab.ops.elementwise import (
     sub,
     where,
 )
-from gpulab.ops.indexing import flip, gather, index_select, scatter, scatter_add
+from gpulab.ops.indexing import subscripts as _subscripts
+from gpulab.ops.indexing.gather_scatter import flip, gather, index_select, scatter, scatter_add
 from gpulab.ops.joining import cat, repeat_interleave, stack, tril, triu
-from gpulab.ops.normalising import log_softmax, softmax
-from gpulab.ops.products import matmul, outer
+from gpulab.ops.matmul.linear import matmul, outer
+from gpulab.ops.norm.normalising import log_softmax, softmax
 from gpulab.ops.random import (
     fork_rng,
     get_rng_state,
@@ -137,7 +137,7 @@ from gpulab.ops.shapes import (
     unflatten,
     unsqueeze,
 )
-from gpulab.ops.sorting import argsort, cumsum, nonzero, sort, topk
+from gpulab.ops.sort.sorting import argsort, cumsum, nonzero, sort, topk
 from gpulab.runs.comparing import open_runs
 from gpulab.runs.record import open_run
 from gpulab.runs.recorder import record, run_folder

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpulab import dtypes
 from gpulab.ops.creation import full
-from gpulab.ops.elementwise import where
+from gpulab.ops.elementwise.operators import where
 from gpulab.tensors.fault import resident
 from gpulab.tensors.tensor import Tensor
 

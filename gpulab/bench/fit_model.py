@@ -17,9 +17,9 @@ from scipy.optimize import least_squares
 
 import gpulab as gl
 from gpulab.dtypes import DType
-from gpulab.ops.gemm import GEMM, Gemm
-from gpulab.ops.products import multiply
-from gpulab.runtime import variants
+from gpulab.ops.matmul.gemm import GEMM, Gemm
+from gpulab.ops.matmul.linear import multiply
+from gpulab.runtime.compiler import variants
 from gpulab.tuning import chooser, model
 from gpulab.tuning.measuring import Frozen, microseconds
 from gpulab.tuning.model import Costs

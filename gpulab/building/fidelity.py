@@ -16,7 +16,7 @@ from gpulab.building.net import Net
 from gpulab.building.shapes import BATCH, is_built_in
 from gpulab.building.writer import Writer, definition
 from gpulab.graph import no_grad
-from gpulab.inspect.rehearsal import without_side_effects
+from gpulab.inspect.model.restore_state import without_side_effects
 from gpulab.ops.random import manual_seed
 from gpulab.tensors.tensor import Tensor
 

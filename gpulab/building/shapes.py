@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes, nn
 from gpulab.dtypes import DType
-from gpulab.inspect.dry_run import dry_run
+from gpulab.inspect.model.dry_run import dry_run
 from gpulab.ops.creation import zeros
 from gpulab.tensors.tensor import Shape, Tensor
 

@@ -11,9 +11,9 @@ from gpulab.capturing import trees
 from gpulab.capturing.guards import Guards
 from gpulab.capturing.slots import Left, Taken, numbered
 from gpulab.capturing.tracing import TracedCall, refuse_backward
-from gpulab.runtime.memory import ALIGNMENT, Buffer
-from gpulab.runtime.plan import describe
-from gpulab.runtime.queue import IN_FLIGHT, LONG_IN_FLIGHT, Submission
+from gpulab.runtime.compiler.plan import describe
+from gpulab.runtime.memory.pool import ALIGNMENT, Buffer
+from gpulab.runtime.vulkan.queue import IN_FLIGHT, LONG_IN_FLIGHT, Submission
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Tensor, allocate

@@ -16,7 +16,7 @@ from gpulab.capturing import trees
 from gpulab.capturing.guards import MISSING
 from gpulab.dtypes import DType
 from gpulab.runtime.device import Device
-from gpulab.runtime.memory import Buffer
+from gpulab.runtime.memory.pool import Buffer
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Shape, Tensor
 

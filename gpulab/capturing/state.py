@@ -9,7 +9,7 @@ from gpulab.capturing import slots
 from gpulab.capturing.guards import MISSING, Contents, Entry, Guards, Probe, has_changed, same
 from gpulab.capturing.slots import Held, Slot
 from gpulab.capturing.snapshot import Seen
-from gpulab.runtime.memory import Buffer
+from gpulab.runtime.memory.pool import Buffer
 from gpulab.runtime.stream import Trace
 from gpulab.tensors.tensor import Tensor
 

@@ -14,7 +14,7 @@ from gpulab.capturing.state import StepState
 from gpulab.errors import CaptureError
 from gpulab.graph import Node
 from gpulab.runtime.device import Device
-from gpulab.runtime.memory import Buffer
+from gpulab.runtime.memory.pool import Buffer
 from gpulab.runtime.stream import Trace
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.storage import Storage

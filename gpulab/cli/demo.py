@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 import gpulab as gl
-from gpulab.inspect.dispatches import rows_table
+from gpulab.inspect.profiler.dispatches import rows_table
 from gpulab.inspect.text import device_label
 
 BLOCKS = {

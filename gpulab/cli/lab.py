@@ -11,7 +11,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpulab.runtime.shaders import ROOT
+from gpulab.runtime.compiler.shaders import ROOT
 
 TUTORIALS = ROOT.with_name("notebooks")  # beside the shaders: inside a wheel's package, or at the top of a checkout
 

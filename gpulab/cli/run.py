@@ -26,9 +26,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="SCRIPT_OR_NOTEBOOK")
     add("--out", metavar="DIR", type=Path, help="the output folder (default: a new one in runs/)")
     add(
-        "-p", "--parameter", metavar="NAME=VALUE", action="append", default=[],
+        "-p",
+        "--parameter",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
         help='a new value for a top-level assignment of the script, or of the notebook\'s cell tagged "parameters"',
-    )  # fmt: skip
+    )
     add("--seed", type=int, help="for gpulab, NumPy and random (default: a new one, which is recorded)")
     add("--device", help="an index, or part of a name")
     add("--resume", action="store_true", help="run again in DIR, with its seed and parameters; its record is kept")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpulab.inspect.text import text_table
 from gpulab.runtime import device as runtime
-from gpulab.runtime.memory import format_bytes
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.memory.pool import format_bytes
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 COLUMNS = ("", "index", "name", "kind", "driver", "Vulkan", "memory")
 _MATRIX_NEEDS = ("cooperative_matrix", "subgroups", "memory_model", "float16", "storage16")

@@ -31,9 +31,14 @@ def terminal_bar(console: Console) -> bars.Progress:
     text = bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
     columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(compact=True), text
     return bars.Progress(
-        *columns, console=console, expand=True, transient=True,
-        auto_refresh=False, redirect_stdout=False, redirect_stderr=False,
-    )  # fmt: skip
+        *columns,
+        console=console,
+        expand=True,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
 
 
 class ProgressBar(Callback):

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 ABSENT = "–"
 

@@ -16,7 +16,7 @@ from gpulab.kernels.declarations import Operand
 from gpulab.kernels.reflection import Binding, Interface
 from gpulab.kernels.stand_ins import bound_type
 from gpulab.ops.creation import tensor
-from gpulab.runtime.expressions import scalar
+from gpulab.runtime.compiler.expressions import scalar
 from gpulab.tensors.tensor import Shape, Tensor
 
 

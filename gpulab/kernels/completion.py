@@ -8,8 +8,8 @@ from typing import Any
 
 from gpulab.kernels.declarations import Declarations, Operand
 from gpulab.kernels.listing import Listing
-from gpulab.runtime import shaders
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.compiler import shaders
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 THREAD_COUNT = "gpulab_threads"  # the push constant behind a body's bounds guard
 _FIRST_BINDING = 1000  # clear of those that the user numbers; all are numbered anew afterwards

@@ -10,14 +10,14 @@ from pathlib import PurePosixPath
 from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.runtime import device as runtime
-from gpulab.runtime import shaders
-from gpulab.runtime.bounds import check_shared
-from gpulab.runtime.dispatch import Call, make_node
-from gpulab.runtime.glue import assemble
-from gpulab.runtime.pipelines import compile_glsl
-from gpulab.runtime.plan import describe
-from gpulab.runtime.spirv import Module
-from gpulab.runtime.views import View
+from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler.codegen import assemble
+from gpulab.runtime.compiler.dispatch import Call, make_node
+from gpulab.runtime.compiler.plan import describe
+from gpulab.runtime.compiler.views import View
+from gpulab.runtime.spirv.bounds import check_shared
+from gpulab.runtime.spirv.module import Module
+from gpulab.runtime.vulkan.pipelines import compile_glsl
 
 _MOST_TRIALS = 24
 

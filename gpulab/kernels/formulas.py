@@ -7,7 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_FUNCTIONS = {"ceil_div": lambda a, b: -(-a // b), "min": min, "max": max}
+from gpulab.arithmetic import ceil_div
+
+_FUNCTIONS = {"ceil_div": lambda a, b: ceil_div(a, b), "min": min, "max": max}
 _ALLOWED = (
     *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.Call, ast.Name, ast.Constant, ast.Load),
     *(ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub, ast.LShift, ast.RShift),

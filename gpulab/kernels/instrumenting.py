@@ -8,8 +8,8 @@ import math
 from typing import NamedTuple
 
 from gpulab.kernels.reflection import Interface
-from gpulab.runtime.bounds import tile_fits
-from gpulab.runtime.spirv import Instruction, Mark, Module, Op, Storage
+from gpulab.runtime.spirv.bounds import tile_fits
+from gpulab.runtime.spirv.module import Instruction, Mark, Module, Op, Storage
 
 PREFIX = "gpulab_"
 WATCHED_CELLS = 1 << 15  # of each buffer; and of each shared array, over as many workgroups as that makes

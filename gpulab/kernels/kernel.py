@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
 from gpulab.graph import needs_gradient, record
@@ -22,9 +23,9 @@ from gpulab.kernels.program import Build, Program
 from gpulab.kernels.reflection import Interface
 from gpulab.kernels.stand_ins import unsigned
 from gpulab.runtime import device as runtime
-from gpulab.runtime import shaders
-from gpulab.runtime.glue import folded
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler.codegen import folded
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.tensor import Shape, Tensor, allocate
 from gpulab.tuning import store
 
@@ -341,7 +342,7 @@ class Kernel:
             raise ShaderError("needs either threads= or groups=, to say how many to start")
         ((unit, value),) = asked.items()
         counts = (*arguments.as_extent(unit, value), 1, 1)[:3]
-        x, y, z = counts if unit == "groups" else (-(-n // size) for n, size in zip(counts, workgroup, strict=True))
+        x, y, z = counts if unit == "groups" else (ceil_div(n, size) for n, size in zip(counts, workgroup, strict=True))
         if self.declared.body is not None:
             if y * z * workgroup[1] * workgroup[2] > 1:
                 raise ShaderError(declarations.ONE_AXIS)

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from gpulab.errors import ShaderError
-from gpulab.runtime import shaders
+from gpulab.runtime.compiler import shaders
 
 _COMPLAINT = re.compile(r"^ERROR: (?:(.+?):(\d+): )?(.*)$", re.MULTILINE)
 _NOISE = ("compilation terminated", "compilation errors", "preprocessing errors")

@@ -15,15 +15,15 @@ from gpulab import autograd, graph
 from gpulab.capturing import trees
 from gpulab.dtypes import DType
 from gpulab.errors import LimitError, OutOfMemoryError, ShaderError
+from gpulab.inspect.model.restore_state import without_side_effects
 from gpulab.inspect.progress_bar import terminal_bar
-from gpulab.inspect.rehearsal import without_side_effects
 from gpulab.inspect.text import device_label, format_time, text_table
 from gpulab.nn.module import Module
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.joining import stack
 from gpulab.ops.random import manual_seed, randn_like
 from gpulab.runtime import device as runtime
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.tensor import Tensor
 from gpulab.training.inference import precision
 from gpulab.tuning import chooser
@@ -144,7 +144,8 @@ class _Search:
         """The outputs, and the gradients that random gradients of those give."""
         manual_seed(0)
         self.model.zero_grad()
-        trees.flatten(self.model(*self.inputs), leaves := [])
+        leaves: list[Any] = []
+        trees.flatten(self.model(*self.inputs), leaves)
         outputs = [x for x in leaves if isinstance(x, Tensor) and x.dtype.is_floating_point]
         if not outputs:
             raise TypeError("tune: the model returns no floating-point tensor")

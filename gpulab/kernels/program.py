@@ -16,11 +16,11 @@ from gpulab.kernels.listing import Listing
 from gpulab.kernels.reflection import Binding, Interface
 from gpulab.kernels.sanitizer import Sanitizer
 from gpulab.kernels.stand_ins import stand_in, write_back
-from gpulab.runtime.memory import ALIGNMENT
-from gpulab.runtime.pipelines import compile_glsl
-from gpulab.runtime.shaders import Shader, Slot
-from gpulab.runtime.spirv import Module, Op
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.compiler.shaders import Shader, Slot
+from gpulab.runtime.memory.pool import ALIGNMENT
+from gpulab.runtime.spirv.module import Module, Op
+from gpulab.runtime.vulkan.adapters import DeviceInfo
+from gpulab.runtime.vulkan.pipelines import compile_glsl
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import layout_of
 from gpulab.tensors.tensor import Tensor, allocate

@@ -12,11 +12,11 @@ from typing import Any
 from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
-from gpulab.runtime.bounds import check_shared
-from gpulab.runtime.expressions import scalar
-from gpulab.runtime.memory import format_bytes
-from gpulab.runtime.spirv import Mark, Module, Op, Storage
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.compiler.expressions import scalar
+from gpulab.runtime.memory.pool import format_bytes
+from gpulab.runtime.spirv.bounds import check_shared
+from gpulab.runtime.spirv.module import Mark, Module, Op, Storage
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 _WORKGROUP_SIZE, _LOCAL_SIZE = 25, 17  # the built-in, and the execution mode
 _OWN_STORAGE = (Storage.PRIVATE, Storage.LOCAL)

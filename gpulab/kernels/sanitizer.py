@@ -12,7 +12,7 @@ from gpulab.kernels.instrumenting import PREFIX, WATCHED_GROUPS, Instrumenter, S
 from gpulab.kernels.listing import Listing
 from gpulab.kernels.reflection import Interface
 from gpulab.ops.creation import zeros
-from gpulab.runtime.spirv import Module
+from gpulab.runtime.spirv.module import Module
 from gpulab.tensors.tensor import Tensor
 
 _VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}

@@ -7,9 +7,9 @@ import functools
 from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.kernels.reflection import Binding
-from gpulab.ops.elementwise import where
-from gpulab.ops.integers import narrow_checked
-from gpulab.ops.ordering import launch_threads
+from gpulab.ops.elementwise.integers import narrow_checked
+from gpulab.ops.elementwise.operators import where
+from gpulab.ops.sort.ordering import launch_threads
 from gpulab.tensors import fault
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor

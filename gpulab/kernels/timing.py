@@ -11,8 +11,8 @@ import numpy as np
 
 from gpulab.autograd.engine import grad
 from gpulab.graph import set_grad_enabled
-from gpulab.inspect.profile import Profile, profile
-from gpulab.inspect.roofline import Ceilings, ceilings
+from gpulab.inspect.profiler.profile import Profile, profile
+from gpulab.inspect.profiler.roofline import Ceilings, ceilings
 from gpulab.inspect.text import device_label, format_count, format_time, text_table
 from gpulab.kernels import references
 from gpulab.kernels.examples import Example, Examples, Inputs

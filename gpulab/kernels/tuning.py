@@ -21,7 +21,7 @@ from gpulab.kernels.pairing import KernelOp, forward_of, refuse_stale
 from gpulab.kernels.remembered import Choice
 from gpulab.kernels.timing import Timing, time_calls
 from gpulab.runtime import device as runtime
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 COLUMNS = ("constants", "median", "spread", "speed-up", "verdict")
 

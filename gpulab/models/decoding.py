@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from gpulab import dtypes
+from gpulab.arithmetic import power_of_two_above
 from gpulab.capturing import capture
 from gpulab.graph import no_grad
 from gpulab.models.sampling import draw_tokens
 from gpulab.ops.creation import arange, zeros
-from gpulab.ops.elementwise import where
-from gpulab.tensors.launch import power_of_two_above
+from gpulab.ops.elementwise.operators import where
 from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import Download
 

@@ -85,11 +85,22 @@ def _llama(settings: Settings) -> Llama:
     settings.one_of("layer_types", [["full_attention"] * layers])
     bias = get("attention_bias", False)
     return Llama(
-        get("vocab_size"), width, layers, heads, get("num_key_value_heads", heads), get("intermediate_size"),
-        max_tokens, get("rms_norm_eps", 1e-6), get("tie_word_embeddings", False), get("mlp_bias", False),
-        head_dim=head_dim, bias=bias or kind == "qwen2", out_bias=bias, dropout=get("attention_dropout", 0.0),
+        get("vocab_size"),
+        width,
+        layers,
+        heads,
+        get("num_key_value_heads", heads),
+        get("intermediate_size"),
+        max_tokens,
+        get("rms_norm_eps", 1e-6),
+        get("tie_word_embeddings", False),
+        get("mlp_bias", False),
+        head_dim=head_dim,
+        bias=bias or kind == "qwen2",
+        out_bias=bias,
+        dropout=get("attention_dropout", 0.0),
         **_rope(settings, head_dim),
-    )  # fmt: skip
+    )
 
 
 def _rope(settings: Settings, dim: int) -> dict[str, Any]:
@@ -113,11 +124,19 @@ def _rope(settings: Settings, dim: int) -> dict[str, Any]:
 def _gpt2(settings: Settings) -> GPT2:
     get = settings.get
     model = GPT2(
-        get("vocab_size", 50257), get("n_embd"), get("n_layer"), get("n_head"), get("n_inner", None),
-        get("n_positions", 1024), get("layer_norm_epsilon", 1e-5), get("tie_word_embeddings", True),
+        get("vocab_size", 50257),
+        get("n_embd"),
+        get("n_layer"),
+        get("n_head"),
+        get("n_inner", None),
+        get("n_positions", 1024),
+        get("layer_norm_epsilon", 1e-5),
+        get("tie_word_embeddings", True),
         _ACTIVATIONS[settings.one_of("activation_function", dict.fromkeys(["gelu_new", *_ACTIVATIONS]))],
-        get("resid_pdrop", 0.1), get("embd_pdrop", 0.1), get("attn_pdrop", 0.1),
-    )  # fmt: skip
+        get("resid_pdrop", 0.1),
+        get("embd_pdrop", 0.1),
+        get("attn_pdrop", 0.1),
+    )
     for number, block in enumerate(model.blocks, 1):
         scale = block.mixer.head_dim**-0.5 if get("scale_attn_weights", True) else 1.0
         block.mixer.scale = scale / number if get("scale_attn_by_inverse_layer_idx", False) else scale

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpulab.arithmetic import power_of_two_above
 from gpulab.graph import mode
 from gpulab.models.decoding import CachedDecoder, Decoder, WindowDecoder
 from gpulab.models.sampling import sampling_settings
 from gpulab.nn.module import Module
 from gpulab.ops.creation import tensor
 from gpulab.runtime import device as runtime
-from gpulab.tensors.launch import power_of_two_above
 
 _SMALLEST_CACHE = 256  # tokens
 
@@ -116,9 +116,15 @@ def _stop_tokens(model: Module, given: Sequence[int] | None) -> np.ndarray:
 
 
 def _new_tokens(
-    model: Module, prompts: _Prompts, count: int, temperature: float, top_k: int | None, top_p: float,
-    stop_tokens: Sequence[int] | None, context: int | None,
-) -> Iterator[np.ndarray]:  # fmt: skip
+    model: Module,
+    prompts: _Prompts,
+    count: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    stop_tokens: Sequence[int] | None,
+    context: int | None,
+) -> Iterator[np.ndarray]:
     """Checks its arguments at once, and runs as it is iterated."""
     settings, rows = sampling_settings("generate", temperature, top_k, top_p), prompts.rows
     stops = _stop_tokens(model, stop_tokens)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpulab import nn
+from gpulab.arithmetic import ceil_div
 from gpulab.models.language_model import LanguageModel
 from gpulab.nn import functional as F
 from gpulab.tensors.tensor import Tensor
@@ -55,7 +56,7 @@ class Llama(LanguageModel):
         **attention: Any,
     ) -> None:
         super().__init__(max_tokens)
-        hidden = -(-8 * width // (3 * 32)) * 32 if hidden is None else hidden
+        hidden = ceil_div(8 * width, 3 * 32) * 32 if hidden is None else hidden
 
         def block(index: int) -> LlamaBlock:
             own = mixer(index) if mixer else None

@@ -42,7 +42,18 @@ def draw_tokens(logits: Tensor, settings: Tensor) -> Tensor:
     threads = 64 if info.is_software else min(info.threads, 1024 if info.shared_bytes >= 48 << 10 else 256)
     seed, draw = draw_key()
     launch(
-        "sampling/sample", "sample", (tokens.numel(),), logits.numel(), logits=logits, settings=settings, seed=seed,
-        draw=draw, tokens=tokens, rows=tokens.numel(), size=logits.shape[-1], THREADS=threads, TEAM=threads,
-    )  # fmt: skip
+        "sampling/sample",
+        "sample",
+        (tokens.numel(),),
+        logits.numel(),
+        logits=logits,
+        settings=settings,
+        seed=seed,
+        draw=draw,
+        tokens=tokens,
+        rows=tokens.numel(),
+        size=logits.shape[-1],
+        THREADS=threads,
+        TEAM=threads,
+    )
     return tokens

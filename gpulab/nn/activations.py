@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpulab.nn.module import Module
-from gpulab.ops import activations
+from gpulab.ops.elementwise import activations
 from gpulab.tensors.tensor import Tensor
 
 

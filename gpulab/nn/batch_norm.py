@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gpulab import dtypes
 from gpulab.nn.module import Module, Parameter
-from gpulab.ops.batch_norm import batch_norm
 from gpulab.ops.creation import as_tensor, ones, zeros
+from gpulab.ops.norm.batch_norm import batch_norm
 from gpulab.tensors.tensor import Tensor
 
 

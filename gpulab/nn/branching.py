@@ -7,8 +7,8 @@ import functools
 from gpulab.nn.containers import ModuleList, Sequential
 from gpulab.nn.linear import Linear
 from gpulab.nn.module import Module
-from gpulab.ops.activations import swiglu
-from gpulab.ops.elementwise import add
+from gpulab.ops.elementwise.activations import swiglu
+from gpulab.ops.elementwise.operators import add
 from gpulab.ops.joining import cat
 from gpulab.tensors.tensor import Tensor
 

@@ -6,9 +6,9 @@ import math
 
 from gpulab.nn.linear import uniform_parameter
 from gpulab.nn.module import Module
-from gpulab.ops import activations
-from gpulab.ops.convolution import conv1d, conv2d, sliding
-from gpulab.ops.indexing import pad
+from gpulab.ops.conv.convolution import conv1d, conv2d, sliding
+from gpulab.ops.elementwise import activations
+from gpulab.ops.indexing.gather_scatter import pad
 from gpulab.ops.windows import Sizes, per_axis
 from gpulab.tensors.tensor import Tensor
 

@@ -9,12 +9,12 @@ from gpulab.nn.attention import checked_lengths
 from gpulab.nn.linear import Linear, uniform_parameter
 from gpulab.nn.module import Module, Parameter
 from gpulab.nn.norms import RMSNorm
-from gpulab.ops.activations import silu, softplus, swiglu
 from gpulab.ops.creation import arange, as_tensor, empty, zeros
 from gpulab.ops.delta.convolution import short_convolution
 from gpulab.ops.delta.rule import MOST_KEYS, gated_delta_rule
-from gpulab.ops.elementwise import where
-from gpulab.ops.normalising import rms_norm
+from gpulab.ops.elementwise.activations import silu, softplus, swiglu
+from gpulab.ops.elementwise.operators import where
+from gpulab.ops.norm.normalising import rms_norm
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Shape, Tensor
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpulab.nn.module import Module, Parameter
 from gpulab.ops.creation import as_shape
-from gpulab.ops.indexing import embedding
+from gpulab.ops.indexing.gather_scatter import embedding
 from gpulab.ops.random import randn
 from gpulab.tensors.tensor import Tensor
 

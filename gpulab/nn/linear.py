@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from gpulab.nn.module import Module, Parameter
-from gpulab.ops import activations
 from gpulab.ops.creation import empty
-from gpulab.ops.products import linear
+from gpulab.ops.elementwise import activations
+from gpulab.ops.matmul.linear import linear
 from gpulab.tensors.tensor import Tensor
 
 

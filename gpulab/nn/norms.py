@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpulab.nn.module import Module, Parameter
-from gpulab.ops import normalising
 from gpulab.ops.creation import as_shape, ones, zeros
+from gpulab.ops.norm import normalising
 from gpulab.tensors.tensor import Tensor
 
 

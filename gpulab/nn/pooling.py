@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpulab.nn.module import Module
-from gpulab.ops import pooling
+from gpulab.ops.pool import pooling
 from gpulab.ops.windows import Sizes
 from gpulab.tensors.tensor import Tensor
 

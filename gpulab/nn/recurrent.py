@@ -8,7 +8,7 @@ from typing import Any
 from gpulab.nn.linear import uniform_parameter
 from gpulab.nn.module import Module
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.recurrent import Weights, recurrent
+from gpulab.ops.recurrent.rnn import Weights, recurrent
 from gpulab.tensors.tensor import Tensor
 
 

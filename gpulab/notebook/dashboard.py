@@ -5,17 +5,17 @@ from __future__ import annotations
 import dataclasses
 import time
 
+from gpulab.inspect.profiler.sampling import Sampler, Snapshot
+from gpulab.inspect.profiler.watching import Pace
 from gpulab.inspect.progress_bar import figures_of
-from gpulab.inspect.sampling import Sampler, Snapshot
 from gpulab.inspect.text import device_label, format_count
-from gpulab.inspect.watching import Pace
-from gpulab.notebook import theme
-from gpulab.notebook.curves import Curves
-from gpulab.notebook.dispatch_table import STYLE, plain_table
-from gpulab.notebook.live import LiveView
-from gpulab.notebook.plots import Plot
-from gpulab.notebook.timing_summary import step_tiles
-from gpulab.notebook.watch_view import LIVE_ROWS, add_step_bars, leave
+from gpulab.notebook.html import theme
+from gpulab.notebook.html.plots import Plot
+from gpulab.notebook.views.curves import Curves
+from gpulab.notebook.views.dispatch_table import STYLE, plain_table
+from gpulab.notebook.views.timing_summary import step_tiles
+from gpulab.notebook.views.watch_view import LIVE_ROWS, add_step_bars, leave
+from gpulab.notebook.widgets.live import LiveView
 from gpulab.training.callbacks import Callback, Progress
 from gpulab.training.divergence import NonFiniteError
 
@@ -53,6 +53,7 @@ class Dashboard(Callback):
         self._recent = [self._first, (time.perf_counter(), progress.step)]
         timings = _step_only(timings)
         self._curves.follow(progress.history)
+        self._curves.halted_at = progress.error.step if isinstance(progress.error, NonFiniteError) else None
         figures = ", ".join(f"{name} {value}" for name, value in self._figures(progress).items())
         text = f"{self.title}: {_ending(progress)}. {figures}\n{timings.table(10)}"
         leave(self._view, self._headline(progress, timings, ended=True), self._plot(progress, timings), timings, text)

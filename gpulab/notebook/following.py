@@ -7,12 +7,12 @@ import os
 import time
 from pathlib import Path
 
-from gpulab.notebook import theme
-from gpulab.notebook.live import LiveView
-from gpulab.notebook.plots import Plot
+from gpulab.notebook.html import theme
+from gpulab.notebook.html.plots import Plot
 from gpulab.notebook.report import is_one_run, report_parts
-from gpulab.notebook.run_comparison import comparison_frame
-from gpulab.notebook.run_view import run_frame
+from gpulab.notebook.views.run_comparison import comparison_frame
+from gpulab.notebook.views.run_view import run_frame
+from gpulab.notebook.widgets.live import LiveView
 from gpulab.runs.comparing import Runs, is_sweeping, open_runs
 
 _PAUSE_SECONDS = 0.5

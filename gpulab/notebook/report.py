@@ -11,12 +11,12 @@ from typing import Any
 import plotly.graph_objects as go
 import plotly.offline
 
-from gpulab.notebook import theme
-from gpulab.notebook.plots import as_figure
-from gpulab.notebook.run_comparison import comparison_frame
-from gpulab.notebook.run_view import run_parts
-from gpulab.notebook.static_figures import static_figure
-from gpulab.notebook.theme import Markup, tag
+from gpulab.notebook.html import theme
+from gpulab.notebook.html.plots import as_figure
+from gpulab.notebook.html.static_figures import static_figure
+from gpulab.notebook.html.theme import Markup, tag
+from gpulab.notebook.views.run_comparison import comparison_frame
+from gpulab.notebook.views.run_view import run_parts
 from gpulab.runs import record
 from gpulab.runs.comparing import Runs
 from gpulab.runs.record import Run

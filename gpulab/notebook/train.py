@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from gpulab.inspect.gradients import GradientRecorder
+from gpulab.inspect.health.gradients import GradientRecorder
 from gpulab.nn.module import Module
 from gpulab.notebook.dashboard import Dashboard
 from gpulab.training.callbacks import Callback, Progress

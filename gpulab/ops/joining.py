@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gpulab import dtypes
 from gpulab.graph import record
 from gpulab.ops.creation import as_shape
-from gpulab.ops.elementwise import clone, where
+from gpulab.ops.elementwise.operators import clone, where
 from gpulab.ops.shapes import concatenated, expand, reshape, unsqueeze
 from gpulab.tensors.mapping import apply, positions
 from gpulab.tensors.tensor import Tensor, allocate, axis_index, method, narrowed

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.graph import needs_gradient, record
-from gpulab.ops.activations import softplus
 from gpulab.ops.creation import as_tensor
+from gpulab.ops.elementwise.activations import softplus
+from gpulab.ops.norm.rows import launch_rows
 from gpulab.ops.reductions import reduce
-from gpulab.ops.rows import launch_rows
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.mapping import apply
 from gpulab.tensors.repeating import repeatable

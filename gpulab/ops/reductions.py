@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.dtypes import DType
 from gpulab.graph import record
 from gpulab.ops.creation import integers
-from gpulab.ops.elementwise import floating, maximum, minimum, where
-from gpulab.ops.ordering import value_defines
+from gpulab.ops.elementwise.operators import floating, maximum, minimum, where
 from gpulab.ops.shapes import reshaped
+from gpulab.ops.sort.ordering import value_defines
 from gpulab.runtime import device as runtime
-from gpulab.tensors.launch import fits_binding, launch, power_of_two_above, team_launch
+from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.mapping import apply, copy, fill, positions
 from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, expanded, method, narrowed, permuted
@@ -79,26 +80,36 @@ def _reduce_whole(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, n
         shader, x, per_turn = "reduce/rows", permuted(x, others + reduced), 4 * defines["TEAM"]
         defines["rows"] = count
     else:
-        threads, quads = builtins.min(256, info.threads), -(-count // 4)
-        lines = builtins.min(power_of_two_above(-(-size // 4)), 1 if info.is_software else 32)
+        threads, quads = builtins.min(256, info.threads), ceil_div(count, 4)
+        lines = builtins.min(power_of_two_above(ceil_div(size, 4)), 1 if info.is_software else 32)
         while lines > 1 and quads * lines > info.cores * 4096:
             lines //= 2
         across = builtins.min(threads // lines, power_of_two_above(quads))
         shader, x, per_turn = "reduce/columns", permuted(x, reduced + others), threads // across
-        groups, defines = -(-quads // across), {"THREADS": threads, "ACROSS": across, "columns": count}
+        groups, defines = ceil_div(quads, across), {"THREADS": threads, "ACROSS": across, "columns": count}
 
-    turns = -(-size // per_turn)
-    parts = builtins.max(builtins.min(turns // 16, -(-8 * info.cores // groups)), -(-turns // _MOST_TURNS))
+    turns = ceil_div(size, per_turn)
+    parts = builtins.max(builtins.min(turns // 16, ceil_div(8 * info.cores, groups)), ceil_div(turns, _MOST_TURNS))
     if parts > 1:  # there is a second pass anyway, so the first may as well fill the device
-        parts = builtins.max(parts, builtins.min(turns // 4, -(-2 * info.cores // groups)))
-    span = -(-turns // parts) * per_turn
-    parts = -(-size // span)
+        parts = builtins.max(parts, builtins.min(turns // 4, ceil_div(2 * info.cores, groups)))
+    span = ceil_div(turns, parts) * per_turn
+    parts = ceil_div(size, span)
     partial = out if parts == 1 else allocate((count, parts) if innermost in axes else (parts, count), exact)
     launch(
-        shader, name, (groups, parts), x.numel(), x=x, y=partial, size=size, parts=parts, span=span,
-        **value_defines(exact), OPERATION=_OPERATIONS[operation],
-        UNROLL=4 if turns > 1 and not info.is_software else 1, **defines,
-    )  # fmt: skip
+        shader,
+        name,
+        (groups, parts),
+        x.numel(),
+        x=x,
+        y=partial,
+        size=size,
+        parts=parts,
+        span=span,
+        **value_defines(exact),
+        OPERATION=_OPERATIONS[operation],
+        UNROLL=4 if turns > 1 and not info.is_software else 1,
+        **defines,
+    )
     return out if parts == 1 else reduce(operation, partial, [int(innermost in axes)], out, name)
 
 
@@ -227,10 +238,20 @@ def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extrem
     if len(axes) == 1 and x.strides[axes[0]] == 1 and a_team_suffices and fits_binding(x, indices):
         groups, defines = team_launch(rows, size, each=32)
         launch(
-            "reduce/first_extreme", op, (groups,), x.numel(), x=x.detach().movedim(axes[0], -1), values=values,
-            indices=indices, rows=rows, size=size, SMALLEST=op.endswith("min"), **defines, **value_defines(x.dtype),
+            "reduce/first_extreme",
+            op,
+            (groups,),
+            x.numel(),
+            x=x.detach().movedim(axes[0], -1),
+            values=values,
+            indices=indices,
+            rows=rows,
+            size=size,
+            SMALLEST=op.endswith("min"),
+            **defines,
+            **value_defines(x.dtype),
             UNROLL=4 if size > 4 * defines["TEAM"] and not info.is_software else 1,
-        )  # fmt: skip
+        )
     else:
         reduce(f"a{op[-3:]}", x, axes, values, op)
         kinds = ("bool", "int", "int", "int")

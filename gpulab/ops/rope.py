@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.dtypes import DType
 from gpulab.graph import record
 from gpulab.ops.creation import as_tensor, tensor
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.fault import resident
-from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
+from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed, permuted
 
 _THREADS = 128
@@ -47,10 +48,19 @@ def _new_table(frequencies: Sequence[float], tokens: int, dtype: DType, offset: 
     batches, pairs = 1 if starts is None else starts.numel(), len(frequencies)
     angles = allocate((batches, 1, tokens, 2 * pairs), dtype)
     launch(
-        "rope/angles", "rope_angles", (-(-tokens * pairs // _THREADS), batches), 20 * angles.numel(),
-        frequencies=steps, starts=starts, angles=angles, batches=batches, tokens=tokens, pairs=pairs, offset=offset,
+        "rope/angles",
+        "rope_angles",
+        (ceil_div(tokens * pairs, _THREADS), batches),
+        20 * angles.numel(),
+        frequencies=steps,
+        starts=starts,
+        angles=angles,
+        batches=batches,
+        tokens=tokens,
+        pairs=pairs,
+        offset=offset,
         THREADS=_THREADS,
-    )  # fmt: skip
+    )
     return angles
 
 
@@ -72,10 +82,20 @@ def _rotate(operands: list[Tensor], direction: float, name: str) -> None:
         return
     batches, outer, inner, dim = x.shape
     launch(
-        "rope/rotate", name, (-(-batches * outer * inner * -(-dim // 8) // _THREADS),), 3 * x.numel(),
-        x=x, angles=angles, y=y, batches=batches, outer=outer, inner=inner, pairs=dim // 2, direction=direction,
+        "rope/rotate",
+        name,
+        (ceil_div(batches * outer * inner * ceil_div(dim, 8), _THREADS),),
+        3 * x.numel(),
+        x=x,
+        angles=angles,
+        y=y,
+        batches=batches,
+        outer=outer,
+        inner=inner,
+        pairs=dim // 2,
+        direction=direction,
         THREADS=_THREADS,
-    )  # fmt: skip
+    )
 
 
 def rope(

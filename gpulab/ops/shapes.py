@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpulab.arithmetic import ceil_div
 from gpulab.graph import mode, record
 from gpulab.ops.creation import integers, zeros
-from gpulab.ops.elementwise import clone
-from gpulab.runtime.views import regroup
+from gpulab.ops.elementwise.operators import clone
+from gpulab.runtime.compiler.views import regroup
 from gpulab.tensors.mapping import apply, copy, fill
 from gpulab.tensors.tensor import (
     Shape,
@@ -240,7 +241,7 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """`split` into at most `chunks` equal parts."""
     if chunks < 1:
         raise ValueError(f"chunk: needs at least one chunk, got {chunks}")
-    return split(x, max(-(-x.shape[axis_index("chunk", dim, x.shape)] // chunks), 1), dim)
+    return split(x, max(ceil_div(x.shape[axis_index("chunk", dim, x.shape)], chunks), 1), dim)
 
 
 @method

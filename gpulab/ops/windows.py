@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gpulab.arithmetic import ceil_div
 from gpulab.ops.creation import as_tensor
 from gpulab.tensors.launch import fits_binding
 from gpulab.tensors.tensor import Tensor, narrowed, strided
@@ -66,9 +67,15 @@ def axis_defines(axes: Sequence[Axis]) -> dict[str, int]:
     """The windows as a shader takes them."""
     down, across = axes
     return {
-        "KERNEL_H": down.kernel, "STRIDE_H": down.stride, "DILATION_H": down.dilation, "top": down.start,
-        "KERNEL_W": across.kernel, "STRIDE_W": across.stride, "DILATION_W": across.dilation, "left": across.start,
-    }  # fmt: skip
+        "KERNEL_H": down.kernel,
+        "STRIDE_H": down.stride,
+        "DILATION_H": down.dilation,
+        "top": down.start,
+        "KERNEL_W": across.kernel,
+        "STRIDE_W": across.stride,
+        "DILATION_W": across.dilation,
+        "left": across.start,
+    }
 
 
 def bindable_parts(*tensors: Tensor | None) -> Iterator[list[Any]]:
@@ -80,5 +87,5 @@ def bindable_parts(*tensors: Tensor | None) -> Iterator[list[Any]]:
     total = next(x.shape[0] for x in tensors if x is not None)
     step = max(total, 1)
     while step > 1 and not fits_binding(*part(0, step)):
-        step = -(-step // 2)
+        step = ceil_div(step, 2)
     return (part(first, min(step, total - first)) for first in range(0, total, step))

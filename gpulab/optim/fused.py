@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div
 from gpulab.autograd.scaling import loss_scale
 from gpulab.capturing import guard
 from gpulab.optim.bank import Bank, pack_weights
@@ -189,9 +190,17 @@ class FusedOptimizer(Optimizer):
             packed = bank.packed_weights(parameters)
             weights = packing.gather(parameters) if packed is None else packed
             _update(
-                self.shader, type(self).__name__.lower(), tuple(defines.items()), settings[index], overflowed,
-                weights, gradients, bank.starts[first], bank.steps, **bank.state,
-            )  # fmt: skip
+                self.shader,
+                type(self).__name__.lower(),
+                tuple(defines.items()),
+                settings[index],
+                overflowed,
+                weights,
+                gradients,
+                bank.starts[first],
+                bank.steps,
+                **bank.state,
+            )
             if packed is None:
                 packing.scatter(weights, parameters)
             for parameter in parameters:
@@ -239,10 +248,20 @@ def _update(
     for first in range(0, weights.shape[0], longest):
         count = min(longest, weights.shape[0] - first)
         launch(
-            shader, name, (-(-count // (4 * threads)),), 12 * count,
-            count=count, chunks=count // CHUNK, settings=settings, faults=fault.word(), overflowed=overflowed,
-            weights=narrowed(weights, 0, first, count), gradients=narrowed(gradients, 0, first, count),
+            shader,
+            name,
+            (ceil_div(count, 4 * threads),),
+            12 * count,
+            count=count,
+            chunks=count // CHUNK,
+            settings=settings,
+            faults=fault.word(),
+            overflowed=overflowed,
+            weights=narrowed(weights, 0, first, count),
+            gradients=narrowed(gradients, 0, first, count),
             steps=narrowed(steps, 0, (start + first) // CHUNK, count // CHUNK),
             **{key: narrowed(x, 0, start + first, count) for key, x in state.items()},
-            THREADS=threads, CHUNK=CHUNK, **dict(defines),
-        )  # fmt: skip
+            THREADS=threads,
+            CHUNK=CHUNK,
+            **dict(defines),
+        )

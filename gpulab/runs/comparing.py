@@ -14,7 +14,7 @@ from gpulab.runs import record
 from gpulab.runs.fingerprints import digest
 from gpulab.runs.record import SWEEP, Run
 from gpulab.runs.values import UNKNOWN, as_code, as_text, from_code
-from gpulab.runtime.memory import format_bytes
+from gpulab.runtime.memory.pool import format_bytes
 
 _HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auc", "precision", "recall", "iou", "r2", "bleu", "reward", "score"}
 _LOWER_IS_BETTER = {"loss", "error", "err"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.inspect.thinning import Thinned
+from gpulab.inspect.downsampling import Thinned
 
 FOLDER = "series"
 _TYPE = np.dtype("<f8")

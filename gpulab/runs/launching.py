@@ -99,9 +99,15 @@ def launch(
         with (folder / record.LOG).open("ab") as log:
             # In a session of its own, or a terminal's Ctrl-C would reach it twice.
             process = subprocess.Popen(
-                [sys.executable, "-Pu", "-X", "faulthandler", "-c", _WORKER], stdin=subprocess.PIPE, stdout=log,
-                stderr=log, cwd=job.directory, env=environment, start_new_session=True, bufsize=0,
-            )  # fmt: skip
+                [sys.executable, "-Pu", "-X", "faulthandler", "-c", _WORKER],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=job.directory,
+                env=environment,
+                start_new_session=True,
+                bufsize=0,
+            )
         with process:
             assert process.stdin is not None
             with contextlib.suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as pipe:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.inspect.sampling import Snapshot
+from gpulab.inspect.profiler.sampling import Snapshot
 from gpulab.runs import curves, timings
 from gpulab.runs.values import UNKNOWN, from_code
 from gpulab.training.files import FormatError, replacing

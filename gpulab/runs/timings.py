@@ -6,9 +6,9 @@ import dataclasses
 from types import SimpleNamespace
 from typing import Any
 
-from gpulab.inspect.dispatches import DispatchRow, StepTime
-from gpulab.inspect.sampling import Reading, Snapshot
-from gpulab.inspect.wall_time import WallTime
+from gpulab.inspect.profiler.dispatches import DispatchRow, StepTime
+from gpulab.inspect.profiler.sampling import Reading, Snapshot
+from gpulab.inspect.profiler.wall_time import WallTime
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.device import Device
 from gpulab.runtime.origin import Origin

@@ -6,11 +6,11 @@ import json
 from collections import defaultdict, deque
 from pathlib import Path
 
-from gpulab.inspect.profile import Profile
-from gpulab.inspect.sampling import BURST, Sampler, Snapshot
-from gpulab.inspect.trace import VERSION, chrome_trace
-from gpulab.runtime.plan import Plan
-from gpulab.runtime.queue import Execution
+from gpulab.inspect.profiler.profile import Profile
+from gpulab.inspect.profiler.sampling import BURST, Sampler, Snapshot
+from gpulab.inspect.profiler.trace import VERSION, chrome_trace
+from gpulab.runtime.compiler.plan import Plan
+from gpulab.runtime.vulkan.queue import Execution
 from gpulab.training.files import replacing
 
 _DISPATCHES = 3000  # for each end of the run

@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from gpulab.errors import DeviceError
-from gpulab.runtime import vulkan
 from gpulab.runtime.counters import Counters
-from gpulab.runtime.memory import Pool
-from gpulab.runtime.pipelines import Pipelines
-from gpulab.runtime.queue import Queue
+from gpulab.runtime.memory.pool import Pool
 from gpulab.runtime.stream import Stream
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan import adapters
+from gpulab.runtime.vulkan.adapters import DeviceInfo
+from gpulab.runtime.vulkan.pipelines import Pipelines
+from gpulab.runtime.vulkan.queue import Queue
 
 log = logging.getLogger("gpulab")
 if os.environ.get("GPULAB_DEBUG", "0") != "0":
@@ -36,7 +36,7 @@ class Device:
     """An open device, with everything that lives on it."""
 
     def __init__(self, info: DeviceInfo) -> None:
-        native = vulkan.open_device(info)
+        native = adapters.open_device(info)
         self.info = info
         self.counters = Counters()
         self.pool = Pool(native, info, self.counters, host=False)
@@ -91,7 +91,7 @@ def devices() -> tuple[DeviceInfo, ...]:
             "Vulkan does not survive fork(), and this process was forked after gpulab had used it. "
             'Start processes with multiprocessing.get_context("spawn").'
         )
-    return vulkan.devices()
+    return adapters.devices()
 
 
 def use_device(name_or_index: str | int | None = None, *, without: Iterable[str] = (), **limits: Any) -> DeviceInfo:

@@ -10,12 +10,12 @@ from typing import Any
 
 from gpulab.errors import CaptureError, LimitError, OutOfMemoryError, ShaderError
 from gpulab.runtime.cache import WeighedCache
-from gpulab.runtime.dispatch import Dispatch
-from gpulab.runtime.memory import Buffer, Pool
+from gpulab.runtime.compiler.dispatch import Dispatch
+from gpulab.runtime.compiler.plan import Plan, Signature, describe
+from gpulab.runtime.memory.pool import Buffer, Pool
 from gpulab.runtime.origin import users_line
-from gpulab.runtime.pipelines import Pipelines
-from gpulab.runtime.plan import Plan, Signature, describe
-from gpulab.runtime.queue import Queue, Submission
+from gpulab.runtime.vulkan.pipelines import Pipelines
+from gpulab.runtime.vulkan.queue import Queue, Submission
 
 _LONGEST = 1024  # dispatches
 _REMEMBERED_CALLS = 1 << 16  # in plans

@@ -6,15 +6,16 @@ import functools
 import math
 from typing import Any
 
+from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.errors import LimitError, ShaderError
 from gpulab.runtime import device as runtime
-from gpulab.runtime import shaders
-from gpulab.runtime.dispatch import Call, Dispatch
-from gpulab.runtime.expressions import scalar
-from gpulab.runtime.memory import ALIGNMENT, format_bytes
+from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler.dispatch import Call, Dispatch
+from gpulab.runtime.compiler.expressions import scalar
+from gpulab.runtime.compiler.shaders import Shader
+from gpulab.runtime.compiler.views import View, regroup
+from gpulab.runtime.memory.pool import ALIGNMENT, format_bytes
 from gpulab.runtime.origin import current_origin
-from gpulab.runtime.shaders import Shader
-from gpulab.runtime.views import View, regroup
 from gpulab.tensors import fault
 from gpulab.tensors.mapping import copy, layout_of
 from gpulab.tensors.tensor import Tensor, allocate, collapsed, span_bytes
@@ -68,10 +69,6 @@ def fits_binding(*tensors: Tensor | None) -> bool:
     return all(x is None or x.storage.nbytes <= limit or span_bytes(x) <= limit for x in tensors)
 
 
-def power_of_two_above(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def team_launch(rows: int, size: int, each: int = 16) -> tuple[int, dict[str, int]]:
     """The workgroups and defines for a shader built on team.glsl, with about `each` elements of a row to a thread.
 
@@ -79,15 +76,15 @@ def team_launch(rows: int, size: int, each: int = 16) -> tuple[int, dict[str, in
     """
     info = runtime.current().info
     threads = min(256, info.threads)
-    team = min(power_of_two_above(-(-size // each)), threads)
-    while team < min(threads, -(-size // 4)) and rows * team < info.cores * 512:
+    team = min(power_of_two_above(ceil_div(size, each)), threads)
+    while team < min(threads, ceil_div(size, 4)) and rows * team < info.cores * 512:
         team *= 2
     if info.is_software:
         threads = max(64, info.subgroup_size)
         team = min(team, info.subgroup_size if size <= 1 << 15 else threads)
     elif rows * team < info.cores * threads:
         threads = max(team, 64, info.subgroup_size)
-    return -(-rows * team // threads), {"THREADS": threads, "TEAM": team}
+    return ceil_div(rows * team, threads), {"THREADS": threads, "TEAM": team}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.runtime import device as runtime
-from gpulab.runtime import shaders
-from gpulab.runtime.dispatch import ELEMENTWISE, Call, Dispatch
-from gpulab.runtime.expressions import Scalar, mixes_neighbours, scalar
-from gpulab.runtime.memory import ALIGNMENT
+from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler.dispatch import ELEMENTWISE, Call, Dispatch
+from gpulab.runtime.compiler.expressions import Scalar, mixes_neighbours, scalar
+from gpulab.runtime.compiler.views import POSITIONS, View, collapse, extent
+from gpulab.runtime.memory.pool import ALIGNMENT
 from gpulab.runtime.origin import current_origin
-from gpulab.runtime.views import POSITIONS, View, collapse, extent
 from gpulab.tensors.tensor import Shape, Tensor, allocate, collapsed, contiguous_strides, dense_strides
 
 _TILE = 32
@@ -186,7 +187,7 @@ def _calls(
         threads = min(256, limits[1])
         repeats = 2 if count >= 1 << 20 and out.dtype.itemsize < 4 else 1  # narrow types need more loads in flight
         values = ("count", count), ("THREADS", threads), ("REPEATS", repeats)
-        grid = -(-count // (4 * threads * repeats)), 1, 1
+        grid = ceil_div(count, 4 * threads * repeats), 1, 1
         return [Call(name, shader, tuple(views), values, grid, 0 if function == "copy" else count, function, kinds)]
 
     return out.shape, out.strides, [] if 0 in out.shape else pieces([0] * len(out.shape), list(out.shape))

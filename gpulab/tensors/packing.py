@@ -7,8 +7,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from gpulab.arithmetic import round_up
 from gpulab.runtime import device as runtime
-from gpulab.runtime.memory import align
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.storage import Storage
@@ -30,7 +30,7 @@ def starts(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _starts(shapes: tuple[Shape, ...]) -> tuple[int, ...]:
-    return 0, *itertools.accumulate(align(math.prod(shape), CHUNK) for shape in shapes)
+    return 0, *itertools.accumulate(round_up(math.prod(shape), CHUNK) for shape in shapes)
 
 
 def batches(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -40,7 +40,7 @@ def batches(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     for dtype in dict.fromkeys(x.dtype for x in tensors):
         room = 0
         for x in tensors:
-            if x.dtype is dtype and (size := align(x.numel(), CHUNK)):
+            if x.dtype is dtype and (size := round_up(x.numel(), CHUNK)):
                 if size > room:
                     groups.append([])
                     room = limit

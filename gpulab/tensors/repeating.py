@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, ParamSpec
 
 from gpulab.runtime import device as runtime
 from gpulab.runtime.cache import WeighedCache
+from gpulab.runtime.compiler.dispatch import Call, Dispatch
 from gpulab.runtime.device import Device
-from gpulab.runtime.dispatch import Call, Dispatch
-from gpulab.runtime.memory import Buffer
+from gpulab.runtime.memory.pool import Buffer
 from gpulab.runtime.origin import current_origin
 from gpulab.runtime.stream import Trace
 from gpulab.tensors.tensor import Tensor

@@ -7,7 +7,7 @@ import weakref
 
 from gpulab.errors import ReleasedError
 from gpulab.runtime.device import Device, renew_captures
-from gpulab.runtime.memory import Buffer
+from gpulab.runtime.memory.pool import Buffer
 
 serials = itertools.count()
 

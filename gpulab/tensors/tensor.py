@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gpulab.dtypes import DType, check_dtype
 from gpulab.errors import OutOfMemoryError
 from gpulab.runtime import device as runtime
-from gpulab.runtime.memory import Buffer, format_bytes
-from gpulab.runtime.views import Dims, collapse, extent
+from gpulab.runtime.compiler.views import Dims, collapse, extent
+from gpulab.runtime.memory.pool import Buffer, format_bytes
 from gpulab.tensors.storage import Storage
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.errors import ReleasedError
 from gpulab.runtime import device as runtime
-from gpulab.runtime.queue import Submission
+from gpulab.runtime.vulkan.queue import Submission
 from gpulab.tensors import fault
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Shape, Tensor, allocate, strided

@@ -56,11 +56,22 @@ def halt_unless_finite(log: StepLog, groups: Sequence[Sequence[Tensor]], norm: T
             count = 0 if gradients is None else gradients.numel()
             workgroups = count // (4 * _VECTORS_A_THREAD * threads) + 1
             launch(
-                "training/check_finite", "check_finite", (workgroups,), count, count=count, groups=workgroups,
-                site=_SITE, smallest_scale=SMALLEST_SCALE, gradients=gradients, used=log.used, lines=log.lines,
-                capacity=len(log.lines), scale=loss_scale().scale if scaled else None, fault=fault.word(),
+                "training/check_finite",
+                "check_finite",
+                (workgroups,),
+                count,
+                count=count,
+                groups=workgroups,
+                site=_SITE,
+                smallest_scale=SMALLEST_SCALE,
+                gradients=gradients,
+                used=log.used,
+                lines=log.lines,
+                capacity=len(log.lines),
+                scale=loss_scale().scale if scaled else None,
+                fault=fault.word(),
                 THREADS=threads,
-            )  # fmt: skip
+            )
 
 
 def _packed_gradients(groups: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:

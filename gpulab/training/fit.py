@@ -138,11 +138,20 @@ def fit(
         log = metrics.StepLog()
         rollback = Rollback(model, optimizer, None if follows_validation(scheduler) else scheduler)
         loop = Loop(
-            progress, position, source, log, rollback,
-            source.stepper(training_step(progress, source, log, rollback), capture), scheduler, course.last_step,
-            Evaluator(model, progress.loss_function, held_out, capture) if held_out else None, validate_every,
-            folder, checkpoint_seconds, [*callbacks, *(make() for make in factories)],
-        )  # fmt: skip
+            progress,
+            position,
+            source,
+            log,
+            rollback,
+            source.stepper(training_step(progress, source, log, rollback), capture),
+            scheduler,
+            course.last_step,
+            Evaluator(model, progress.loss_function, held_out, capture) if held_out else None,
+            validate_every,
+            folder,
+            checkpoint_seconds,
+            [*callbacks, *(make() for make in factories)],
+        )
         del source, held_out, log, rollback
         try:
             loop.run()

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from gpulab.arithmetic import ceil_div
+
 _BYTES_A_THREAD = 1 << 20  # less is copied sooner than a thread wakes
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -22,7 +24,7 @@ def copy_rows(values: np.ndarray, rows: np.ndarray | int, out: np.ndarray) -> No
     threads = min(out.nbytes // _BYTES_A_THREAD, _THREADS)
     if threads < 2:
         return _copy(values, rows, out)
-    each = -(-len(out) // threads)
+    each = ceil_div(len(out), threads)
 
     def copy_part(first: int) -> None:
         _copy(values, rows + first if isinstance(rows, int) else rows[first : first + each], out[first : first + each])

@@ -42,10 +42,22 @@ class StepLog:
         counts = _joined([each.labels != each.ignore_index for each in loss.labelled])
         count = 0 if labels is None else labels.numel()
         launch(
-            "training/log_step", "log_step", (1,), count, capacity=CAPACITY, count=count, loss=loss.value,
-            weight=loss.weight, predicted=predicted, labels=labels, counts=counts, faults=fault.word(),
-            used=self.used, lines=self.lines, THREADS=min(128, runtime.current().info.threads),
-        )  # fmt: skip
+            "training/log_step",
+            "log_step",
+            (1,),
+            count,
+            capacity=CAPACITY,
+            count=count,
+            loss=loss.value,
+            weight=loss.weight,
+            predicted=predicted,
+            labels=labels,
+            counts=counts,
+            faults=fault.word(),
+            used=self.used,
+            lines=self.lines,
+            THREADS=min(128, runtime.current().info.threads),
+        )
 
     def read(self, steps: int) -> Lines:
         """Waits for the steps since the last read, and empties the log."""

@@ -9,7 +9,7 @@ from gpulab import dtypes
 from gpulab.autograd.scaling import loss_scale
 from gpulab.graph import UnrecordedPhase, mode
 from gpulab.nn.module import Module
-from gpulab.ops.elementwise import where
+from gpulab.ops.elementwise.operators import where
 from gpulab.optim.optimizer import Optimizer
 from gpulab.tensors import fault, packing
 from gpulab.tensors.mapping import copy

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div
 from gpulab.capturing import capture_if_possible
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
@@ -224,10 +225,18 @@ def _pick(tables: list[Tensor], indices: Tensor, batches: list[Tensor]) -> None:
     for examples, batch in zip(tables, batches, strict=True):
         rows, width = batch.shape[0], math.prod(batch.shape[1:])
         launch(
-            "training/pick_rows", "pick_rows", (-(-rows * -(-width // 4) // threads),), count=examples.shape[0],
-            rows=rows, width=width, indices=indices, examples=examples, batch=batch, THREADS=threads,
+            "training/pick_rows",
+            "pick_rows",
+            (ceil_div(rows * ceil_div(width, 4), threads),),
+            count=examples.shape[0],
+            rows=rows,
+            width=width,
+            indices=indices,
+            examples=examples,
+            batch=batch,
+            THREADS=threads,
             KIND=batch.dtype.kind,
-        )  # fmt: skip
+        )
 
 
 @functools.lru_cache(maxsize=64)

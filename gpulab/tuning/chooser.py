@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpulab.runtime import device as runtime
-from gpulab.runtime import shaders
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.compiler import shaders
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tuning import store
 from gpulab.tuning.tile import Tile
 
@@ -85,7 +85,7 @@ def usable(kernel: Tunable[Problem, Choice], problem: Problem, info: DeviceInfo)
     found = {}
     for choice in kernel.candidates(problem, info):
         if isinstance(choice, Tile) and not kernel.needs(choice, problem, info).fit(info):
-            choice = choice._replace(stages=1)  # type: ignore[assignment]
+            choice = choice._replace(stages=1)
         if (needs := kernel.needs(choice, problem, info)).fit(info):
             found[choice] = needs
     return found
@@ -139,7 +139,8 @@ def forced(choices: Mapping[Question, Any]) -> Iterator[None]:
 def questions() -> Iterator[dict[Question, int]]:
     """The problems that are met inside, and how often. Ops that remember their dispatches ask only the first time."""
     runtime.renew_captures()
-    _listeners.append(asked := {})
+    asked: dict[Question, int] = {}
+    _listeners.append(asked)
     try:
         yield asked
     finally:

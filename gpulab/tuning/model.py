@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from gpulab.runtime.variants import Load
+from gpulab.runtime.compiler.variants import Load
 from gpulab.tuning.tile import Tile
 
 PATH = Path(__file__).with_name("model.json")

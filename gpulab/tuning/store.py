@@ -12,7 +12,7 @@ from typing import Any
 
 import platformdirs
 
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 VERSION = 1
 

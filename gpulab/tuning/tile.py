@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 
 class Tile(NamedTuple):

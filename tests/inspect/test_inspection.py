@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn, optim
-from gpulab.inspect.framing import ROLES, Frame
+from gpulab.inspect.values.slicing import ROLES, Frame
 from tests.helpers import assert_close
 
 NAN, INF = float("nan"), float("inf")

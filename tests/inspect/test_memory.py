@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import gpulab as gl
 from gpulab import nn, optim
-from gpulab.runtime.usage import UsageLog
+from gpulab.runtime.memory.usage import UsageLog
 
 MIB = 1 << 20
 

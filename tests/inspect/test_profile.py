@@ -10,7 +10,7 @@ import pytest
 import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn, optim
-from gpulab.inspect.sources import GENERATED, source_files
+from gpulab.inspect.profiler.sources import GENERATED, source_files
 from tests.helpers import weaker_device
 
 

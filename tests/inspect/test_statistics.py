@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import gpulab as gl
-from gpulab.inspect.heatmaps import element, heat_map, worst_index
-from gpulab.inspect.statistics import describe, describe_all
+from gpulab.inspect.values.heatmaps import element, heat_map, worst_index
+from gpulab.inspect.values.statistics import describe, describe_all
 from tests.helpers import weaker_device
 
 NAN, INF = float("nan"), float("inf")

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpulab as gl
-from gpulab.inspect import sampling
-from gpulab.inspect.thinning import MOST_POINTS, Thinned
+from gpulab.inspect.downsampling import MOST_POINTS, Thinned
+from gpulab.inspect.profiler import sampling
 from gpulab.runtime import device as runtime
 
 

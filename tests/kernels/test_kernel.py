@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpulab as gl
-from gpulab.inspect.sources import source_files
+from gpulab.inspect.profiler.sources import source_files
 from gpulab.kernels.formulas import Formula
 from tests.helpers import assert_close, weaker_device
 from tests.kernels.sources import NAIVE, SAXPY, SCALE, TILED

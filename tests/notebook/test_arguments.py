@@ -8,7 +8,7 @@ import pytest
 from IPython.core.error import UsageError
 from IPython.utils.capture import capture_output
 
-from gpulab.notebook import magic, session
+from gpulab.notebook.magics import magic, session
 
 WRONG_LAYER = """class Wrong(nn.Linear):
     def forward(self, x):

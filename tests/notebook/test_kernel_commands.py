@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import gpulab as gl
 from gpulab.kernels.verdicts import Output, Verdict
-from gpulab.notebook.kernel_views import verdict_figure
+from gpulab.notebook.views.kernel_views import verdict_figure
 from tests.helpers import assert_close
 from tests.kernels.sources import NAIVE, SAXPY, SCALE, SNAKE, SNAKE_BACKWARD, TILED
 from tests.notebook.jupyterlab import assert_readable

@@ -17,8 +17,8 @@ from IPython.core.error import UsageError
 from IPython.utils.capture import capture_output
 
 import gpulab as gl
-from gpulab.notebook import magic
-from gpulab.notebook.curves import Curves
+from gpulab.notebook.magics import magic
+from gpulab.notebook.views.curves import Curves
 
 PLOT = "application/vnd.plotly.v1+json"
 

@@ -19,9 +19,9 @@ from playwright.sync_api import expect
 import gpulab as gl
 from gpulab.cli import main
 from gpulab.notebook import following
-from gpulab.notebook.curves import training_figure
+from gpulab.notebook.html.static_figures import static_figure
 from gpulab.notebook.report import report_parts
-from gpulab.notebook.static_figures import static_figure
+from gpulab.notebook.views.curves import training_figure
 from gpulab.runs import attempts, record
 from tests.notebook.jupyterlab import assert_readable
 

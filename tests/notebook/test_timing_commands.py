@@ -7,9 +7,9 @@ import pytest
 from IPython.core.error import UsageError
 from IPython.utils.capture import capture_output
 
-from gpulab.inspect.profile import Profile
+from gpulab.inspect.profiler.profile import Profile
 from gpulab.notebook import dashboard
-from gpulab.notebook.curves import Curves
+from gpulab.notebook.views.curves import Curves
 from gpulab.training.callbacks import Progress
 from gpulab.training.history import History
 from tests.notebook import test_magics

@@ -15,9 +15,10 @@ from IPython.utils.capture import capture_output
 
 import gpulab as gl
 from gpulab import nn
-from gpulab.inspect.framing import ROLES
-from gpulab.notebook import gradients_view, pictures, theme
-from gpulab.notebook.inspector import Inspector
+from gpulab.inspect.values.slicing import ROLES
+from gpulab.notebook.html import pictures, theme
+from gpulab.notebook.views import gradients_view
+from gpulab.notebook.widgets.inspector import Inspector
 
 NETWORK = """
 x, y = gl.randn(32, 8), gl.randint(0, 8, (32,))

@@ -14,8 +14,8 @@ from gpulab.bench.cases.attention import attention, qkv
 from gpulab.bench.cases.delta import rule, rule_inputs
 from gpulab.bench.cases.recurrent import network
 from gpulab.bench.cases.windows import sliding
-from gpulab.ops import gemm
-from gpulab.ops.products import multiply
+from gpulab.ops.matmul import gemm
+from gpulab.ops.matmul.linear import multiply
 from gpulab.tensors.tensor import allocate
 from gpulab.tuning import chooser
 from tests.helpers import assert_close, questions_of, recorded_steps, weaker_device

@@ -12,7 +12,7 @@ from gpulab import nn
 from gpulab.bench.case import Case, normal
 from gpulab.bench.cases.windows import sliding
 from gpulab.ops.conv import direct, implicit, methods, winograd
-from gpulab.runtime.views import extent
+from gpulab.runtime.compiler.views import extent
 from tests.helpers import assert_close, recorded_steps, weaker_device
 from tests.ops.test_table import check
 

@@ -11,8 +11,8 @@ import gpulab.nn.functional as F
 from gpulab.bench.case import draw
 from gpulab.bench.cases.delta import rule_inputs, systems, token_by_token, triangular_solve
 from gpulab.kernels.reflection import reflect
-from gpulab.runtime.pipelines import compile_glsl
-from gpulab.runtime.spirv import Module
+from gpulab.runtime.spirv.module import Module
+from gpulab.runtime.vulkan.pipelines import compile_glsl
 from tests.helpers import TOLERANCE, assert_close, poison_free_memory, recorded_steps, weaker_device
 
 NAMES = "o", "state", "dq", "dk", "dv", "dg", "db", "dw", "dstate"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gpulab as gl
 import gpulab.nn.functional as F
-from gpulab.ops.integers import narrow_checked
+from gpulab.ops.elementwise.integers import narrow_checked
 from tests.helpers import weaker_device
 
 EDGES = [0, 1, -1, 2**24 + 1, 2**31 - 1, 2**31, -(2**31), 2**32 - 1, 2**32, -(2**32), 2**53 + 1, 2**63 - 1, 1 - 2**63]

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 import gpulab as gl
-from gpulab.ops.products import multiply
-from gpulab.runtime import variants
+from gpulab.ops.matmul.linear import multiply
+from gpulab.runtime.compiler import variants
 from gpulab.tuning import chooser
 from tests.helpers import assert_close, poison_free_memory, questions_of, recorded_steps, weaker_device
 
 
 @pytest.mark.parametrize("dtype", [gl.float32, gl.float16], ids=repr)
 def test_large_products_align_their_operands(dtype, monkeypatch):
-    monkeypatch.setattr("gpulab.ops.products._WORTH_ALIGNING", 0)
+    monkeypatch.setattr("gpulab.ops.matmul.linear._WORTH_ALIGNING", 0)
     a, b = gl.randn(257, 14, dtype=dtype)[:, 1:], gl.randn(13, 259, dtype=dtype)
     poison_free_memory()
     with recorded_steps() as steps:

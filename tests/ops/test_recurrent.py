@@ -9,7 +9,7 @@ import gpulab as gl
 from gpulab import nn
 from gpulab.arithmetic import round_up
 from gpulab.bench.cases.recurrent import network
-from gpulab.ops import recurrent_kernels
+from gpulab.ops.recurrent import time_steps
 from gpulab.tuning.tile import Tile
 from tests.helpers import assert_close, recorded_steps, weaker_device
 from tests.ops.test_table import check
@@ -26,26 +26,26 @@ def hold(monkeypatch, threads, samples, vectors):
         slices = threads // vectors
         return Tile(samples, 4 * vectors, round_up(problem.k, 4 * slices), thread=(samples, 4), slices=slices)
 
-    monkeypatch.setattr(recurrent_kernels, "chooser", SimpleNamespace(choose=choose))
+    monkeypatch.setattr(time_steps, "chooser", SimpleNamespace(choose=choose))
 
 
 @pytest.mark.parametrize("kind", ["lstm", "tanh"])
 def test_a_dispatch_a_step(monkeypatch, kind):
-    monkeypatch.setattr(recurrent_kernels, "chooser", SimpleNamespace(choose=lambda *_: recurrent_kernels.STEPPED))
+    monkeypatch.setattr(time_steps, "chooser", SimpleNamespace(choose=lambda *_: time_steps.STEPPED))
     assert shaders_of(network(kind, kind, (3, 5, 7, 9), None)) == {"recurrent/step"}
 
 
 @pytest.mark.parametrize("kind", ["lstm", "relu"])
 def test_weights_held_by_one_workgroup(monkeypatch, kind):
     hold(monkeypatch, 128, 2, 16)
-    monkeypatch.setattr(recurrent_kernels, "_MOST_STEPS", 3)
+    monkeypatch.setattr(time_steps, "_MOST_STEPS", 3)
     assert shaders_of(network(kind, kind, (3, 5, 7, 13), None)) == {"recurrent/resident"}
 
 
 def test_weights_shared_among_workgroups(monkeypatch):
     hold(monkeypatch, 64, 2, 2)
-    if not recurrent_kernels.runs_side_by_side(gl.device_info()):
-        monkeypatch.setattr(recurrent_kernels, "_MOST_STEPS", 1)  # then none has to wait for another
+    if not time_steps.runs_side_by_side(gl.device_info()):
+        monkeypatch.setattr(time_steps, "_MOST_STEPS", 1)  # then none has to wait for another
     assert shaders_of(network("lstm", "lstm", (3, 6, 7, 19), None)) == {"recurrent/resident"}
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpulab as gl
-from gpulab.inspect.thinning import Thinned
+from gpulab.inspect.downsampling import Thinned
 from gpulab.runs.comparing import Runs
 from gpulab.runs.curves import GrowingCurve, StoredCurve, all_values
 

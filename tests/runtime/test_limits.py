@@ -77,7 +77,7 @@ def test_a_tensor_past_the_allocation_limit_is_refused_at_once():
 
 
 def test_a_loop_of_independent_work_does_not_hold_all_its_results(monkeypatch):
-    monkeypatch.setattr("gpulab.runtime.fusion._MOST_OVERTAKEN", 4 << 20)
+    monkeypatch.setattr("gpulab.runtime.compiler.fusion._MOST_OVERTAKEN", 4 << 20)
     x = gl.ones(512, 512)
     gl.reset_peak_memory_stats()
     baseline = gl.memory_stats().live
@@ -87,7 +87,7 @@ def test_a_loop_of_independent_work_does_not_hold_all_its_results(monkeypatch):
 
 
 def test_long_work_is_cut_into_submissions(monkeypatch):
-    monkeypatch.setattr("gpulab.runtime.plan._FLOPS_PER_CORE", 1e5 / gl.device_info().cores)
+    monkeypatch.setattr("gpulab.runtime.compiler.plan._FLOPS_PER_CORE", 1e5 / gl.device_info().cores)
     runtime.current().stream.forget_plans()
     x, shift = gl.eye(33), gl.tensor(np.roll(np.eye(33), 1, 0))
     gl.synchronize()

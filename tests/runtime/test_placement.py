@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpulab as gl
-from gpulab.runtime import plan
-from gpulab.runtime.placement import Lifetime, Vacancy, lodge, place
+from gpulab.runtime.compiler import plan
+from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
 from tests.helpers import assert_close
 
 LIVES = st.lists(st.tuples(st.integers(1, 8), st.integers(0, 6), st.integers(0, 4)), max_size=14).map(

@@ -16,7 +16,7 @@ from gpulab import nn, optim
 from gpulab.nn import functional as F
 from gpulab.runtime import _native
 from gpulab.runtime import device as runtime
-from gpulab.runtime.queue import Queue
+from gpulab.runtime.vulkan.queue import Queue
 
 
 def python(code, **variables):
@@ -136,7 +136,7 @@ def test_steps_submitted_in_batches_keep_their_own_settings_and_results(monkeypa
         return [loss.item() for loss in losses]
 
     sizes, start = [], Queue._start_held
-    monkeypatch.setattr("gpulab.runtime.queue._SHORT_US", 1e9)
+    monkeypatch.setattr("gpulab.runtime.vulkan.queue._SHORT_US", 1e9)
     monkeypatch.setattr(Queue, "_start_held", lambda queue: (sizes.append(len(queue._held)), start(queue)))
     assert train(1) == train(4)
     assert max(sizes) == 4

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpulab.runtime.variants import Load, Variant, Variants, microseconds, pick
+from gpulab.runtime.compiler.variants import Load, Variant, Variants, microseconds, pick
 
 TIME = st.floats(0, 50)
 LOADS = st.lists(st.builds(Load, st.integers(1, 40), TIME, TIME, TIME, TIME), min_size=1, max_size=4)

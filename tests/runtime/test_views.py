@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulab.dtypes import float32
-from gpulab.runtime.ranges import FreeRanges
-from gpulab.runtime.views import View, collapse, extent, positions_within, regroup, select
+from gpulab.runtime.compiler.views import View, collapse, extent, positions_within, regroup, select
+from gpulab.runtime.memory.ranges import FreeRanges
 
 DIMS = st.lists(st.tuples(st.integers(1, 6), st.sampled_from([0, 1, 2, 3, 4, 6, 12, 24])), max_size=3).map(collapse)
 

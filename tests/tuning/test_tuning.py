@@ -13,9 +13,9 @@ from gpulab import nn
 from gpulab.bench import fit_model
 from gpulab.cli import main
 from gpulab.kernels import network_tuning
-from gpulab.ops import gemm
-from gpulab.ops.gemm import GEMM, Gemm
-from gpulab.runtime import variants
+from gpulab.ops.matmul import gemm
+from gpulab.ops.matmul.gemm import GEMM, Gemm
+from gpulab.runtime.compiler import variants
 from gpulab.tuning import chooser, model, store
 from tests.helpers import assert_close, recorded_steps
 from tests.notebook.conftest import shell  # noqa: F401

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpulab.bench.case import Case, Input, normal
-from gpulab.ops.recurrent import Weights, recurrent
+from gpulab.ops.recurrent.rnn import Weights, recurrent
 
 
 def network(

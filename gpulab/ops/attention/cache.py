@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.graph import record
 from gpulab.ops.attention import flash
@@ -45,9 +46,14 @@ class KeyValueCache:
 
 
 def cached_attention(
-    qkv: Tensor, heads: int, frequencies: Sequence[float] | None, options: Options, mask: Tensor | None,
-    lengths: Tensor | None, cache: KeyValueCache,
-) -> Tensor:  # fmt: skip
+    qkv: Tensor,
+    heads: int,
+    frequencies: Sequence[float] | None,
+    options: Options,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    cache: KeyValueCache,
+) -> Tensor:
     """`packed.self_attention` for tokens that follow those in the cache, and join them."""
     batches, tokens, _, dim = qkv.shape
     out = allocate((batches, tokens, heads, dim), qkv.dtype)
@@ -66,15 +72,30 @@ def cached_attention(
         for part in flash.parts({"k": k, "new_v": v, **places, **caches}):
             k = part.pop("k")
             launch(
-                "attention/append", "cache_append", (-(-tokens * -(-dim // 4) // _THREADS), k.shape[1], k.shape[0]),
-                new_k=k, **part, batches=k.shape[0], heads=k.shape[1], tokens=tokens, capacity=cache.max_tokens,
-                dim=dim, THREADS=_THREADS,
-            )  # fmt: skip
+                "attention/append",
+                "cache_append",
+                (ceil_div(tokens * ceil_div(dim, 4), _THREADS), k.shape[1], k.shape[0]),
+                new_k=k,
+                **part,
+                batches=k.shape[0],
+                heads=k.shape[1],
+                tokens=tokens,
+                capacity=cache.max_tokens,
+                dim=dim,
+                THREADS=_THREADS,
+            )
         flash.forward(operands | {"q": q}, options, flash.variant_for(q, cache.keys, cache.values, options))
     launch(
-        "attention/advance", "KeyValueCache", (-(-batches // _THREADS),), filled=cache.filled, lengths=lengths,
-        batches=batches, tokens=tokens, capacity=cache.max_tokens, THREADS=_THREADS,
-    )  # fmt: skip
+        "attention/advance",
+        "KeyValueCache",
+        (ceil_div(batches, _THREADS),),
+        filled=cache.filled,
+        lengths=lengths,
+        batches=batches,
+        tokens=tokens,
+        capacity=cache.max_tokens,
+        THREADS=_THREADS,
+    )
     return record("attention", out, (qkv,), _no_gradient)
 
 

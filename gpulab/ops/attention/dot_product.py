@@ -10,7 +10,7 @@ from gpulab.graph import needs_gradient, product_operands, record
 from gpulab.ops.attention import flash
 from gpulab.ops.attention.flash import Operands, Options
 from gpulab.ops.creation import as_tensor, zeros
-from gpulab.ops.elementwise import where
+from gpulab.ops.elementwise.operators import where
 from gpulab.ops.joining import repeat_interleave
 from gpulab.ops.random import randint
 from gpulab.tensors.mapping import broadcast_shapes
@@ -50,10 +50,12 @@ def scaled_dot_product_attention(
         return x if x.shape == shape else x.expand(*batch, *shape[1:]).reshape(shape)
 
     out = attention(
-        four_axes(query, heads), four_axes(key, kv_heads), four_axes(value, kv_heads),
+        four_axes(query, heads),
+        four_axes(key, kv_heads),
+        four_axes(value, kv_heads),
         Options(scale, bool(is_causal), checked_dropout(_OP, dropout_p)),
         None if mask is None else four_axes(mask, heads),
-    )  # fmt: skip
+    )
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[-2:])
 
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.errors import LimitError
 from gpulab.ops.attention import tiles
 from gpulab.ops.attention.layout import matrix_defines
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
-from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
+from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.mapping import apply, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 from gpulab.tuning import chooser
@@ -67,7 +68,7 @@ def forward(operands: Operands, options: Options, variant: Variant) -> None:
     """Fills `result`, and `softmax` if it is there. With `angles`, q and k are rotated on the way."""
     for part in parts(operands):
         q, tile = part["q"], variant.tile(backward=False)
-        blocks = -(-q.shape[2] // tile.m)
+        blocks = ceil_div(q.shape[2], tile.m)
         rope = part.get("angles") is not None
         _launch_tiled("forward", "attention", part, options, variant, tile, q.shape[1], blocks, ROPE=rope)
 
@@ -85,29 +86,48 @@ def backward(operands: Operands, options: Options, variant: Variant, rotates: bo
         operands = operands | {"deltas": deltas, "result": None}
     for part in parts(operands):
         (_, heads, queries, _), (_, kv_heads, keys, _) = part["q"].shape, part["k"].shape
-        blocks = -(-keys // tile.m) + heads // kv_heads * -(-queries // tile.m)
+        blocks = ceil_div(keys, tile.m) + heads // kv_heads * ceil_div(queries, tile.m)
         defines = {"ROPE": rotates, "FOLD_DELTAS": fold}
         _launch_tiled("backward", "attention_grad", part, options, variant, tile, kv_heads, blocks, **defines)
 
 
 def _launch_tiled(
-    shader: str, name: str, part: dict[str, Any], options: Options, variant: Variant, tile: Tile, heads: int,
-    blocks: int, **defines: bool,
-) -> None:  # fmt: skip
+    shader: str,
+    name: str,
+    part: dict[str, Any],
+    options: Options,
+    variant: Variant,
+    tile: Tile,
+    heads: int,
+    blocks: int,
+    **defines: bool,
+) -> None:
     info = runtime.current().info
     (batches, _, queries, _), keys = part["q"].shape, part["k"].shape[2]
     ragged = "starts" in part or "lengths" in part
     whole = queries == keys and not (ragged or keys % tile.m or keys % tiles.streamed_tokens(tile))
     each_head = (part["k"].nbytes + part["v"].nbytes) // (batches * heads)
-    bands = -(-batches * heads // max(_CACHED_BYTES // max(each_head, 1), 1))
-    band = -(-batches * heads // bands)
+    bands = ceil_div(batches * heads, max(_CACHED_BYTES // max(each_head, 1), 1))
+    band = ceil_div(batches * heads, bands)
     flops = _flops(part, options) * (5 if shader == "backward" else 2) // 2
     launch(
-        f"attention/{shader}", name, (band, blocks, bands), flops, **part, **_sizes(part, options), **defines,
-        **(variant.matrix or {}), band=band, dropout=options.dropout, DROPOUT=options.dropout > 0,
-        COOPERATIVE_MATRIX=variant.matrix is not None, WIDTH=variant.width, **tiles.defines(tile, info),
-        WHOLE_TILES=whole, PREFETCH=not info.is_software,
-    )  # fmt: skip
+        f"attention/{shader}",
+        name,
+        (band, blocks, bands),
+        flops,
+        **part,
+        **_sizes(part, options),
+        **defines,
+        **(variant.matrix or {}),
+        band=band,
+        dropout=options.dropout,
+        DROPOUT=options.dropout > 0,
+        COOPERATIVE_MATRIX=variant.matrix is not None,
+        WIDTH=variant.width,
+        **tiles.defines(tile, info),
+        WHOLE_TILES=whole,
+        PREFETCH=not info.is_software,
+    )
 
 
 def decode(operands: Operands, options: Options) -> None:
@@ -115,9 +135,9 @@ def decode(operands: Operands, options: Options) -> None:
     info = runtime.current().info
     for part in parts(operands):
         (batches, heads, _, dim), (_, _, keys, v_dim) = part["q"].shape, part["v"].shape
-        packs = -(-max(dim, v_dim) // 4)
-        team = min(power_of_two_above(-(-packs // 2)), info.subgroup_size)
-        quads = -(-packs // team)
+        packs = ceil_div(max(dim, v_dim), 4)
+        team = min(power_of_two_above(ceil_div(packs, 2)), info.subgroup_size)
+        quads = ceil_div(packs, team)
         threads = max(info.subgroup_size, 16) if info.is_software else min(256, info.threads)
         while threads * quads * 24 > info.shared_bytes:
             threads //= 2
@@ -129,16 +149,34 @@ def decode(operands: Operands, options: Options) -> None:
             spans = {"result": allocate((splits, rows, v_dim), dtypes.float32)}
             spans["softmax"] = allocate((splits, rows, 2), dtypes.float32)
         launch(
-            "attention/decode", "attention_decode", (splits, heads, batches), _flops(part, options), **part, **spans,
-            **_sizes(part, options), splits=splits, THREADS=threads, TEAM=team, QUADS=quads,
+            "attention/decode",
+            "attention_decode",
+            (splits, heads, batches),
+            _flops(part, options),
+            **part,
+            **spans,
+            **_sizes(part, options),
+            splits=splits,
+            THREADS=threads,
+            TEAM=team,
+            QUADS=quads,
             UNROLL=1 if info.is_software else 4,
-        )  # fmt: skip
+        )
         if splits > 1:
             launch(
-                "attention/merge", "attention_merge", (rows,), 2 * spans["result"].numel(), parts=spans["result"],
-                part_softmax=spans["softmax"], **outputs, splits=splits, rows=rows, channels=v_dim, THREADS=64,
+                "attention/merge",
+                "attention_merge",
+                (rows,),
+                2 * spans["result"].numel(),
+                parts=spans["result"],
+                part_softmax=spans["softmax"],
+                **outputs,
+                splits=splits,
+                rows=rows,
+                channels=v_dim,
+                THREADS=64,
                 unit=(options.scale if part.get("mask") is None else 1.0) * math.log2(math.e),
-            )  # fmt: skip
+            )
 
 
 def attend(operands: Operands, options: Options, variant: Variant) -> None:
@@ -157,10 +195,17 @@ def _sizes(part: dict[str, Any], options: Options) -> dict[str, Any]:
     (batches, heads, queries, dim), (_, kv_heads, keys, v_dim) = part["q"].shape, part["v"].shape
     mask = part.get("mask")
     return {
-        "batches": batches, "heads": heads, "kv_heads": kv_heads, "queries": queries, "keys": keys,
-        "scale": options.scale, "DIM": dim, "V_DIM": v_dim, "CAUSAL": options.causal,
+        "batches": batches,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "queries": queries,
+        "keys": keys,
+        "scale": options.scale,
+        "DIM": dim,
+        "V_DIM": v_dim,
+        "CAUSAL": options.causal,
         "MASK": "float" if mask is None else mask.dtype.kind,
-    }  # fmt: skip
+    }
 
 
 def _flops(part: dict[str, Any], options: Options) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
-from gpulab.ops import gemm
+from gpulab.ops.matmul import gemm
 from gpulab.runtime import device as runtime
 from gpulab.tensors.fault import resident
 from gpulab.tensors.launch import launch

@@ -45,9 +45,13 @@ def unpacked(qkv: Tensor, heads: int, frequencies: Sequence[float] | None, offse
 
 
 def self_attention(
-    qkv: Tensor, heads: int, frequencies: Sequence[float] | None, options: Options, mask: Tensor | None,
+    qkv: Tensor,
+    heads: int,
+    frequencies: Sequence[float] | None,
+    options: Options,
+    mask: Tensor | None,
     lengths: Tensor | None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     shape, dtype = qkv.shape, qkv.dtype
     batches, tokens, _, dim = shape
     # The shaders rotate whole groups of four channels.

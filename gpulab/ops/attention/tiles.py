@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gpulab.arithmetic import ceil_div, round_up
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tuning.chooser import Needs, Tunable
 from gpulab.tuning.tile import Tile
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
+from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
-from gpulab.ops.gemm import matrix_type
+from gpulab.ops.matmul.gemm import matrix_type
 from gpulab.ops.reductions import reduce
 from gpulab.ops.windows import Axis, axis_defines, in_blocks
 from gpulab.runtime import device as runtime
@@ -62,10 +63,18 @@ class Geometry(NamedTuple):
         """The constants that every shader takes."""
         (height, width), (out_height, out_width) = self.size, self.out_size
         return {
-            "batches": self.groups, "rows": self.filters, "images": self.images, "channels": self.channels,
-            "height": height, "width": width, "out_height": out_height, "out_width": out_width,
-            "block_rows": -(-out_height // 2), "block_columns": -(-out_width // 2), **axis_defines(self.axes),
-        }  # fmt: skip
+            "batches": self.groups,
+            "rows": self.filters,
+            "images": self.images,
+            "channels": self.channels,
+            "height": height,
+            "width": width,
+            "out_height": out_height,
+            "out_width": out_width,
+            "block_rows": ceil_div(out_height, 2),
+            "block_columns": ceil_div(out_width, 2),
+            **axis_defines(self.axes),
+        }
 
     def window_corner(self) -> dict[str, int]:
         """The top left of the first window, whichever way it is walked."""
@@ -110,8 +119,8 @@ def channels_inside(weight: Tensor) -> Tensor:
 def split_evenly(count: int, wanted: int, step: int, result: Tensor) -> tuple[int, int]:
     """Cuts a sum of `count` terms into about `wanted` splits: how many, and their span, a multiple of `step`."""
     most = runtime.current().info.binding_bytes // 2 // (4 * result.numel())
-    span = -(-count // (max(1, min(wanted, most)) * step)) * step
-    return -(-count // span), span
+    span = ceil_div(count, max(1, min(wanted, most)) * step) * step
+    return ceil_div(count, span), span
 
 
 @contextmanager

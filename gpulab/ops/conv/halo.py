@@ -16,9 +16,9 @@ from gpulab.ops.conv.geometry import (
     split_evenly,
     summed,
 )
-from gpulab.ops.gemm import matrix_defines
+from gpulab.ops.matmul.gemm import matrix_defines
 from gpulab.runtime import device as runtime
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
 from gpulab.tuning import chooser
@@ -71,12 +71,12 @@ def _layout(geometry: Geometry, places: int, blocks: bool) -> Layout | None:
     below, beside = ((axis.kernel - 1) * abs(axis.dilation) for axis in geometry.axes)
     # One image's padding below can be the next one's above.
     period = min(out_height + below, max(out_height, geometry.size[0] - top, out_height + below + top))
-    period, layouts = -(-period // side) * side, []
+    period, layouts = round_up(period, side), []
     for tile_w in range(side, min(out_width, places // side - beside) + 1, side):
         pitch = tile_w + beside
         tile_h = places // pitch // side * side
-        count = -(-geometry.images * period // tile_h) * -(-out_width // tile_w)
-        staged = -(-(places + below * pitch + beside) // 8) * 8
+        count = ceil_div(geometry.images * period, tile_h) * ceil_div(out_width, tile_w)
+        staged = round_up(places + below * pitch + beside, 8)
         if staged <= 2 * places:
             layouts.append(Layout(period, tile_h, tile_w, pitch, staged, count))
     return min(layouts, key=lambda layout: layout.tiles * (3 * places + layout.staged), default=None)
@@ -159,33 +159,60 @@ def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dic
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=False)
-    steps, rows = -(-geometry.channels // tile.k), workgroups * tile.m
+    steps, rows = ceil_div(geometry.channels, tile.k), workgroups * tile.m
     filters = allocate((geometry.groups, steps, rows * geometry.spots * tile.k), weight.dtype)
     arguments |= (sizes := {"steps": steps, "padded_rows": rows, "TILE_K": tile.k})
     launch(
-        "conv/halo_filters", f"{name}_filters", (-(-steps * filters.shape[2] // 256), geometry.groups),
-        w=channels_inside(weight), a=filters, batches=geometry.groups, rows=geometry.filters,
-        channels=geometry.channels, SPOTS=geometry.spots, THREADS=64, **sizes,
-    )  # fmt: skip
+        "conv/halo_filters",
+        f"{name}_filters",
+        (ceil_div(steps * filters.shape[2], 256), geometry.groups),
+        w=channels_inside(weight),
+        a=filters,
+        batches=geometry.groups,
+        rows=geometry.filters,
+        channels=geometry.channels,
+        SPOTS=geometry.spots,
+        THREADS=64,
+        **sizes,
+    )
     idle = runtime.current().info.cores // (workgroups * layout.tiles * geometry.groups)
     splits, span = split_evenly(steps, min(idle, steps // _FEWEST_STEPS), 1, out)
     with summed(name, splits, by_filter(out, geometry.is_even)) as (terms,):
         launch(
-            "conv/halo", name, (workgroups * layout.tiles, splits, geometry.groups), geometry.flops, x=x, a=filters,
-            splits=splits, span=span, **{"blocks" if geometry.is_even else "pixels": terms}, **arguments,
-        )  # fmt: skip
+            "conv/halo",
+            name,
+            (workgroups * layout.tiles, splits, geometry.groups),
+            geometry.flops,
+            x=x,
+            a=filters,
+            splits=splits,
+            span=span,
+            **{"blocks" if geometry.is_even else "pixels": terms},
+            **arguments,
+        )
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=True)
     wanted = max(
         runtime.current().info.cores // (workgroups * geometry.groups),
-        -(-layout.tiles // _LONGEST_SPAN),
+        ceil_div(layout.tiles, _LONGEST_SPAN),
     )
     (splits, span), (shared, each) = split_evenly(layout.tiles, wanted, 1, out), _spots(geometry, tile)
     with summed(name, splits, channels_inside(out), bias_out) as (terms, biases):
         launch(
-            "conv/halo_weights", name, (workgroups, splits, geometry.groups), geometry.flops, x=x, g=g, c=terms,
-            row_sums=biases, splits=splits, span=span, tile_count=layout.tiles,
-            TILE_SPOTS=shared, EACH_SPOTS=each, **arguments,
-        )  # fmt: skip
+            "conv/halo_weights",
+            name,
+            (workgroups, splits, geometry.groups),
+            geometry.flops,
+            x=x,
+            g=g,
+            c=terms,
+            row_sums=biases,
+            splits=splits,
+            span=span,
+            tile_count=layout.tiles,
+            TILE_SPOTS=shared,
+            EACH_SPOTS=each,
+            **arguments,
+        )

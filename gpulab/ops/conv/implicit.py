@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpulab.ops.conv.geometry import Geometry, by_filter, channels_inside
-from gpulab.ops.gemm import Gemm, launch_gemm
+from gpulab.ops.matmul.gemm import Gemm, launch_gemm
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, permuted
 

@@ -11,7 +11,7 @@ from gpulab.ops.conv.geometry import ConvolutionTunable, Geometry, Problem, summ
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.ops.windows import Axis, bindable_parts
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.mapping import fill
 from gpulab.tensors.tensor import Tensor, narrowed
 from gpulab.tuning import chooser

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gpulab.ops.conv.geometry import Geometry, by_filter
-from gpulab.ops.gemm import Gemm, launch_gemm
-from gpulab.ops.products import swapped
+from gpulab.ops.matmul.gemm import Gemm, launch_gemm
+from gpulab.ops.matmul.linear import swapped
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, strided
@@ -33,7 +33,7 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     m, n, k = geometry.filters, geometry.pixels, geometry.channels
     gemm = Gemm("matmul/tiled", geometry.groups, m, n, k, geometry.half, k_major, False)
     sizes = {"a_outer": a.shape[1], "a_inner": a.shape[2], "b_outer": k, "b_inner": n}
-    launch_gemm(name, gemm, by_filter(out, blocks=False), a=a, b=_inputs(geometry, x), **sizes)
+    launch_gemm(name, gemm, by_filter(out, blocks=False), None, a=a, b=_inputs(geometry, x), **sizes)
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpulab import dtypes
-from gpulab.arithmetic import ceil_div
+from gpulab.arithmetic import ceil_div, round_up
 from gpulab.ops.conv.geometry import (
     ConvolutionTunable,
     Geometry,
@@ -19,7 +19,7 @@ from gpulab.ops.conv.geometry import (
     summed,
 )
 from gpulab.runtime import device as runtime
-from gpulab.runtime.vulkan import DeviceInfo
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate
@@ -77,7 +77,7 @@ def suits(geometry: Geometry, for_weights: bool) -> bool:
 
 
 def _block_count(geometry: Geometry) -> int:
-    return geometry.images * math.prod(-(-size // 2) for size in geometry.out_size)
+    return geometry.images * math.prod(ceil_div(size, 2) for size in geometry.out_size)
 
 
 def _launch(
@@ -85,25 +85,38 @@ def _launch(
 ) -> None:
     info = runtime.current().info
     arguments["x"] = x if x.is_contiguous() else copy(x)
-    workgroups = -(-geometry.filters // tile.m) * -(-arguments["columns"] // tile.n)
+    workgroups = ceil_div(geometry.filters, tile.m) * ceil_div(arguments["columns"], tile.n)
     launch(
-        shader, name, (workgroups, arguments["splits"], geometry.groups), geometry.flops,
+        shader,
+        name,
+        (workgroups, arguments["splits"], geometry.groups),
+        geometry.flops,
         **tile.defines(info) | {"THREADS": 16 * tile.threads(info)},
-        **{"blocks" if geometry.is_even else "pixels": by_pixel}, **geometry.sizes() | geometry.window_corner(),
+        **{"blocks" if geometry.is_even else "pixels": by_pixel},
+        **geometry.sizes() | geometry.window_corner(),
         **arguments,
-    )  # fmt: skip
+    )
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     groups, rows, channels, columns = geometry.groups, geometry.filters, geometry.channels, _block_count(geometry)
     tile = _choose(geometry, for_weights=False)
     splits, span = split_evenly(channels, tile.split_k, tile.k, out)
-    padded = {"padded_rows": -(-rows // tile.m) * tile.m, "padded_channels": -(-channels // tile.k) * tile.k}
+    padded = {"padded_rows": round_up(rows, tile.m), "padded_channels": round_up(channels, tile.k)}
     filters = allocate((groups, padded["padded_channels"], 16, padded["padded_rows"]), dtypes.float32)
     launch(
-        "conv/winograd_filters", f"{name}_filters", (-(-math.prod(padded.values()) // 64), groups), w=weight, u=filters,
-        batches=groups, rows=rows, channels=channels, THREADS=64, FLIPPED=geometry.axes[0].dilation < 0, **padded,
-    )  # fmt: skip
+        "conv/winograd_filters",
+        f"{name}_filters",
+        (ceil_div(math.prod(padded.values()), 64), groups),
+        w=weight,
+        u=filters,
+        batches=groups,
+        rows=rows,
+        channels=channels,
+        THREADS=64,
+        FLIPPED=geometry.axes[0].dilation < 0,
+        **padded,
+    )
     with summed(name, splits, by_filter(out, geometry.is_even)) as (terms,):
         sizes = {"columns": columns, "depth": channels, "splits": splits, "span": span}
         _launch("conv/winograd", name, geometry, tile, x, terms, u=filters, **sizes, **padded)

@@ -43,9 +43,18 @@ def short_convolution(
     y = allocate(x.shape, x.dtype)
     latest = None if history is None else allocate(history.shape, history.dtype)
     launch(
-        "delta/short_convolution", "short_convolution", grid, 2 * taps * x.numel(), x=x, history=history,
-        weight=permuted(weight, (1, 0)), lengths=lengths, y=y, latest=latest, **sizes,
-    )  # fmt: skip
+        "delta/short_convolution",
+        "short_convolution",
+        grid,
+        2 * taps * x.numel(),
+        x=x,
+        history=history,
+        weight=permuted(weight, (1, 0)),
+        lengths=lengths,
+        y=y,
+        latest=latest,
+        **sizes,
+    )
     before = copy(history) if history is not None and needs_gradient(x, weight) else None
     if latest is not None:
         copy(latest, out=history, name="short_convolution_history")
@@ -53,9 +62,18 @@ def short_convolution(
     def backward(g: Tensor, x: Tensor, weight: Tensor, before: Tensor | None) -> tuple[Any, ...]:
         dx, shares = allocate(x.shape, x.dtype), allocate((batch * spans, taps, channels), dtypes.float32)
         launch(
-            "delta/short_convolution_grad", "short_convolution_grad", grid, 4 * taps * x.numel(), x=x, history=before,
-            weight=permuted(weight, (1, 0)), dy=g, dx=dx, shares=shares, **sizes,
-        )  # fmt: skip
+            "delta/short_convolution_grad",
+            "short_convolution_grad",
+            grid,
+            4 * taps * x.numel(),
+            x=x,
+            history=before,
+            weight=permuted(weight, (1, 0)),
+            dy=g,
+            dx=dx,
+            shares=shares,
+            **sizes,
+        )
         total = allocate(weight.shape, dtypes.float32)
         reduce("sum", shares, [0], permuted(total, (1, 0)), "short_convolution_grad_weight")
         return dx, total

@@ -10,12 +10,13 @@ import math
 from typing import NamedTuple
 
 from gpulab import dtypes
+from gpulab.arithmetic import power_of_two_above
 from gpulab.dtypes import DType
 from gpulab.ops.delta.scans import Problem
-from gpulab.ops.products import multiply, swapped
+from gpulab.ops.matmul.linear import multiply, swapped
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
-from gpulab.tensors.launch import launch, power_of_two_above, team_launch
+from gpulab.tensors.launch import launch, team_launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, narrowed
 
@@ -61,9 +62,17 @@ def key_gradients(
     kept = allocate(forward.borders.shape[:4], dtypes.float32)
     groups, team = team_launch(kept.numel(), values)
     launch(
-        "delta/kept", "delta_kept", (groups,), 2 * kept.numel() * values, state=forward.borders,
-        gradient=reverse.borders, kept=kept, rows=kept.numel(), values=values, **team,
-    )  # fmt: skip
+        "delta/kept",
+        "delta_kept",
+        (groups,),
+        2 * kept.numel() * values,
+        state=forward.borders,
+        gradient=reverse.borders,
+        kept=kept,
+        rows=kept.numel(),
+        values=values,
+        **team,
+    )
 
     info = runtime.current().info
     key_quads = math.ceil(keys / 4)
@@ -72,10 +81,20 @@ def key_gradients(
         lanes //= 2
     gradients = {name: allocate_like(x) for name, x in by_key.items()}
     launch(
-        "delta/gradients", "delta_gradients", (math.ceil(key_quads / lanes), problem.chunks, heads),
-        4 * heads * problem.tokens * chunk * keys, chunks=problem.chunks, CHUNK=chunk, BLOCK=_BLOCK, LANES=lanes,
-        kept=kept, **problem.token_constants, **by_key, **products, **{f"d{name}": x for name, x in gradients.items()},
-    )  # fmt: skip
+        "delta/gradients",
+        "delta_gradients",
+        (math.ceil(key_quads / lanes), problem.chunks, heads),
+        4 * heads * problem.tokens * chunk * keys,
+        chunks=problem.chunks,
+        CHUNK=chunk,
+        BLOCK=_BLOCK,
+        LANES=lanes,
+        kept=kept,
+        **problem.token_constants,
+        **by_key,
+        **products,
+        **{f"d{name}": x for name, x in gradients.items()},
+    )
     return gradients
 
 

@@ -142,9 +142,17 @@ def _run(problem: Problem, chunked: bool, inputs: list[Tensor], state: Tensor | 
     out, final = allocate_like(v, problem.dtype), allocate(state_shape, dtypes.float32)
     trail = Trail.allocate(problem, batch) if needs_gradient(*inputs, state) else None
     scan(
-        problem, chunked, False, {"q": q, "k": k, "g": g, "b": b}, source=columns(v), gate=columns(w), o=columns(out),
-        first_state=columns(state), last_state=columns(final), **(trail._asdict() if trail else {}),
-    )  # fmt: skip
+        problem,
+        chunked,
+        False,
+        {"q": q, "k": k, "g": g, "b": b},
+        source=columns(v),
+        gate=columns(w),
+        o=columns(out),
+        first_state=columns(state),
+        last_state=columns(final),
+        **(trail._asdict() if trail else {}),
+    )
 
     def backward(out_grad: Tensor | None, final_grad: Tensor | None, *saved: Tensor) -> tuple[Any, ...]:
         q, k, v, g, b, w, *kept = saved
@@ -154,9 +162,15 @@ def _run(problem: Problem, chunked: bool, inputs: list[Tensor], state: Tensor | 
         reverse = Trail.allocate(problem, batch)
         state_grad = allocate(state_shape, dtypes.float32) if has_state else None
         scan(
-            problem, chunked, True, by_key, source=columns(out_grad), first_state=columns(final_grad),
-            last_state=columns(state_grad), **reverse._asdict(),
-        )  # fmt: skip
+            problem,
+            chunked,
+            True,
+            by_key,
+            source=columns(out_grad),
+            first_state=columns(final_grad),
+            last_state=columns(state_grad),
+            **reverse._asdict(),
+        )
         by_name = functools.cache(lambda: key_gradients(problem, by_key, columns(out_grad), Trail(*kept), reverse))
         dr = reshaped(reverse.written, (batch, heads, problem.chunks * problem.chunk, *columns(v).shape[3:]))
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
-from gpulab.arithmetic import ceil_div, round_up
+from gpulab.arithmetic import ceil_div, power_of_two_above, round_up
 from gpulab.dtypes import DType
-from gpulab.ops.gemm import matrix_defines
+from gpulab.ops.matmul.gemm import matrix_defines
 from gpulab.runtime import device as runtime
-from gpulab.runtime.vulkan import DeviceInfo
-from gpulab.tensors.launch import launch, power_of_two_above
+from gpulab.runtime.vulkan.adapters import DeviceInfo
+from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
 from gpulab.tuning import chooser
 from gpulab.tuning.chooser import Needs, Tunable
@@ -81,10 +81,19 @@ def scan(problem: Problem, chunked: bool, reverse: bool, by_key: dict[str, Tenso
         inputs = by_key | problem.token_constants
     name = f"delta_{'chunked' if chunked else 'recurrent'}{'_grad' if reverse else ''}"
     launch(
-        shader, name, (ceil_div(values, tile.n), heads), SCAN.flops(asked),
-        values=values, steps=steps, chunk=problem.chunk, chunks=problem.chunks, REVERSE=reverse,
-        **defines, **inputs, **operands,
-    )  # fmt: skip
+        shader,
+        name,
+        (ceil_div(values, tile.n), heads),
+        SCAN.flops(asked),
+        values=values,
+        steps=steps,
+        chunk=problem.chunk,
+        chunks=problem.chunks,
+        REVERSE=reverse,
+        **defines,
+        **inputs,
+        **operands,
+    )
 
 
 def _prepare(
@@ -100,10 +109,20 @@ def _prepare(
     team = max(power_of_two_above(math.ceil(keys / 4)), info.subgroup_size // 4)  # few teams share the memory
     threads = max(team, info.subgroup_size)
     launch(
-        "delta/prepare", "delta_prepare", (math.ceil(heads * blocks * team / threads),),
-        4 * heads * blocks * block * block * keys, blocks=blocks, THREADS=threads, TEAM=team, BLOCK=block,
-        AHEAD=1 if info.is_software else 4, REVERSE=reverse, **problem.token_constants, **by_key, **matrices,
-    )  # fmt: skip
+        "delta/prepare",
+        "delta_prepare",
+        (math.ceil(heads * blocks * team / threads),),
+        4 * heads * blocks * block * block * keys,
+        blocks=blocks,
+        THREADS=threads,
+        TEAM=team,
+        BLOCK=block,
+        AHEAD=1 if info.is_software else 4,
+        REVERSE=reverse,
+        **problem.token_constants,
+        **by_key,
+        **matrices,
+    )
     return matrices
 
 

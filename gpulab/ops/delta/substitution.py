@@ -6,12 +6,13 @@ import math
 from typing import Any
 
 from gpulab import dtypes
+from gpulab.arithmetic import power_of_two_above
 from gpulab.errors import LimitError
 from gpulab.graph import record
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.products import multiply, swapped
+from gpulab.ops.matmul.linear import multiply, swapped
 from gpulab.runtime import device as runtime
-from gpulab.tensors.launch import fits_binding, launch, power_of_two_above
+from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 
 
@@ -60,8 +61,18 @@ def _solve(a: Tensor, y: Tensor, x: Tensor, transposed: bool) -> Tensor:
         while lanes > 1 and lanes * steps > min(256, runtime.current().info.threads):
             lanes //= 2
         launch(
-            "delta/substitution", "chunk_substitution" + "_grad" * transposed, (math.ceil(quads / lanes), systems),
-            x.numel() * size, a=a, y=y, x=x, systems=systems, size=size, columns=columns, STEPS=steps, LANES=lanes,
+            "delta/substitution",
+            "chunk_substitution" + "_grad" * transposed,
+            (math.ceil(quads / lanes), systems),
+            x.numel() * size,
+            a=a,
+            y=y,
+            x=x,
+            systems=systems,
+            size=size,
+            columns=columns,
+            STEPS=steps,
+            LANES=lanes,
             TRANSPOSED=transposed,
-        )  # fmt: skip
+        )
     return x

@@ -1,0 +1,1 @@
+"""Whether a network's gradients and units are healthy."""

@@ -1,0 +1,249 @@
+"""One training step on trial: every activation, gradient and update, with the network left as it was."""
+
+from __future__ import annotations
+
+import copy as python_copy
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpulab import autograd, graph
+from gpulab.inspect.health.units import Census, Site, Tap
+from gpulab.inspect.model.calls import map_tensors, named_calls, tensors_in
+from gpulab.inspect.model.op_graph import OpGraph, Stage, inputs_of
+from gpulab.inspect.model.recipe import Recipe
+from gpulab.inspect.model.restore_state import without_side_effects
+from gpulab.nn.module import Module, Parameter
+from gpulab.nn.utils import clip_grad_norm_
+from gpulab.ops.elementwise.operators import where
+from gpulab.ops.random import manual_seed, randn_like
+from gpulab.optim.optimizer import Optimizer
+from gpulab.runtime import device as runtime
+from gpulab.runtime.origin import scope
+from gpulab.tensors.mapping import copy
+from gpulab.tensors.tensor import Tensor
+from gpulab.training.objective import default_loss_for
+
+_VIEWS = ("view", "reshape", "permute", "cast", "clone")
+
+
+@dataclass
+class Activation:
+    """What a module returned, and the loss's gradient with respect to that."""
+
+    module: Module
+    value: Tensor
+    order: int  # of the last op with history up to then
+    gradient: Tensor | None = None
+
+
+@dataclass
+class Trial:
+    """Activations are by layer, in the order of their making; weights, gradients and updates by parameter.
+
+    A layer's second call is `name#2`, and its second output `name[1]`. `loss` is None if there was nothing to
+    compute it from; the gradients then start from a fixed random direction at the output.
+
+    The rest is filled in by a `thorough` trial. `baseline` is the loss if every example got the batch's mean output,
+    `stages` has the gradients at the results of each op with weights, and `sites` are the activation functions.
+    """
+
+    loss: Tensor | None = None
+    activations: dict[str, Activation] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor | None] = field(default_factory=dict)
+    updates: dict[str, Tensor] = field(default_factory=dict)
+    baseline: Tensor | None = None
+    stages: dict[Stage, list[Tensor]] = field(default_factory=dict)
+    sites: list[Site] = field(default_factory=list)
+    has_softmax_twice: bool = False
+    batch: list[Tensor] = field(default_factory=list)
+    examples: int = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Copies of a model's tensors and its optimiser's state, for a trial at some later time."""
+
+    tensors: dict[str, Tensor]
+    optimizer_state: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, model: Module, optimizer: Any) -> Snapshot:
+        state = None
+        if _can_be_twinned(optimizer):
+            state = optimizer.state_dict()
+            state["state"] = {i: {name: copy(x) for name, x in own.items()} for i, own in state["state"].items()}
+        return cls({name: copy(x) for name, x in [*model.named_parameters(), *model.named_buffers()]}, state)
+
+
+def run_trial(model: Module, recipe: Recipe, thorough: bool = False, snapshot: Snapshot | None = None) -> Trial:
+    """Runs the model forward and backward, unfused, as it is now or as it was at `snapshot`.
+
+    If it is `thorough`, it also reads the ops that ran, and a twin of the optimiser takes its step on copies.
+    """
+    if not recipe.inputs:
+        raise ValueError(f"there is no batch to run this {type(model).__name__} on; give it an input")
+    if recipe.target is not None and recipe.loss is None:
+        recipe = dataclasses.replace(recipe, loss=default_loss_for(model))
+    trial, own = Trial(), dict(model.named_parameters())
+    with without_side_effects(model), runtime.fusion(False), graph.enable_grad():
+        manual_seed(0)  # the same dropout at every look
+        if snapshot is not None:
+            _put_in(model, snapshot)
+        trial.weights = dict(model.named_parameters())
+        tap, results = Tap(), _tap_layers(model, trial.activations)
+        with graph.autocast(recipe.autocast is not None, recipe.autocast):
+            with named_calls(model), tap.listening():
+                output = model(*recipe.inputs, **recipe.keywords)
+            trial.loss, objective = _objective(output, recipe)
+            if thorough and recipe.target is not None:
+                trial.baseline = _baseline(output, recipe)
+                trial.examples = math.prod(recipe.target.shape[: 1 if recipe.target.dtype.is_floating_point else None])
+        if thorough:
+            _read_ops(trial, OpGraph(results, trial.weights), tap, recipe)
+            trial.batch = tensors_in([recipe.inputs, recipe.keywords, recipe.target])
+            trial.has_softmax_twice = _has_softmax_twice(objective)
+        del tap, results, output  # backward frees the activations as it goes
+        learned = {name: weight for name, weight in trial.weights.items() if weight.requires_grad}
+        trial.gradients = dict.fromkeys(learned)
+        if learned and objective.requires_grad:
+            gradients = autograd.grad(objective, list(learned.values()), allow_unused=True)
+            trial.gradients = dict(zip(learned, gradients, strict=True))
+        is_real = trial.loss is not None or recipe.output_gradients
+        if thorough and is_real and _can_be_twinned(recipe.optimizer):
+            state = recipe.optimizer.state_dict() if snapshot is None else snapshot.optimizer_state
+            trial.updates = _updates(trial, {id(weight): name for name, weight in own.items()}, recipe, state)
+    return trial
+
+
+def _put_in(model: Module, snapshot: Snapshot) -> None:
+    stand_ins = {id(x): Parameter(snapshot.tensors[name], x.requires_grad) for name, x in model.named_parameters()}
+    stand_ins |= {id(x): copy(snapshot.tensors.get(name, x)) for name, x in model.named_buffers()}  # type: ignore[misc]
+    for module in model.modules():
+        vars(module).update({name: stand_ins[id(x)] for name, x in vars(module).items() if id(x) in stand_ins})
+
+
+def _tap_layers(model: Module, found: dict[str, Activation]) -> list[Tensor]:
+    """Fills `found` as the layers are called. The list that is returned gathers their outputs, with the history."""
+    results: list[Tensor] = []
+    order = 0
+
+    def tap(module: Module, inputs: Any, output: Any) -> None:
+        nonlocal order
+        order = max([order, *(x.node.order for x in tensors_in(output) if x.node is not None)])
+        for i, x in enumerate(tensors_in(output)):
+            # A copy, because the next layer may change it in place.
+            found[layer_name(scope.layer) + f"[{i}]" * (i > 0)] = activation = Activation(module, copy(x), order)
+            if x.requires_grad and x.node is not None:
+                x.register_hook(lambda gradient, own=activation: setattr(own, "gradient", gradient))
+                results.append(x)
+
+    for module in model.modules():
+        module.register_forward_hook(tap)
+    return results
+
+
+def layer_name(path: str) -> str:
+    """The model itself has no path."""
+    return "output" + path if path[:1] in ("", "#") else path
+
+
+def _read_ops(trial: Trial, ops: OpGraph, tap: Tap, recipe: Recipe) -> None:
+    trial.sites = Census(ops, tap, trial.loss is not None or bool(recipe.output_gradients)).sites
+    for stage in ops.stages:
+        gradients = trial.stages[stage] = []
+        for node in stage.nodes:
+            node.hooks = (node.hooks or {}) | {(stage, i): (i, gradients.append) for i in range(node.outputs)}
+
+
+def _has_softmax_twice(loss: Tensor) -> bool:
+    for node in OpGraph([loss], {}).nodes:
+        source = next(inputs_of(node), None) if node.name == "cross_entropy" else None
+        while source is not None and source.name in _VIEWS:
+            source = next(inputs_of(source), None)
+        if source is not None and source.name == "softmax":
+            return True
+    return False
+
+
+def _objective(output: Any, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
+    """The loss, if there is one, and what to take the gradients of."""
+    tensors = tensors_in(output)
+    if recipe.target is not None:
+        loss = _loss_on_target(output, recipe)
+    elif recipe.loss is not None:
+        loss = recipe.loss(output)
+    elif not tensors:
+        raise TypeError(f"the model returned a {type(output).__name__}, not a tensor; give a loss function")
+    elif not tensors[0].shape:
+        loss = tensors[0]
+    elif recipe.output_gradients:
+        products = [(tensors[i].float() * gradient).sum() for i, gradient in recipe.output_gradients.items()]
+        return None, sum(products[1:], products[0])
+    else:
+        main = tensors[0].float()
+        return None, (main * randn_like(main)).mean()
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ValueError(f"the loss must be a tensor of one number, but it gave {found}")
+    return loss.detach(), loss
+
+
+def _loss_on_target(output: Any, recipe: Recipe) -> Tensor:
+    assert recipe.target is not None and recipe.loss is not None
+    try:
+        return recipe.loss(output, recipe.target)
+    except ValueError as error:
+        # Unequal counts are fine if the loss takes them, as with a label for each token or each graph.
+        counts = [x.shape[0] for x in (*tensors_in(recipe.inputs)[:1], recipe.target) if x.shape]
+        lengths = {size for x in tensors_in(output)[:1] for size in x.shape[:-1] or x.shape}
+        if len(set(counts)) == 2 and counts[0] in lengths and counts[1] not in lengths:
+            raise ValueError(
+                f"the input has {counts[0]:,} examples, but the target has {counts[1]:,}; slice both alike"
+            ) from None
+        error.args = (str(error).removeprefix("fit: "),)
+        raise
+
+
+def _baseline(output: Any, recipe: Recipe) -> Tensor | None:
+    def averaged(x: Tensor) -> Tensor:
+        if not (x.ndim and x.dtype.is_floating_point):
+            return x
+        mean = x.mean((0, 1) if x.ndim == 3 else 0, keepdim=True)  # time may come first
+        # Laid out like x, and with its origin: by those the default loss finds the classes. x may hold a mask's -inf.
+        same = where(x == x, mean, x)
+        same.storage.buffer.origin = x.storage.buffer.origin
+        return same
+
+    if not any(x.ndim for x in tensors_in(output)):
+        return None
+    return _loss_on_target(map_tensors(averaged, output), recipe).detach()
+
+
+def _can_be_twinned(optimizer: Any) -> bool:
+    """One with a `step` of its own may keep state that a twin would share and change."""
+    return getattr(getattr(optimizer, "step", None), "__func__", None) is Optimizer.step
+
+
+def _updates(trial: Trial, names: dict[int, str], recipe: Recipe, state: Any) -> dict[str, Tensor]:
+    twins: dict[str, Tensor] = {}
+
+    def twin_of(parameter: Tensor) -> Tensor:
+        name = names.get(id(parameter), "")
+        twin = copy(trial.weights.get(name, parameter))
+        if (gradient := trial.gradients.get(name)) is not None:
+            twin.grad, twins[name] = copy(gradient), twin
+        return twin
+
+    groups: Sequence[dict[str, Any]] = recipe.optimizer.param_groups
+    optimizer = python_copy.copy(recipe.optimizer)
+    twinned = [group | {"params": [twin_of(parameter) for parameter in group["params"]]} for group in groups]
+    Optimizer.__init__(optimizer, twinned, optimizer.defaults)
+    optimizer.load_state_dict(state)
+    if recipe.max_grad_norm is not None and twins:
+        clip_grad_norm_(list(twins.values()), recipe.max_grad_norm)
+    optimizer.step()
+    return {name: twin - trial.weights[name].detach() for name, twin in twins.items()}

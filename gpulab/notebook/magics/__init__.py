@@ -1,0 +1,1 @@
+"""`%gpulab` and its commands."""

@@ -1,0 +1,81 @@
+"""Shows an error from a magic as the user's own lines and its message, without the libraries' frames between them."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from IPython.core.error import UsageError
+
+_LIBRARIES = [str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+_MAGIC_CALL = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\(")
+_MOST_PLACES = 8
+
+Frames = Iterable[tuple[FrameType, int]]
+
+
+@contextmanager
+def told_briefly(typed: str, shell: Any) -> Iterator[None]:
+    """Shortens how the notebook shows an error from inside. `typed` is the magic's line.
+
+    The error keeps its type and its traceback, so `except` and `%debug` work as ever. `%xmode verbose` shows it whole.
+    """
+    try:
+        yield
+    except SyntaxError as error:  # IPython lets no SyntaxError say how it is shown
+        place = _place(error.filename or "", error.lineno or 1, "<module>", (error.text or "").strip(), shell)
+        raise UsageError(f"{type(error).__name__}: {error.msg}\n{place}") from error
+    except (Exception, KeyboardInterrupt) as error:
+        if not hasattr(error, "_render_traceback_") and shell.InteractiveTB.mode != "Verbose":
+            stack = traceback.walk_stack(sys._getframe())
+            callers = list(itertools.takewhile(lambda each: each[0].f_code.co_name != "run_code", stack))
+            lines = _describe(error, reversed(callers), typed, shell)
+            vars(error)["_render_traceback_"] = lines.copy
+        raise
+
+
+def users_frames(frames: Frames) -> list[tuple[FrameType, int]]:
+    """The frames that run code of a cell or of one of the user's files."""
+    return [
+        (frame, line)
+        for frame, line in frames
+        if linecache.getline(file := frame.f_code.co_filename, line)
+        and not any(Path(file).is_relative_to(library) for library in _LIBRARIES)
+    ]
+
+
+def _describe(error: BaseException, callers: Frames, typed: str, shell: Any) -> list[str]:
+    lines = []
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if cause is not None and (places := _places(traceback.walk_tb(cause.__traceback__), typed, shell)):
+        lines += [*places, _message(cause), "", "That led to:"]
+    places = _places([*callers, *traceback.walk_tb(error.__traceback__)], typed, shell)
+    return [*lines, *places, _message(error)]
+
+
+def _places(frames: Frames, typed: str, shell: Any) -> list[str]:
+    places = []
+    for frame, line in users_frames(frames):
+        code = frame.f_code
+        text = linecache.getline(code.co_filename, line).strip()
+        places.append(_place(code.co_filename, line, code.co_name, typed if _MAGIC_CALL.search(text) else text, shell))
+    places = list(dict.fromkeys(places))  # recursion repeats them
+    return places if len(places) <= _MOST_PLACES else [places[0], "...", *places[1 - _MOST_PLACES :]]
+
+
+def _place(file: str, line: int, function: str, text: str, shell: Any) -> str:
+    where = " ".join(shell.compile.format_code_name(file) or ("File", file))
+    return f"{where}, line {line}{'' if function == '<module>' else f', in {function}'}\n    {text}"
+
+
+def _message(error: BaseException) -> str:
+    return "\n".join([f"{type(error).__name__}: {error}".removesuffix(": "), *getattr(error, "__notes__", ())])

@@ -1,0 +1,1 @@
+"""Ops whose every element is a formula, which fusion can take anywhere."""

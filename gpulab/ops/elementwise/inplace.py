@@ -1,0 +1,87 @@
+"""Changes in place. Each computes a new value and copies it over the old one; fusion makes that a single pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gpulab.dtypes import category
+from gpulab.graph import mode, needs_gradient, record
+from gpulab.ops.creation import tensor
+from gpulab.ops.elementwise import activations, operators
+from gpulab.ops.elementwise.operators import clone
+from gpulab.ops.shapes import region_finder
+from gpulab.runtime.device import renew_captures
+from gpulab.tensors.mapping import apply, copy, fill
+from gpulab.tensors.tensor import Tensor, method
+
+
+@method
+def copy_(x: Tensor, source: Any) -> Tensor:
+    """Overwrites x with a tensor, an array or a number, broadcast to its shape."""
+    base = x if x.base is None else x.base
+    if mode.recording and base.requires_grad and base.is_leaf:
+        raise RuntimeError("cannot change in place a leaf that requires gradients; do it under gl.no_grad()")
+    if not isinstance(source, (Tensor, int, float)):
+        source = tensor(source, x.dtype)
+    if isinstance(source, Tensor) and source.ndim > x.ndim and set(source.shape[: source.ndim - x.ndim]) == {1}:
+        source = source.reshape(source.shape[source.ndim - x.ndim :])
+    apply("copy", source, dtype=x.dtype, out=x, name="assign")
+    if not (needs_gradient(base, source) and x.dtype.is_floating_point):
+        return x
+    if base is x:
+        return record("assign", x, (x, source), lambda g: (lambda: g.new_zeros(g.shape), g))
+    make_twin, find = region_finder(base, x)
+
+    def backward(g: Tensor) -> tuple[Tensor, Tensor]:
+        rest = copy(g, out=make_twin(g.dtype))
+        written = copy(find(rest))
+        fill(find(rest), 0)
+        return rest, written
+
+    record("assign", base, (base, source), backward)
+    return x
+
+
+@method
+def fill_(x: Tensor, value: float | Tensor) -> Tensor:
+    """Sets every element."""
+    return copy_(x, value)
+
+
+@method
+def zero_(x: Tensor) -> Tensor:
+    """Sets every element to zero."""
+    return copy_(x, 0)
+
+
+def in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The form of an op that writes its result over its first argument."""
+
+    def change(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        # Backward may need the old value. If it does not, nothing holds the clone and fusion drops it.
+        old = clone(x) if needs_gradient(x, *arguments) else x
+        new = op(old, *(old if argument is x else argument for argument in arguments), **options)
+        if category(new.dtype) > category(x.dtype):
+            raise TypeError(f"{op.__name__}_: a {new.dtype} result cannot be stored in a {x.dtype} tensor")
+        return copy_(x, new)
+
+    change.__doc__ = f"`{op.__name__}`, in place."
+    return change
+
+
+def _set_data(x: Tensor, value: Tensor) -> None:
+    if (value.storage, value.shape, value.strides, value.offset) != (x.storage, x.shape, x.strides, x.offset):
+        x.storage, x.dtype, x.shape, x.strides, x.offset = (getattr(value, name) for name in Tensor.__slots__[:5])
+        x.storage.device.stream.cannot_replay("it assigns a tensor's .data; copy_ into it instead")
+        renew_captures()
+
+
+for _name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "exp", "log", "sqrt", "clamp", "masked_fill"):
+    method(in_place(getattr(operators, _name)), f"{_name}_")
+for _op in (activations.sigmoid, activations.tanh):
+    method(in_place(_op), f"{_op.__name__}_")
+method(lambda x: activations.relu(x, inplace=True), "relu_")
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    method(in_place(getattr(Tensor, f"__{_name}__")), f"__i{_name}__")
+method(property(Tensor.detach, _set_data), "data")  # type: ignore[type-var]

@@ -1,0 +1,219 @@
+"""Reading and writing rows by index: the two ops, each the other's gradient, behind all indexing by tensors.
+
+A table is [*lines, rows, width], its indices are [*lines, count], and what they pick is [*lines, count, width].
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpulab import dtypes
+from gpulab.arithmetic import ceil_div, power_of_two_above
+from gpulab.graph import record
+from gpulab.ops.creation import arange, as_tensor
+from gpulab.ops.sort.ordering import THREADS, count_below, launch_threads, sort_lines, value_defines
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import fits_binding, launch
+from gpulab.tensors.mapping import TILED_COUNT, apply, copy, fill
+from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed
+
+_MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, and that scatter.comp's sums can hold
+
+
+def as_indices(op: str, indices: Any) -> Tensor:
+    indices = as_tensor(indices, dtypes.int64 if isinstance(indices, (list, tuple)) and not indices else None)
+    if not indices.dtype.is_integer:
+        raise TypeError(f"{op}: indices must be integers, got {indices.dtype}")
+    return indices
+
+
+def checked(op: str, indices: Tensor, bound: int, from_end: bool = False) -> Tensor:
+    """The indices counted from the front. One that is out of range raises IndexError at the next read."""
+    out, count = allocate(indices.shape, dtypes.int32), indices.numel()
+    launch_threads(
+        "indexing/check", op, count, indices=indices, checked=out, count=count, bound=bound, FROM_END=from_end
+    )
+    return out
+
+
+def halves(size: int) -> list[tuple[int, int]]:
+    return [(0, size // 2), (size // 2, size - size // 2)]
+
+
+def _long_line_axis(x: Tensor) -> int | None:
+    return next((axis for axis in range(x.ndim - 2) if x.shape[axis] > 1), None)
+
+
+def _read(op: str, table: Tensor, indices: Tensor, out: Tensor, first: int, all_rows: int) -> Tensor:
+    rows, width, count, last = *table.shape[-2:], indices.shape[-1], indices.ndim - 1
+    if (axis := _long_line_axis(out)) is not None and not fits_binding(table, out):
+        for place in halves(out.shape[axis]):
+            own_table, own_indices, own_out = (narrowed(x, axis, *place) for x in (table, indices, out))
+            _read(op, own_table, own_indices, own_out, first, all_rows)
+    elif count > 1 and not fits_binding(out):
+        for place in halves(count):
+            _read(op, table, narrowed(indices, last, *place), narrowed(out, last, *place), first, all_rows)
+    elif rows > 1 and not fits_binding(table):
+        parts = [
+            _read(
+                op, narrowed(table, last, start, size), indices, allocate(out.shape, out.dtype), first + start, all_rows
+            )
+            for start, size in halves(rows)
+        ]
+        apply("add", *parts, dtype=out.dtype, kinds=[value_defines(out.dtype)["VALUE"]] * 3, out=out, name=op)
+    else:
+        launch_threads(
+            "indexing/take",
+            op,
+            indices.numel() * ceil_div(width, 4),
+            table=table,
+            indices=indices,
+            y=out,
+            lines=math.prod(indices.shape[:-1]),
+            count=count,
+            rows=rows,
+            width=width,
+            first=first,
+            all_rows=all_rows,
+            LINES_FIRST=out.strides[-2] > width,
+            **value_defines(out.dtype),
+        )
+    return out
+
+
+def _sum_sources(op: str, source: Tensor, order: Tensor, starts: Tensor, out: Tensor, **options: Any) -> Tensor:
+    """Runs put.comp, in parts if a binding cannot hold `out`."""
+    count, width, rows, last = *source.shape[-2:], out.shape[-2], out.ndim - 2
+    if rows > 1 and not fits_binding(out):
+        for first, size in halves(rows):
+            base = options.get("base")
+            part = options | {"base": None if base is None else narrowed(base, last, first, size)}
+            _sum_sources(
+                op, source, order, narrowed(starts, last, first, size + 1), narrowed(out, last, first, size), **part
+            )
+        return out
+    overwrite, software = options["OVERWRITE"], runtime.current().info.is_software
+    across = min(power_of_two_above(ceil_div(width, 4)), 32)
+    turns = 1 if overwrite or software else min(power_of_two_above(count // rows // 4), 32)
+    across = min(across, THREADS // turns)
+    lines = math.prod(out.shape[:-2])
+    launch(
+        "indexing/put",
+        op,
+        (ceil_div(lines * rows * across * turns, THREADS), ceil_div(width, 4 * across)),
+        source.numel(),
+        source=source,
+        order=order,
+        starts=starts,
+        y=out,
+        lines=lines,
+        count=count,
+        rows=rows,
+        bounds=rows + 1,
+        width=width,
+        THREADS=THREADS,
+        ACROSS=across,
+        TURNS=turns,
+        UNROLL=4 if count > rows and not software else 1,
+        **value_defines(out.dtype),
+        **({"block": 1, "block_count": 0} | options),
+    )
+    return out
+
+
+def _suits_scatter(base: Tensor | None, source: Tensor, out: Tensor) -> bool:
+    """Whether the rows are single elements, and few enough that each part of them can go through all the sources."""
+    rows, count, width = out.shape[-2], *source.shape[-2:]
+    is_short = 0 < count <= _MOST_SOURCES and rows > 0 and (rows - 1) // _cells() * count <= 8 * rows
+    return width == 1 and is_short and out.dtype is not dtypes.int64 and fits_binding(base, source, out)
+
+
+def _cells() -> int:
+    """How many rows a workgroup of scatter.comp keeps, at 12 bytes each."""
+    return min(runtime.current().info.shared_bytes // 16, 2048) // 4 * 4
+
+
+def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: bool) -> Tensor:
+    def along_memory(x: Tensor) -> Tensor:
+        return copy(x) if x.numel() >= TILED_COUNT and x.shape[last] > 1 and x.strides[last] > 1 else x
+
+    info, count, rows, last = runtime.current().info, indices.shape[-1], out.shape[-2], out.ndim - 2
+    lines, parts = math.prod(out.shape[:-2]), ceil_div(rows, _cells())
+    span = ceil_div(rows, 4 * parts) * 4
+    together = max(min(_cells() // max(span, count), lines // info.cores), 1)
+    launch(
+        "indexing/scatter",
+        op,
+        (ceil_div(lines, together) * parts,),
+        source.numel(),
+        source=along_memory(source),
+        indices=along_memory(indices),
+        base=None if base is None else along_memory(base),
+        y=out,
+        lines=lines,
+        count=count,
+        rows=rows,
+        parts=parts,
+        THREADS=min(256, info.threads),
+        LINES=together,
+        SPAN=span,
+        **value_defines(out.dtype),
+        **defines,
+    )
+    return out
+
+
+def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, overwrite: bool) -> Tensor:
+    """Indices that are out of range are left out."""
+    count, last = indices.shape[-1], indices.ndim - 1
+    if not source.numel() or not out.numel():
+        return fill(out, 0) if base is None else copy(base, out=out)
+    if count > 1 and not fits_binding(source):
+        for place, target in zip(halves(count), (allocate(out.shape, out.dtype), out), strict=True):
+            base = _write(op, base, narrowed(indices, last, *place), narrowed(source, last, *place), target, overwrite)
+        return out
+    if _suits_scatter(base, source, out):
+        return _scatter(op, base, indices, source, out, OVERWRITE=overwrite, CHECK=False)
+    ordered, order = sort_lines(f"{op}_sort", indices, count)
+    options: dict[str, Any] = {"base": base, "OVERWRITE": overwrite}
+    if count > _MOST_SOURCES and not overwrite:
+        block = math.isqrt(count)
+        lead, block_count = indices.shape[:-1], count // block
+        borders = expanded(arange(0, block * block_count + 1, block, dtypes.int32), (*lead, block_count + 1))
+        blocks = allocate((*lead, block_count, source.shape[-1]), dtypes.compute_type(out.dtype))
+        options |= {"blocks": _sum_sources(op, source, order, borders, blocks, OVERWRITE=False)}
+        options |= {"block": block, "block_count": block_count}
+    return _sum_sources(op, source, order, count_below(f"{op}_sort", ordered, 0, out.shape[-2] + 1), out, **options)
+
+
+def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = None) -> Tensor:
+    """The rows that the indices pick. `frozen_row` gets no gradient."""
+    shape, dtype = table.shape, table.dtype
+    picked = (*indices.shape, shape[-1])
+    in_step = shape[-1] == 1 and 0 not in indices.strides  # single elements are laid out as their indices are
+    out = allocate(picked, dtype, dense_strides(picked, (*indices.strides, 1)) if in_step else None)
+    _read(op, table, indices, out, 0, shape[-2])
+
+    def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
+        indices = indices if frozen_row is None else indices.long().masked_fill(indices == frozen_row, -1)
+        return (_write(f"{op}_grad", None, indices, g, allocate(shape, dtype), overwrite=False),)
+
+    return record(op, out, (table,), backward, (indices,))
+
+
+def put_rows(op: str, table: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    """The table with each source row added to, or put in place of, the row that its index names. The last one wins."""
+    out, source_shape = allocate(table.shape, table.dtype), source.shape
+    if _suits_scatter(table, source, out):
+        _scatter(op, table, indices, source, out, OVERWRITE=not accumulate, CHECK=True)
+    else:
+        _write(op, table, checked(op, indices, table.shape[-2]), source, out, overwrite=not accumulate)
+
+    def backward(g: Tensor, indices: Tensor) -> tuple[Any, ...]:
+        def untouched() -> Tensor:
+            return g if accumulate else put_rows(f"{op}_grad", g, indices, g.new_zeros(source_shape), False)
+
+        return untouched, lambda: take_rows(f"{op}_grad", g, indices)
+
+    return record(op, out, (table, source), backward, (indices,))

@@ -1,0 +1,1 @@
+"""Matrix multiplication, and the GEMM that other ops build on."""

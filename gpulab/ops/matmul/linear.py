@@ -1,0 +1,223 @@
+"""Matrix products. Transposed, sliced and broadcast operands are read where they lie."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpulab import dtypes
+from gpulab.arithmetic import ceil_div, round_up
+from gpulab.dtypes import DType
+from gpulab.graph import needs_gradient, product_operands, record
+from gpulab.ops.creation import as_tensor
+from gpulab.ops.matmul.gemm import Gemm, launch_gemm, matrix_type
+from gpulab.ops.reductions import reduce
+from gpulab.ops.shapes import reshaped
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import fits_binding, launch, team_launch
+from gpulab.tensors.mapping import apply, broadcast_shapes, copy, fill
+from gpulab.tensors.repeating import repeatable
+from gpulab.tensors.tensor import Tensor, allocate, expanded, method, narrowed, span_bytes, strided
+
+_FEW_ROWS = 4
+_FEW_ROWS_ON_A_CPU, _LARGE_MATRIX = 16, 1 << 18  # against so many elements, a mostly empty tile costs more
+_WORTH_ALIGNING = 1 << 28  # multiplications
+
+
+def swapped(x: Tensor) -> Tensor:
+    """The last two axes swapped, with no history."""
+    shape, strides = x.shape, x.strides
+    return strided(x, (*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
+
+
+def _rows_lie_together(x: Tensor) -> bool:
+    if 1 in x.shape[-2:]:
+        return x.shape[-1] > 1
+    return (x.strides[-1] or math.inf) <= (x.strides[-2] or math.inf)
+
+
+def multiply(a: Tensor, b: Tensor, dtype: DType, name: str = "matmul", row_sums: Tensor | None = None) -> Tensor:
+    """a @ b for matrices with broadcast batches, with no history. `row_sums` is filled with a.sum(-1) on the way."""
+    if a.ndim > 2 or b.ndim > 2:
+        batch = broadcast_shapes(name, a.shape[:-2], b.shape[:-2])
+        a, b = expanded(a, batch + a.shape[-2:]), expanded(b, batch + b.shape[-2:])
+    out = allocate((*a.shape[:-1], b.shape[-1]), dtype)
+    multiply_into(a, b, out, name, row_sums)
+    return out
+
+
+@repeatable
+def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor | None = None) -> None:
+    """`multiply` for operands with the same batch axes as `out`, which must not overlap them."""
+    m, k, n = *a.shape[-2:], b.shape[-1]
+    batches = math.prod(out.shape[:-2])
+    a_k_major, b_k_major = _rows_lie_together(a), _rows_lie_together(swapped(b))
+    whole = fits_binding(a, b, out)
+    large_on_a_cpu = k * n >= _LARGE_MATRIX and runtime.current().info.is_software
+    few_rows = m <= (_FEW_ROWS_ON_A_CPU if large_on_a_cpu else _FEW_ROWS) and b_k_major and k <= 1 << 16
+    few_columns = n <= _FEW_ROWS and a_k_major and k <= 1 << 16
+    one_line = 1 in (m, n) and m * k * n >= _LARGE_MATRIX
+    tiled = whole and k and out.numel() and not (few_rows or few_columns or one_line)
+    if row_sums is not None and not (tiled and _worth_folding(batches * m, n, k)):
+        reduce("sum", a, [a.ndim - 1], row_sums, f"{name}_bias")
+        row_sums = None
+
+    if tiled:
+        gemm = Gemm("matmul/tiled", batches, m, n, k, matrix_type(a, b), a_k_major, b_k_major)
+        a, b = a if a_k_major else swapped(a), swapped(b) if b_k_major else b
+        if batches * m * n * k >= _WORTH_ALIGNING and min(m, n) >= 256:
+            a, b = _aligned(a, name), _aligned(b, name)
+        sizes = {"a_outer": a.shape[-2], "a_inner": a.shape[-1], "b_outer": b.shape[-2], "b_inner": b.shape[-1]}
+        launch_gemm(name, gemm, out, row_sums, a=a, b=b, **sizes)
+    elif not (k and out.numel()):
+        fill(out, 0)
+    elif not whole:
+        _multiply_halves(a, b, out, name)
+    elif few_rows:
+        _, defines = team_launch(batches * n, k)
+        groups = ceil_div(n * defines["TEAM"], defines["THREADS"])
+        info = runtime.current().info
+        unroll = 1 if info.is_software else min(4, ceil_div(k, 4 * defines["TEAM"]))
+        # Every column repeats a folded norm's work, which pays only while that costs less than a barrier.
+        defines["TAKES_NORM"] = out.numel() * k <= info.cores << 16
+        launch(
+            "matmul/gemv",
+            name,
+            (groups, batches),
+            2 * out.numel() * k,
+            a=a,
+            b=swapped(b),
+            c=out,
+            batches=batches,
+            M=m,
+            N=n,
+            K=k,
+            UNROLL=unroll,
+            **defines,
+        )
+    elif few_columns:
+        multiply_into(swapped(b), swapped(a), swapped(out), name)
+    else:  # a weighted sum of a matrix's lines, which runs at the speed of reading it
+        matrix, weights = (b, swapped(a)) if m == 1 else (a, swapped(b))
+        terms = apply("mul", matrix, weights, dtype=dtypes.float32, name=name)
+        reduce("sum", terms, [out.ndim - 1 - (m == 1)], out, name)
+
+
+def _aligned(x: Tensor, name: str) -> Tensor:
+    """x, or a copy padded with zeros so that each line starts on 16 bytes and can be read in wide loads."""
+    width, size = 16 // x.dtype.itemsize, x.shape[-1]
+    if 0 in x.strides or (x.strides[-1] == 1 and not any(n % width for n in (x.offset, size, *x.strides[:-1]))):
+        return x
+    padded = allocate((*x.shape[:-1], round_up(size, width)), x.dtype)
+    if not fits_binding(padded):
+        return x
+    fill(narrowed(padded, x.ndim - 1, size, padded.shape[-1] - size), 0)
+    copy(x, out=narrowed(padded, x.ndim - 1, 0, size), name=f"{name}_align")
+    return padded
+
+
+def _worth_folding(rows: int, columns: int, depth: int) -> bool:
+    """The column of ones costs up to a tile's width of arithmetic; a reduction costs a dispatch and a second read."""
+    return columns % 64 != 0 or rows * depth <= 1 << 20
+
+
+def _multiply_halves(a: Tensor, b: Tensor, out: Tensor, name: str) -> None:
+    """Halves the axis that spreads the largest tensor widest, for when a binding cannot hold it."""
+    tensors, last = (a, b, out), out.ndim - 1
+    which = max(range(3), key=lambda i: span_bytes(tensors[i]))
+    x = tensors[which]
+    axis = max(range(x.ndim), key=lambda axis: (x.shape[axis] - 1) * x.strides[axis])
+    rows, depth, columns = (last - 1, None, last - 1), (last, last - 1, None), (None, last, last)
+    axes = (axis,) * 3 if axis < last - 1 else next(each for each in (rows, depth, columns) if each[which] == axis)
+    half = x.shape[axis] // 2 // 128 * 128 or x.shape[axis] // 2
+    partial = []
+    for place in ((0, half), (half, x.shape[axis] - half)):
+        left, right, target = (t if i is None else narrowed(t, i, *place) for t, i in zip(tensors, axes, strict=True))
+        if axes == depth:
+            partial.append(target := allocate(out.shape, dtypes.float32))
+        multiply_into(left, right, target, name)
+    if partial:
+        apply("add", *partial, dtype=out.dtype, out=out)
+
+
+def _like(x: Tensor, left: Tensor, right: Tensor, dtype: DType, name: str) -> Tensor:
+    """left @ right, laid out as x is, so that the gradient of a transposed weight needs no transposing."""
+    if _rows_lie_together(x):
+        return multiply(left, right, dtype, name)
+    return swapped(multiply(swapped(right), swapped(left), dtype, name))
+
+
+@method
+def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The matrix product. Vectors and broadcast batches work as in NumPy."""
+    a, b = as_tensor(a), as_tensor(b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
+    if b.ndim == 1:
+        result = matmul(a, b.unsqueeze(1)).squeeze(-1)
+    elif b.ndim == 2 and a.ndim != 2:
+        result = matmul(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    elif a.ndim == 1:
+        result = matmul(a.unsqueeze(0), b).squeeze(-2)
+    else:
+        result = _matrices(a, b)
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"matmul: the result has shape {result.shape}, but out has {out.shape}")
+    return result if out is None else out.copy_(result)
+
+
+def _matrices(a: Tensor, b: Tensor) -> Tensor:
+    left, right = product_operands("matmul", a, b)
+    types = a.dtype, b.dtype
+
+    def backward(g: Tensor, left: Tensor, right: Tensor) -> tuple[Any, ...]:
+        return (
+            lambda: _like(left, g, swapped(right), types[0], "matmul_grad_a"),
+            lambda: _like(right, swapped(left), g, types[1], "matmul_grad_b"),
+        )
+
+    return record("matmul", multiply(left, right, left.dtype), (a, b), backward, (left, right))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, over the last axis of x. The bias and its gradient share the products' dispatches."""
+    x = as_tensor(x)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"linear: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}")
+    inputs, weights = product_operands("linear", x, weight)
+    shape, rows, features = x.shape, math.prod(x.shape[:-1]), weight.shape[0]
+    inputs = reshaped(inputs, (rows, shape[-1]))
+    out = multiply(inputs, swapped(weights), inputs.dtype if bias is None else dtypes.float32, "linear")
+    if bias is not None:
+        out = apply("add", out, bias, dtype=inputs.dtype, name="bias")
+    weight_type, wants_weight, wants_bias = weight.dtype, needs_gradient(weight), needs_gradient(bias)
+
+    def backward(g: Tensor, inputs: Tensor, weights: Tensor) -> tuple[Any, ...]:
+        g = reshaped(g, (rows, features))
+        bias_grad = allocate((features,), dtypes.float32) if wants_bias else None
+        weight_grad = None
+        if wants_weight:
+            weight_grad = multiply(swapped(g), inputs, weight_type, "linear_grad_weight", bias_grad)
+        elif bias_grad is not None:
+            reduce("sum", g, [0], bias_grad, "linear_grad_bias")
+
+        def input_grad() -> Tensor:
+            return reshaped(multiply(g, weights, g.dtype, "linear_grad_input"), shape)
+
+        return input_grad, weight_grad, bias_grad
+
+    saved = inputs if wants_weight else None, weights if needs_gradient(x) else None
+    return record("linear", reshaped(out, (*shape[:-1], features)), (x, weight, bias), backward, saved)
+
+
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    """Every element of one vector times every element of another."""
+    if a.ndim != 1 or b.ndim != 1:
+        raise ValueError(f"outer: needs two vectors, got shapes {a.shape} and {b.shape}")
+    return a.unsqueeze(1) * b
+
+
+method(matmul, "__matmul__", "mm", "bmm", "dot")
+method(lambda x, other: matmul(other, x), "__rmatmul__")

@@ -1,0 +1,174 @@
+"""Softmax, and the norms that work along the last axes."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpulab import dtypes
+from gpulab.arithmetic import ceil_div
+from gpulab.dtypes import DType
+from gpulab.graph import mode, needs_gradient, record
+from gpulab.ops.creation import as_shape
+from gpulab.ops.elementwise.operators import floating
+from gpulab.ops.norm.rows import launch_rows, row_defines
+from gpulab.ops.reductions import reduce
+from gpulab.runtime import device as runtime
+from gpulab.tensors.launch import fits_binding
+from gpulab.tensors.mapping import apply
+from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, method
+
+_LONGEST_ROW = 1 << 18  # for one workgroup; a longer one goes through the reductions, which share it out
+
+
+def _softmax(op: str, x: Tensor, dim: int | None, dtype: DType | None, temperature: float) -> Tensor:
+    if not temperature > 0:
+        raise ValueError(f"{op}: the temperature must be positive, got {temperature}")
+    if dim is None:
+        dim = 0 if x.ndim in (0, 1, 3) else 1
+        if x.ndim > 2:
+            warnings.warn(f"{op}: with no dim, takes axis {dim} of shape {x.shape}, as PyTorch does", stacklevel=3)
+    axis, shape = axis_index(op, dim, x.shape), x.shape
+    dtype = dtype or (dtypes.float32 if mode.autocast else floating(x.dtype))
+    if x.numel() and (not shape or math.prod(shape[axis + 1 :]) > 1 or shape[axis] > _LONGEST_ROW):
+        z = (x.float() - x.detach().amax(axis, keepdim=True)) / temperature
+        total = z.exp().sum(axis, keepdim=True)
+        return (z.exp() / total if op == "softmax" else z - total.log()).to(dtype)
+
+    out, rows, size, input_type = allocate(shape, dtype), math.prod(shape[:axis]), math.prod(shape[axis:]), x.dtype
+    settings = {"scale": 1 / temperature, "LOGARITHM": op == "log_softmax"}
+    launch_rows("norm/softmax", op, rows, size, {"x": x, "y": out}, **settings)
+
+    def backward(g: Tensor, y: Tensor) -> tuple[Tensor]:
+        dx = allocate(shape, input_type)
+        launch_rows("norm/softmax_grad", f"{op}_grad", rows, size, {"g": g, "y": y, "dx": dx}, **settings)
+        return (dx,)
+
+    return record(op, out, (x,), backward, (out,))
+
+
+@method
+def softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
+    """exp(x / temperature), scaled to sum to one along an axis."""
+    return _softmax("softmax", x, dim, dtype, temperature)
+
+
+@method
+def log_softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
+    return _softmax("log_softmax", x, dim, dtype, temperature)
+
+
+def normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """x divided by its p-norm along an axis, or by eps if that is larger."""
+    return (x / x.float().norm(p, dim, keepdim=True).clamp(min=eps)).to(floating(x.dtype))
+
+
+def _rows_a_team(rows: int, size: int) -> int:
+    """How many rows a team can take in turn, with enough teams left to fill the device and its sums in registers."""
+    defines = row_defines(rows, size)
+    turns = rows * defines["TEAM"] // (runtime.current().info.cores * 768)
+    return min(turns, 64) if turns >= 4 and 0 < defines["KEPT"] <= 4 else 1
+
+
+def _norm(
+    op: str,
+    x: Tensor,
+    residual: Tensor | None,
+    row_shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> list[Tensor]:
+    """The normalised tensor and, if there is a residual, the sum that was normalised."""
+    shape, lead = x.shape, x.ndim - len(row_shape)
+    if lead < 0 or shape[lead:] != row_shape or any(p is not None and p.shape != row_shape for p in (weight, bias)):
+        given = [p.shape for p in (weight, bias) if p is not None]
+        raise ValueError(f"{op}: an input of shape {shape} and parameters of {given} must all end in {row_shape}")
+    rows, size, centred = math.prod(shape[:lead]), math.prod(row_shape), op == "layer_norm"
+    dtype = floating(x.dtype if residual is None else dtypes.promote(x.dtype, residual.dtype))
+    out = allocate(shape, dtypes.float32 if mode.autocast else dtype)
+    total = None if residual is None else allocate(shape, dtype)
+    statistics_shape = shape[:lead] + (1,) * len(row_shape)
+    rstds = allocate(statistics_shape, dtypes.float32) if needs_gradient(x, residual, weight, bias) else None
+    means = allocate(statistics_shape, dtypes.float32) if centred and rstds is not None else None
+    operands = {"x": x, "residual": residual, "y": out, "total": total, "means": means, "rstds": rstds}
+    scale = 1.0 if weight is None else weight
+    launch_rows("norm/norm", op, rows, size, operands, weight=scale, bias=bias, eps=float(eps), CENTRED=centred)
+
+    def backward(*arguments: Any) -> tuple[Any, ...]:
+        g, *g_total, x, weight, means, rstds = arguments
+        dx = g_total[0] if g_total else None
+        if g is None:
+            return dx, dx, None, None
+        shares: dict[str, Tensor] = {}
+        if wants_input:
+            own = allocate(shape, dtype)
+            turns = _rows_a_team(rows, size) if learned and fits_binding(g, x, own) else 1
+            teams = ceil_div(rows, turns)
+            shares = {key: allocate((teams, *row_shape), dtypes.float32) for key in learned if turns > 1}
+            launch_rows(
+                "norm/norm_grad",
+                f"{op}_grad",
+                rows,
+                size,
+                {"g": g, "x": x, "means": means, "rstds": rstds, "dx": own},
+                weight=weight,
+                weight_shares=shares.get("weight"),
+                bias_shares=shares.get("bias"),
+                teams=teams,
+                TURNS=turns,
+                CENTRED=centred,
+            )
+            dx = own if dx is None else own + dx
+
+        def over_rows(key: str) -> Tensor:
+            parts = shares.get(key, g)
+            if key == "weight" and not shares:
+                parts = apply("norm_weight_grad", g, x, 0.0 if means is None else means, rstds, dtype=dtypes.float32)
+            axes = range(parts.ndim - len(row_shape))
+            return reduce("sum", parts, axes, allocate(row_shape, dtypes.float32), f"{op}_grad_{key}")
+
+        return dx, dx, lambda: over_rows("weight"), lambda: over_rows("bias")
+
+    wants_input = needs_gradient(x, residual)
+    learned = [key for key, parameter in (("weight", weight), ("bias", bias)) if needs_gradient(parameter)]
+    outputs = [out] if total is None else [out, total]
+    saved = x if total is None else total, scale, means, rstds
+    return record(op, outputs, (x, residual, weight, bias), backward, saved)
+
+
+def layer_norm(
+    x: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
+    return _norm("layer_norm", x, None, as_shape("layer_norm", (normalized_shape,)), weight, bias, eps)[0]
+
+
+def _default_eps(eps: float | None) -> float:
+    return float(np.finfo(np.float32).eps) if eps is None else eps
+
+
+def rms_norm(
+    x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """x / sqrt(mean of x squared + eps) * weight, over the last axes."""
+    return _norm("rms_norm", x, None, as_shape("rms_norm", (normalized_shape,)), weight, None, _default_eps(eps))[0]
+
+
+def residual_rms_norm(
+    residual: Tensor, hidden: Tensor, weight: Tensor | None = None, eps: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(residual + hidden)` over the last axis, and then the sum itself, from one dispatch."""
+    if residual.shape != hidden.shape:
+        raise ValueError(f"residual_rms_norm: the shapes {residual.shape} and {hidden.shape} differ")
+    out, total = _norm("residual_rms_norm", hidden, residual, hidden.shape[-1:], weight, None, _default_eps(eps))
+    return out, total

@@ -1,0 +1,1 @@
+"""RNNs and LSTMs."""

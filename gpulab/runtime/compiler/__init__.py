@@ -1,0 +1,1 @@
+"""From dispatches to a plan: the IR, fusion, scheduling and code generation."""

@@ -1,0 +1,179 @@
+"""Turns a run of calls into everything that executing it needs, except the addresses of its buffers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpulab.errors import LimitError
+from gpulab.runtime import _native
+from gpulab.runtime.compiler import fusion, variants
+from gpulab.runtime.compiler.codegen import Assembly, assemble
+from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
+from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
+from gpulab.runtime.memory.pool import ALIGNMENT, Buffer, align, format_bytes
+from gpulab.runtime.vulkan.adapters import DeviceInfo
+from gpulab.runtime.vulkan.pipelines import Pipelines
+
+KEPT, HOST = -1, -2
+
+# Drivers reset a GPU whose submission runs for two seconds. A slow core does these FLOPs in a quarter of that.
+_FLOPS_PER_CORE = 1e10
+_MOST_STEPS = 4096  # of one submission, which bounds the descriptor sets that are in flight
+
+
+class Signature(NamedTuple):
+    """All that a plan depends on. Each buffer is KEPT, on the HOST, or a temporary of that many bytes."""
+
+    calls: tuple[tuple[Call, tuple[int, ...]], ...]
+    buffers: tuple[int, ...]
+    fuse: bool
+    specialise: bool
+
+
+def describe(dispatches: Sequence[Dispatch], fuse: bool, specialise: bool) -> tuple[Signature, list[Buffer]]:
+    """The signature of some dispatches, and their buffers in the order that it numbers them."""
+    numbers: dict[Buffer, int] = {}
+    number = numbers.setdefault
+    calls = [(call, tuple([number(buffer, len(numbers)) for buffer in buffers])) for call, buffers, _ in dispatches]
+    states = [HOST if b.pool.host else KEPT if b.holders or b.address else b.nbytes for b in numbers]
+    return Signature(tuple(calls), tuple(states), fuse, specialise), list(numbers)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A dispatch as it runs. `sources` are the positions of the calls in it, the one that it is named for first."""
+
+    name: str
+    shader: str
+    sources: tuple[int, ...]
+    fused: tuple[str, ...]
+    level: int
+    flops: int
+    bytes: int
+    assembly: Assembly
+
+
+@dataclass(eq=False)
+class Part:
+    """The steps of one submission."""
+
+    steps: list[Step]
+    recipe: _native.Recipe
+    runs: int = 0
+    warm_us: float | None = None  # of its last run without stamps inside, unless that was its first
+
+
+class Plan:
+    """A program runs over blocks of memory: the buffers numbered in `external`, then scratch blocks."""
+
+    def __init__(self, signature: Signature, info: DeviceInfo, pipelines: Pipelines) -> None:
+        states = signature.buffers
+        on_host = {buffer for buffer, state in enumerate(states) if state == HOST}
+        kept = {buffer for buffer, state in enumerate(states) if state < 0}
+        nodes = [make_node(position, *call) for position, call in enumerate(signature.calls)]
+        nodes = fusion.schedule(nodes, kept, on_host, info.bindings, signature.fuse)
+        if signature.fuse:
+            _pick_variants(nodes, info.cores)
+        steps = [_make_step(node, signature, info) for node in nodes]
+        built = pipelines.get([(node.call.shader, step.assembly) for node, step in zip(nodes, steps, strict=True)])
+
+        bindings = [binding for step in steps for binding in step.assembly.bindings]
+        self.external = sorted({binding.view.buffer for binding in bindings} & kept)
+        self.written = {binding.view.buffer for binding in bindings if binding.writes}
+        submissions, temporaries = list(_submissions(steps, info)), _lifetimes(steps, states)
+        # An interrupt between two submissions must not leave a temporary in a tensor.
+        lends = signature.specialise and len(submissions) == 1
+        lodged = lodge(temporaries, _vacancies(nodes, states)) if lends else {}
+        homeless = {buffer: lifetime for buffer, lifetime in temporaries.items() if buffer not in lodged}
+        self.scratch_bytes, places = place(homeless, info.allocation_bytes)
+        places = {buffer: (len(self.external) + block, start) for buffer, (block, start) in places.items()}
+        places |= {buffer: (block, 0) for block, buffer in enumerate(self.external)}
+        places |= {buffer: (places[lender][0], start) for buffer, (lender, start) in lodged.items()}
+
+        self.parts = []
+        for first, end in submissions:
+            recipe = []
+            for i, step in enumerate(steps[first:end], first):
+                ranges = []
+                for binding in step.assembly.bindings:
+                    (block, base), (start, stop) = places[binding.view.buffer], binding.view.span
+                    stop = binding.view.end if step.assembly.exact else stop
+                    ranges.append((block, base + start, stop - start))
+                barrier = i == first or step.level != steps[i - 1].level
+                recipe.append((built[i], ranges, step.assembly.grid, step.assembly.push, barrier))
+            self.parts.append(Part(steps[first:end], _native.Recipe(recipe, not self.written.isdisjoint(on_host))))
+
+
+def _pick_variants(nodes: list[Node], cores: int) -> None:
+    for _, level in itertools.groupby(nodes, lambda node: node.level):
+        offered = {node: node.call.variants for node in level if node.call.variants}
+        for node, variant in zip(offered, variants.pick(tuple(offered.values()), cores), strict=True):
+            values = dict(node.call.values + variant.defines)
+            node.call = node.call._replace(grid=variant.grid, values=tuple(values.items()))
+
+
+def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
+    assembly = assemble(node, info, signature.specialise)
+    name, sources = node.call.name, tuple(node.sources)
+    if len(assembly.bindings) > info.bindings:
+        raise LimitError(f"{name}: needs {len(assembly.bindings)} buffers, and {info.name} binds {info.bindings}")
+    moved = 0
+    for binding in assembly.bindings:
+        start, end = binding.view.span
+        if end - start > info.binding_bytes:
+            limit = format_bytes(info.binding_bytes)
+            raise LimitError(f"{name}: needs {format_bytes(end - start)} at once, and {info.name} binds {limit}")
+        moved += min(end - start, binding.view.count * binding.view.dtype.itemsize) * (binding.reads + binding.writes)
+    calls = [signature.calls[source][0] for source in sorted(sources)]
+    fused = tuple(call.name for source, call in zip(sorted(sources), calls, strict=True) if source != sources[0])
+    flops = sum(call.flops for call in calls)
+    return Step(name, node.call.shader.name, sources, fused, node.level, flops, moved, assembly)
+
+
+def _lifetimes(steps: list[Step], states: tuple[int, ...]) -> dict[int, Lifetime]:
+    found: dict[int, Lifetime] = {}
+    for step in steps:
+        for binding in step.assembly.bindings:
+            if states[buffer := binding.view.buffer] >= 0:
+                first = found[buffer].first_level if buffer in found else step.level
+                found[buffer] = Lifetime(align(states[buffer]), first, step.level)
+    return found
+
+
+def _vacancies(nodes: list[Node], states: tuple[int, ...]) -> list[Vacancy]:
+    """What a built-in shader overwrites whole in a kept buffer, once, and before anything reads that buffer."""
+    first_reads = {view.buffer: node.level for node in reversed(nodes) for view in node.reads()}
+    writes = [
+        (store.view, node, port.fusible and node.call.shader.glued and not node.call.shader.checked)
+        for node in nodes
+        for port in node.ports
+        for store in port.stores
+        if states[store.view.buffer] == KEPT
+    ]
+    writes.sort(key=lambda write: (write[0].buffer, write[0].span))
+    starts = [(view.buffer, view.span[0]) for view, _, _ in writes] + [(len(states), 0)]
+    found, reached = [], (0, 0)
+    for i, (view, node, is_whole) in enumerate(writes):
+        end = view.buffer, view.span[1]
+        is_alone, reached = reached <= starts[i] and end <= starts[i + 1], max(reached, end)
+        if is_alone and is_whole and view.is_contiguous and node.level < first_reads.get(view.buffer, math.inf):
+            inner = align(view.offset * view.dtype.itemsize), view.end // ALIGNMENT * ALIGNMENT
+            found.append(Vacancy(view.buffer, *inner, node.level))
+    return found
+
+
+def _submissions(steps: list[Step], info: DeviceInfo) -> Iterator[tuple[int, int]]:
+    """Cuts the steps into runs that end well before a driver's watchdog would."""
+    first, cost = 0, 0
+    for i, step in enumerate(steps):
+        own = step.flops + fusion.FLOPS_PER_BYTE * step.bytes
+        if i > first and (cost + own > _FLOPS_PER_CORE * info.cores or i - first == _MOST_STEPS):
+            yield first, i
+            first, cost = i, 0
+        cost += own
+    if steps:
+        yield first, len(steps)

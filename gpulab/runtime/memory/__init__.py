@@ -1,0 +1,1 @@
+"""Device memory: pools of slabs, and where a plan's temporaries lie."""

@@ -1,0 +1,1 @@
+"""Vulkan itself: finding devices, building pipelines and submitting work."""

@@ -1,0 +1,79 @@
+"""Compiles complete shaders into pipelines, several at a time, and remembers them."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import time
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
+from gpulab.errors import ShaderError
+from gpulab.runtime import _native
+from gpulab.runtime.compiler.codegen import Assembly
+from gpulab.runtime.compiler.shaders import Shader, is_edited
+from gpulab.runtime.counters import Counters
+from gpulab.runtime.memory.pool import ALIGNMENT
+from gpulab.runtime.spirv.bounds import confine
+from gpulab.runtime.vulkan.adapters import DeviceInfo
+
+log = logging.getLogger("gpulab")
+
+_REMEMBERED = 1024
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def compile_glsl(source: str, lines: bool = False) -> bytes:
+    """SPIR-V for a complete compute shader. With `lines`, it says where each instruction came from."""
+    # Vulkan demands this memory model of cooperative matrices, and glslang does not always declare it.
+    if "#extension GL_KHR_cooperative_matrix" in source:
+        source += "\n#pragma use_vulkan_memory_model\n"
+    try:
+        return _native.compile_glsl(source, lines)
+    except ValueError as error:
+        raise ShaderError(str(error).strip()) from None
+
+
+def _is_checked(shader: Shader, assembly: Assembly) -> bool:
+    return shader.checked or (shader.glued and is_edited(assembly.source))
+
+
+class Pipelines:
+    def __init__(self, device: _native.Device, info: DeviceInfo, counters: Counters) -> None:
+        self.device, self.info, self.counters = device, info, counters
+        self._placeholder = device.slab(ALIGNMENT, False, 0)  # Kompute wants tensors before it builds a pipeline
+        self._built: OrderedDict[tuple[str | bytes, bool], _native.Pipeline] = OrderedDict()
+
+    def get(self, wanted: list[tuple[Shader, Assembly]]) -> list[_native.Pipeline]:
+        keys = [(shader.spirv or assembly.source, _is_checked(shader, assembly)) for shader, assembly in wanted]
+        missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in self._built}
+        if missing:
+            started = time.perf_counter()
+            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as workers:
+                self._built.update(zip(missing, workers.map(self._build, missing.values()), strict=True))
+            self.counters.compile += time.perf_counter() - started
+            self.counters.pipelines += len(missing)
+        pipelines = [self._built[key] for key in keys]
+        for key in keys:
+            self._built.move_to_end(key)
+        while len(self._built) > _REMEMBERED:
+            self._built.popitem(last=False)
+        return pipelines
+
+    def _build(self, wanted: tuple[Shader, Assembly]) -> _native.Pipeline:
+        shader, assembly = wanted
+        started = time.perf_counter()
+        # Built-in shaders check their own indices, so they need not pay for the device's checks.
+        checked = _is_checked(shader, assembly)
+        unchecked = not checked and "pipeline_robustness" in self.info.features
+        sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size
+        code = shader.spirv or compile_glsl(assembly.source)
+        if checked:
+            code = confine(code, self.info)
+        try:
+            pipeline = _native.Pipeline(self.device, self._placeholder, code, *sizes, unchecked)
+        except _native.VulkanError as error:
+            raise ShaderError(f"{self.info.name} cannot build {shader.name}: {error}") from None
+        log.debug("compile %s in %.1f ms", shader.name, 1e3 * (time.perf_counter() - started))
+        return pipeline
