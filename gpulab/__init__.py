@@ -1,6 +1,6 @@
 """gpulab: build a neural network on any Vulkan GPU, and see inside it."""
 
-from gpulab import autograd, kernels, models, nn, optim
+from gpulab import autograd, kernels, methods, models, nn, optim
 from gpulab.building.export import export
 from gpulab.building.net import Net
 from gpulab.building.source import BlockError
@@ -18,7 +18,6 @@ from gpulab.inspect.profiler.memory import memory_report, memory_stats, reset_pe
 from gpulab.inspect.profiler.profile import profile
 from gpulab.inspect.profiler.roofline import ceilings
 from gpulab.inspect.profiler.watching import watch
-from gpulab.inspect.values import tensor_repr as _showing
 from gpulab.inspect.values.inspection import Inspection
 from gpulab.inspect.values.statistics import describe
 from gpulab.kernels import Kernel, differentiable
@@ -39,7 +38,6 @@ from gpulab.ops.creation import (
     zeros,
     zeros_like,
 )
-from gpulab.ops.elementwise import inplace as _inplace
 from gpulab.ops.elementwise.activations import relu, sigmoid, tanh
 from gpulab.ops.elementwise.operators import (
     abs,
@@ -86,7 +84,6 @@ from gpulab.ops.elementwise.operators import (
     sub,
     where,
 )
-from gpulab.ops.indexing import subscripts as _subscripts
 from gpulab.ops.indexing.gather_scatter import flip, gather, index_select, scatter, scatter_add
 from gpulab.ops.joining import cat, repeat_interleave, stack, tril, triu
 from gpulab.ops.matmul.linear import matmul, outer

@@ -14,7 +14,7 @@ from gpulab.runtime.origin import scope
 from gpulab.tensors.mapping import apply, copy, fill
 from gpulab.tensors.packing import owns_storage
 from gpulab.tensors.storage import serials
-from gpulab.tensors.tensor import Tensor, allocate, method
+from gpulab.tensors.tensor import Tensor, allocate
 
 Hook = Callable[[Tensor], Tensor | None]
 
@@ -36,7 +36,6 @@ class Handle:
         self.remove()
 
 
-@method
 def register_hook(x: Tensor, hook: Hook) -> Handle:
     """Calls `hook(gradient)` during backward. If it returns a tensor, that replaces the gradient."""
     if not x.requires_grad:
@@ -46,7 +45,6 @@ def register_hook(x: Tensor, hook: Hook) -> Handle:
     return Handle(owner.hooks, hook if x.node is None else (x.output, hook))
 
 
-@method
 def retain_grad(x: Tensor) -> None:
     """Makes backward fill `grad` although this is no leaf."""
 
@@ -188,11 +186,3 @@ def grad(
         if not allow_unused and any(gradient is None for gradient in gradients):
             raise RuntimeError("grad: the outputs do not depend on one of the inputs; pass allow_unused=True")
         return tuple(None if gradient is None else walk.unscaled(gradient) for gradient in gradients)
-
-
-def _tensor_backward(x: Tensor, gradient: Any = None, retain_graph: bool = False) -> None:
-    """Adds this tensor's gradients to the `grad` of every leaf that it depends on."""
-    backward([x], [gradient], retain_graph)
-
-
-method(_tensor_backward, "backward")

@@ -166,11 +166,11 @@ class _Search:
         try:
             for p, values in weights:
                 jitter = _JITTER[graph.mode.autocast is not None or p.dtype.itemsize == 2]
-                p.data = (values * (1 + jitter * randn_like(values.float()))).to(p.dtype)  # type: ignore[attr-defined]
+                p.data = (values * (1 + jitter * randn_like(values.float()))).to(p.dtype)
             yield
         finally:
             for p, values in weights:
-                p.data = values  # type: ignore[attr-defined]
+                p.data = values
 
     def _norms(self, tensors: list[Tensor]) -> list[float]:
         return stack([x.float().norm() for x in tensors]).tolist()

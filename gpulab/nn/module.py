@@ -244,7 +244,7 @@ class Module:
         with no_grad():
             for x in [*self.parameters(), *self.buffers()]:
                 if x.dtype.is_floating_point and x.dtype is not dtype:
-                    x.grad, x.data = None, x.to(dtype)  # type: ignore[attr-defined]
+                    x.grad, x.data = None, x.to(dtype)
         return self
 
     def float(self) -> Self:

@@ -13,7 +13,7 @@ from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.tensors import transfer
 from gpulab.tensors.mapping import apply, copy, fill, positions
-from gpulab.tensors.tensor import Shape, Tensor, allocate, method
+from gpulab.tensors.tensor import Shape, Tensor, allocate
 
 
 def integers(op: str, values: tuple[Any, ...]) -> Shape:
@@ -134,14 +134,12 @@ def from_numpy(array: np.ndarray) -> Tensor:
     return tensor(array)
 
 
-@method
 def numpy(x: Tensor) -> np.ndarray:
     """A copy of the values, once everything that they depend on has run. bfloat16 comes as float32."""
     values = transfer.download(x)
     return values.astype(np.float32) if x.dtype is dtypes.bfloat16 else values
 
 
-@method
 def item(x: Tensor) -> Any:
     """The one element, as a Python number."""
     if x.numel() != 1:
@@ -149,13 +147,12 @@ def item(x: Tensor) -> Any:
     return numpy(x).item()
 
 
-@method
 def tolist(x: Tensor) -> Any:
     """The values as nested lists."""
     return numpy(x).tolist()
 
 
-def _as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+def to_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     if copy is False:
         raise ValueError("a tensor's values are on the GPU, so NumPy can only have a copy")
     return np.asarray(numpy(x), dtype)
@@ -167,20 +164,7 @@ def _from_pickle(values: np.ndarray, dtype: DType, requires_grad: bool, kind: ty
     return out
 
 
-def _deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
+def deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
     out = tensor(x, requires_grad=x.requires_grad)
     out.__class__ = type(x)
     return out
-
-
-method(_as_array, "__array__")
-method(_deep_copy, "__deepcopy__")
-method(lambda x: (_from_pickle, (numpy(x), x.dtype, x.requires_grad, type(x))), "__reduce__")
-method(lambda x: float(item(x)), "__float__")
-method(lambda x: int(item(x)), "__int__")
-method(lambda x: bool(item(x)), "__bool__")
-method(lambda x: operator.index(item(x)), "__index__")
-method(lambda x, spec: format(item(x), spec) if spec else repr(x), "__format__")
-method(lambda x, *size, dtype=None: zeros(*size, dtype=dtype or x.dtype), "new_zeros")
-method(lambda x, *size, dtype=None: ones(*size, dtype=dtype or x.dtype), "new_ones")
-method(lambda x, size, value, dtype=None: full(size, value, dtype or x.dtype), "new_full")

@@ -12,7 +12,7 @@ from gpulab.ops.creation import as_shape
 from gpulab.ops.elementwise.operators import clone, where
 from gpulab.ops.shapes import concatenated, expand, reshape, unsqueeze
 from gpulab.tensors.mapping import apply, positions
-from gpulab.tensors.tensor import Tensor, allocate, axis_index, method, narrowed
+from gpulab.tensors.tensor import Tensor, allocate, axis_index, narrowed
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -38,7 +38,6 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([unsqueeze(part, dim) for part in parts], dim)
 
 
-@method
 def repeat(x: Tensor, *sizes: int) -> Tensor:
     """x tiled this many times along each axis."""
     counts = as_shape("repeat", sizes)
@@ -49,7 +48,6 @@ def repeat(x: Tensor, *sizes: int) -> Tensor:
     return reshape(clone(spread), [count * size for count, size in pairs])
 
 
-@method
 def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None) -> Tensor:
     """Each position of an axis, or each element, `repeats` times in a row."""
     x = reshape(x, x.numel()) if dim is None or not x.ndim else x
@@ -66,13 +64,11 @@ def _triangle(op: str, keep: str, x: Tensor, diagonal: int) -> Tensor:
     return where(apply(keep, distance, diagonal, dtype=dtypes.bool, kinds=("int", "int", "bool"), name=op), x, False)
 
 
-@method
 def tril(x: Tensor, diagonal: int = 0) -> Tensor:
     """x with zeros above a diagonal of its last two axes."""
     return _triangle("tril", "le", x, diagonal)
 
 
-@method
 def triu(x: Tensor, diagonal: int = 0) -> Tensor:
     """x with zeros below a diagonal of its last two axes."""
     return _triangle("triu", "ge", x, diagonal)

@@ -16,7 +16,7 @@ from gpulab.ops.creation import as_shape, tensor
 from gpulab.runtime import device as runtime
 from gpulab.tensors import transfer
 from gpulab.tensors.mapping import apply, positions
-from gpulab.tensors.tensor import Shape, Tensor, method, strided
+from gpulab.tensors.tensor import Shape, Tensor, strided
 
 _FRACTION_BITS = {dtypes.float32: 24, dtypes.float16: 11, dtypes.bfloat16: 8}
 
@@ -144,13 +144,11 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     return x * (rand(x.shape) >= p) * (1 / (1 - p) if p < 1 else 0.0)
 
 
-@method
 def uniform_(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     """Fills x with uniform numbers."""
     return x.copy_(rand(x.shape) * (high - low) + low)
 
 
-@method
 def normal_(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     """Fills x with normal numbers."""
     return x.copy_(randn(x.shape) * std + mean)

@@ -19,7 +19,7 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.mapping import apply, copy, fill, positions
 from gpulab.tensors.repeating import repeatable
-from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, expanded, method, narrowed, permuted
+from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, expanded, narrowed, permuted
 
 Dim = int | Sequence[int] | None
 
@@ -129,7 +129,6 @@ def reduced(operation: str, x: Tensor, axes: Sequence[int], dtype: DType, keepdi
     return reduce(operation, x, axes, allocate(kept_shape(x.shape, axes, keepdim), dtype))
 
 
-@method
 def sum(x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
     """The sum over some axes, or over all."""
     x = x.to(dtype) if dtype is not None and dtypes.category(dtype) != dtypes.category(x.dtype) else x
@@ -138,7 +137,6 @@ def sum(x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: DType | None =
     return record("sum", out, (x,), lambda g: (expanded(reshaped(g, kept_shape(shape, axes)), shape),))
 
 
-@method
 def sum_to_size(x: Tensor, *size: Any, dtype: DType | None = None) -> Tensor:
     """Undoes a broadcast from `size`, by summing."""
     shape = integers("sum_to_size", size)
@@ -153,14 +151,12 @@ def _count(x: Tensor, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-@method
 def mean(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """The mean over some axes, or over all."""
     total = sum(x, dim, keepdim, dtypes.float32)
     return (total / _count(x, axes_of("mean", dim, x.shape))).to(floating(x.dtype))
 
 
-@method
 def var(
     x: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
@@ -171,7 +167,6 @@ def var(
     return (squares / builtins.max(_count(x, axes_of("var", dim, x.shape)) - correction, 0)).to(floating(x.dtype))
 
 
-@method
 def std(
     x: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
@@ -186,7 +181,6 @@ def safe_root(x: Tensor, degree: float) -> Tensor:
     return where(zero, 0.0, inside.sqrt() if degree == 2 else inside ** (1 / degree))
 
 
-@method
 def norm(x: Tensor, p: float = 2, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """The p-norm over some axes, or over all."""
     if math.isinf(p):
@@ -216,13 +210,11 @@ def _extreme(op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
     return record(op, out, (x,), backward, (x, out))
 
 
-@method
 def amax(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """The largest element over some axes, or NaN if there is one. Ties share the gradient."""
     return _extreme("amax", x, dim, keepdim)
 
 
-@method
 def amin(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """The smallest element over some axes, or NaN if there is one. Ties share the gradient."""
     return _extreme("amin", x, dim, keepdim)
@@ -265,19 +257,16 @@ def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extrem
     return Extremes(record(op, reshaped(values, indices.shape), (x,), backward, (indices,)), indices)
 
 
-@method
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the largest element along an axis, or in the flattened tensor."""
     return _first_extreme("argmax", x.detach(), dim, keepdim).indices
 
 
-@method
 def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the smallest element along an axis, or in the flattened tensor."""
     return _first_extreme("argmin", x.detach(), dim, keepdim).indices
 
 
-@method
 def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest element; with an axis, its values and indices; with a tensor, `maximum`."""
     if isinstance(dim, Tensor):
@@ -285,7 +274,6 @@ def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
     return amax(x) if dim is None else _first_extreme("max", x, dim, keepdim)
 
 
-@method
 def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest element; with an axis, its values and indices; with a tensor, `minimum`."""
     if isinstance(dim, Tensor):
@@ -293,25 +281,21 @@ def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> An
     return amin(x) if dim is None else _first_extreme("min", x, dim, keepdim)
 
 
-@method
 def any(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """Whether any element is non-zero."""
     return sum(x.bool(), axes_of("any", dim, x.shape), keepdim) != 0
 
 
-@method
 def all(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """Whether every element is non-zero."""
     return sum(x.logical_not(), axes_of("all", dim, x.shape), keepdim) == 0
 
 
-@method
 def equal(a: Tensor, b: Tensor) -> bool:
     """Whether the shapes and all the elements are equal. It waits for the device."""
     return a.shape == b.shape and bool(all(a == b))
 
 
-@method
 def allclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     """Whether |a - b| <= atol + rtol * |b| everywhere. It waits for the device."""
     a, b = a.detach().float(), b.detach().float()
@@ -319,7 +303,6 @@ def allclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal
     return bool(all(close | (a.isnan() & b.isnan()) if equal_nan else close))
 
 
-@method
 def logsumexp(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     axes, exact = axes_of("logsumexp", dim, x.shape), x.float()

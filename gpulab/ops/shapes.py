@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpulab.arithmetic import ceil_div
@@ -24,7 +24,6 @@ from gpulab.tensors.tensor import (
     dense_strides,
     expanded,
     lies_in_order,
-    method,
     narrowed,
     permuted,
     strided,
@@ -49,7 +48,6 @@ def region_finder(base: Tensor, view: Tensor) -> tuple[Callable[..., Tensor], Ca
     return lambda dtype: allocate(layout[0], dtype, layout[1]), lambda twin: strided(twin, *region)
 
 
-@method
 def refresh_view_history(view: Tensor) -> None:
     """Ties a view to its base again, after the base was changed in place."""
     base = view.base
@@ -95,7 +93,6 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
     return strided(copy(x), shape, contiguous_strides(shape)) if strides is None else strided(x, shape, strides)
 
 
-@method
 def reshape(x: Tensor, *shape: Any) -> Tensor:
     """The same elements in another shape, where one size may be -1. It is a view if the strides allow."""
     return _reshape(x, _new_shape("reshape", x.shape, integers("reshape", shape)))
@@ -108,7 +105,6 @@ def _reshape(x: Tensor, new: Shape) -> Tensor:
     return as_view("reshape", x, strided(x, new, strides), lambda g: reshaped(g, old))
 
 
-@method
 def view(x: Tensor, *shape: Any) -> Tensor:
     """`reshape` that never copies."""
     if _new_strides(x.shape, x.strides, _new_shape("view", x.shape, integers("view", shape))) is None:
@@ -116,13 +112,11 @@ def view(x: Tensor, *shape: Any) -> Tensor:
     return reshape(x, *shape)
 
 
-@method
 def contiguous(x: Tensor) -> Tensor:
     """x itself if it lies in row-major order, and otherwise a copy that does."""
     return x if x.is_contiguous() else clone(x)
 
 
-@method
 def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Joins a run of axes into one."""
     first, last = axis_index("flatten", start_dim, x.shape), axis_index("flatten", end_dim, x.shape)
@@ -131,7 +125,6 @@ def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return _reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
-@method
 def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Splits one axis into several."""
     axis = axis_index("unflatten", dim, x.shape)
@@ -139,21 +132,18 @@ def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return _reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
 
-@method
 def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """Removes axes of size one: all, or those among `dim`."""
     axes = range(x.ndim) if dim is None else [axis_index("squeeze", d, x.shape) for d in integers("squeeze", (dim,))]
     return reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
 
 
-@method
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
     """Adds an axis of size one."""
     axis = axis_index("unsqueeze", dim, (*x.shape, 1))
     return _reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-@method
 def permute(x: Tensor, *dims: Any) -> Tensor:
     """The axes in another order."""
     order = [axis_index("permute", dim, x.shape) for dim in integers("permute", dims)]
@@ -162,14 +152,12 @@ def permute(x: Tensor, *dims: Any) -> Tensor:
     return as_view("permute", x, permuted(x, order), lambda g: permuted(g, sorted(order, key=order.__getitem__)))
 
 
-@method
 def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
     a, b = axis_index("transpose", dim0, x.shape), axis_index("transpose", dim1, x.shape)
     return permute(x, [b if axis == a else a if axis == b else axis for axis in range(x.ndim)])
 
 
-@method
 def movedim(x: Tensor, source: int, destination: int) -> Tensor:
     """Moves one axis to another place."""
     order = list(range(x.ndim))
@@ -179,7 +167,6 @@ def movedim(x: Tensor, source: int, destination: int) -> Tensor:
     return permute(x, order)
 
 
-@method
 def expand(x: Tensor, *sizes: Any) -> Tensor:
     """x repeated along axes of size one and new leading axes, without a copy. A size of -1 stays as it is."""
     wanted = integers("expand", sizes)
@@ -202,7 +189,6 @@ def sliced(x: Tensor, cut: Callable[[Tensor], Tensor]) -> Tensor:
     return as_view("slice", x, cut(x), backward)
 
 
-@method
 def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     """`length` positions of one axis, from `start`."""
     axis = axis_index("narrow", dim, x.shape)
@@ -220,7 +206,6 @@ def concatenated(parts: Sequence[Tensor | None], sizes: Sequence[int], axis: int
     return out
 
 
-@method
 def split(x: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive parts of an axis: of one size, but for the last, or of the given sizes."""
     axis, shape, dtype, step = axis_index("split", dim, x.shape), x.shape, x.dtype, split_size_or_sections
@@ -236,7 +221,6 @@ def split(x: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) 
     return tuple(_link(x, part) for part in parts)
 
 
-@method
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """`split` into at most `chunks` equal parts."""
     if chunks < 1:
@@ -244,19 +228,10 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(x, max(ceil_div(x.shape[axis_index("chunk", dim, x.shape)], chunks), 1), dim)
 
 
-@method
 def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """A view for each position of an axis, without that axis."""
     return tuple(squeeze(part, dim) for part in split(x, [1] * x.shape[axis_index("unbind", dim, x.shape)], dim))
 
 
-def _iterate(x: Tensor) -> Any:
+def iterate(x: Tensor) -> Iterator[Tensor]:
     return iter(unbind(x) if len(x) else ())
-
-
-method(_iterate, "__iter__")
-method(lambda x, other: expand(x, other.shape), "expand_as")
-method(lambda x, other: reshape(x, other.shape), "reshape_as", "view_as")
-method(lambda x: transpose(x, 0, -1), "t")
-method(property(lambda x: permute(x, *reversed(range(x.ndim)))), "T")  # type: ignore[type-var]
-method(property(lambda x: transpose(x, -1, -2)), "mT")  # type: ignore[type-var]

@@ -1,11 +1,11 @@
-"""The Tensor class. Its operations are attached by `gpulab.ops`, one family a file."""
+"""The Tensor class. Its operations are listed in `gpulab.methods`, since they need the layers above."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from gpulab.dtypes import DType, check_dtype
 from gpulab.errors import OutOfMemoryError
@@ -16,12 +16,14 @@ from gpulab.tensors.storage import Storage
 
 if TYPE_CHECKING:
     from gpulab.graph import Node
+    from gpulab.methods import Methods
+else:
+    Methods = object  # `gpulab.methods` puts them on the class itself
 
 Shape = tuple[int, ...]
-F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Tensor:
+class Tensor(Methods):
     """An array on the GPU. Make one with `gl.tensor`, `gl.zeros`, `gl.randn` and the like.
 
     Operations return at once and run when a value is read, by `numpy()`, `item()` or `tolist()`.
@@ -134,49 +136,6 @@ class Tensor:
         return self.shape[0]
 
     __hash__ = object.__hash__  # by identity, although == compares elements
-
-    def __repr__(self) -> str:
-        return f"tensor(shape={self.shape}, dtype={self.dtype})"
-
-    if TYPE_CHECKING:  # what gpulab.ops attaches
-        __add__: Any
-        __radd__: Any
-        __sub__: Any
-        __rsub__: Any
-        __mul__: Any
-        __rmul__: Any
-        __truediv__: Any
-        __rtruediv__: Any
-        __floordiv__: Any
-        __mod__: Any
-        __pow__: Any
-        __rpow__: Any
-        __matmul__: Any
-        __neg__: Any
-        __invert__: Any
-        __and__: Any
-        __or__: Any
-        __xor__: Any
-        __eq__: Any
-        __ne__: Any
-        __lt__: Any
-        __le__: Any
-        __gt__: Any
-        __ge__: Any
-        __getitem__: Any
-        __setitem__: Any
-        __float__: Any
-        __int__: Any
-
-        def __iter__(self) -> Iterator[Tensor]: ...
-        def __getattr__(self, name: str) -> Any: ...
-
-
-def method(function: F, *names: str) -> F:
-    """Makes a function a method of Tensor too, under its own name or the given ones."""
-    for name in names or (function.__name__,):
-        setattr(Tensor, name, function)
-    return function
 
 
 @functools.lru_cache(maxsize=8192)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy as python_copy
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -138,7 +139,7 @@ def _tap_layers(model: Module, found: dict[str, Activation]) -> list[Tensor]:
             # A copy, because the next layer may change it in place.
             found[layer_name(scope.layer) + f"[{i}]" * (i > 0)] = activation = Activation(module, copy(x), order)
             if x.requires_grad and x.node is not None:
-                x.register_hook(lambda gradient, own=activation: setattr(own, "gradient", gradient))
+                x.register_hook(functools.partial(setattr, activation, "gradient"))
                 results.append(x)
 
     for module in model.modules():

@@ -16,7 +16,7 @@ from gpulab.inspect.values.badges import statistics_html
 from gpulab.inspect.values.statistics import Statistics, describe, looking
 from gpulab.runtime import device as runtime
 from gpulab.runtime.memory.pool import format_bytes
-from gpulab.tensors.tensor import Tensor, method
+from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import download
 
 _IMPLIED = dtypes.float32, dtypes.int64, dtypes.bool  # by how a number is written
@@ -75,12 +75,15 @@ def _values(x: Tensor) -> str:
     return np.array2string(values, max_line_width=110, precision=4, separator=", ", threshold=sys.maxsize)
 
 
-def _bundle(x: Tensor, **_: Any) -> dict[str, str]:
+def as_text(x: Tensor) -> str:
+    return _look(x).text()
+
+
+def as_html(x: Tensor) -> str:
+    return _look(x).html()
+
+
+def as_bundle(x: Tensor, **_: Any) -> dict[str, str]:
     """Both forms from one reduction."""
     look = _look(x)
     return {"text/plain": look.text(), "text/html": look.html()}
-
-
-method(lambda x: _look(x).text(), "__repr__")
-method(lambda x: _look(x).html(), "_repr_html_")
-method(_bundle, "_repr_mimebundle_")

@@ -8,10 +8,9 @@ from typing import Any
 from gpulab.graph import record
 from gpulab.ops.elementwise.operators import floating, gradient, operands, unary
 from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Tensor, method
+from gpulab.tensors.tensor import Tensor
 
 
-@method
 def relu(x: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
     out = unary("relu", x, uses="output", on_integers=True)
@@ -23,13 +22,11 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return unary("leaky_relu", x, negative_slope)
 
 
-@method
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + exp(-x))."""
     return unary("sigmoid", x, uses="output")
 
 
-@method
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent."""
     return unary("tanh", x, uses="output")

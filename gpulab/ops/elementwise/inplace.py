@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from gpulab.dtypes import category
 from gpulab.graph import mode, needs_gradient, record
 from gpulab.ops.creation import tensor
-from gpulab.ops.elementwise import activations, operators
 from gpulab.ops.elementwise.operators import clone
 from gpulab.ops.shapes import region_finder
 from gpulab.runtime.device import renew_captures
 from gpulab.tensors.mapping import apply, copy, fill
-from gpulab.tensors.tensor import Tensor, method
+from gpulab.tensors.tensor import Tensor
+
+P = ParamSpec("P")
 
 
-@method
 def copy_(x: Tensor, source: Any) -> Tensor:
     """Overwrites x with a tensor, an array or a number, broadcast to its shape."""
     base = x if x.base is None else x.base
@@ -43,25 +43,24 @@ def copy_(x: Tensor, source: Any) -> Tensor:
     return x
 
 
-@method
 def fill_(x: Tensor, value: float | Tensor) -> Tensor:
     """Sets every element."""
     return copy_(x, value)
 
 
-@method
 def zero_(x: Tensor) -> Tensor:
     """Sets every element to zero."""
     return copy_(x, 0)
 
 
-def in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
     """The form of an op that writes its result over its first argument."""
 
-    def change(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    def change(x: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
         # Backward may need the old value. If it does not, nothing holds the clone and fusion drops it.
         old = clone(x) if needs_gradient(x, *arguments) else x
-        new = op(old, *(old if argument is x else argument for argument in arguments), **options)
+        others: Any = [old if argument is x else argument for argument in arguments]
+        new = op(old, *others, **options)
         if category(new.dtype) > category(x.dtype):
             raise TypeError(f"{op.__name__}_: a {new.dtype} result cannot be stored in a {x.dtype} tensor")
         return copy_(x, new)
@@ -70,18 +69,9 @@ def in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return change
 
 
-def _set_data(x: Tensor, value: Tensor) -> None:
+def set_data(x: Tensor, value: Tensor) -> None:
+    """Points x at the memory of another tensor."""
     if (value.storage, value.shape, value.strides, value.offset) != (x.storage, x.shape, x.strides, x.offset):
         x.storage, x.dtype, x.shape, x.strides, x.offset = (getattr(value, name) for name in Tensor.__slots__[:5])
         x.storage.device.stream.cannot_replay("it assigns a tensor's .data; copy_ into it instead")
         renew_captures()
-
-
-for _name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "exp", "log", "sqrt", "clamp", "masked_fill"):
-    method(in_place(getattr(operators, _name)), f"{_name}_")
-for _op in (activations.sigmoid, activations.tanh):
-    method(in_place(_op), f"{_op.__name__}_")
-method(lambda x: activations.relu(x, inplace=True), "relu_")
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
-    method(in_place(getattr(Tensor, f"__{_name}__")), f"__i{_name}__")
-method(property(Tensor.detach, _set_data), "data")  # type: ignore[type-var]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from gpulab.dtypes import DType
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.creation import dtype_of_number, tensor, zeros_like
 from gpulab.tensors.mapping import apply, copy
-from gpulab.tensors.tensor import Tensor, method
+from gpulab.tensors.tensor import Tensor
 
 Operand = Tensor | float
+Op = TypeVar("Op", bound=Callable[..., Tensor])
 
 
 def operands(op: str, *values: Any) -> tuple[list[Any], DType]:
@@ -69,10 +70,10 @@ def _unary(name: str, summary: str, uses: str | None, on_integers: bool = False)
     return _named(op, name, summary)
 
 
-def _named(op: Any, name: str, summary: str) -> Any:
+def _named(op: Op, name: str, summary: str) -> Op:
     op.__name__ = op.__qualname__ = name
     op.__doc__ = summary
-    return method(op)
+    return op
 
 
 exp = _unary("exp", "e to the power of each element.", "output")
@@ -100,27 +101,23 @@ def _arithmetic(name: str, *values: Any, to_float: bool = False) -> tuple[Any, .
     return apply(name, *found, dtype=dtype, kinds=(dtypes.compute_type(dtype).kind,) * (len(found) + 1)), *found
 
 
-@method
 def neg(x: Tensor) -> Tensor:
     """Minus x."""
     return record("neg", _arithmetic("neg", x)[0], (x,), lambda g: (neg(g),))
 
 
-@method
 def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
     """a + alpha * b."""
     out, a, b = _arithmetic("add", a, b if alpha == 1 else b * alpha)
     return record("add", out, (a, b), lambda g: (g, g))
 
 
-@method
 def sub(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
     """a - alpha * b."""
     out, a, b = _arithmetic("sub", a, b if alpha == 1 else b * alpha)
     return record("sub", out, (a, b), lambda g: (g, lambda: neg(g)))
 
 
-@method
 def mul(a: Operand, b: Operand) -> Tensor:
     """a * b."""
     out, a, b = _arithmetic("mul", a, b)
@@ -128,7 +125,6 @@ def mul(a: Operand, b: Operand) -> Tensor:
     return record("mul", out, (a, b), lambda g, a, b: (lambda: mul(g, b), lambda: mul(g, a)), saved)
 
 
-@method
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """a / b, or rounded down with `rounding_mode="floor"`."""
     if rounding_mode == "floor":
@@ -143,20 +139,17 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     return record("div", out, (a, b), backward, (a if needs_gradient(b) else None, b))
 
 
-@method
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     """a // b. An integer divided by zero gives zero."""
     return _arithmetic("floor_divide", a, b)[0]
 
 
-@method
 def remainder(a: Operand, b: Operand) -> Tensor:
     """a % b, with the sign of b."""
     out, a, b = _arithmetic("remainder", a, b)
     return record("remainder", out, (a, b), lambda g, a, b: (g, lambda: -g * floor_divide(a, b)), (a, b))
 
 
-@method
 def pow(base: Operand, exponent: Operand) -> Tensor:
     """base ** exponent."""
     if type(exponent) is int and exponent == 2 and isinstance(base, Tensor):
@@ -178,19 +171,16 @@ def _extreme(name: str, a: Operand, b: Operand) -> Tensor:
     return record(name, out, (a, b), backward, (a, b))
 
 
-@method
 def maximum(a: Operand, b: Operand) -> Tensor:
     """The larger of each pair, or NaN if either is."""
     return _extreme("maximum", a, b)
 
 
-@method
 def minimum(a: Operand, b: Operand) -> Tensor:
     """The smaller of each pair, or NaN if either is."""
     return _extreme("minimum", a, b)
 
 
-@method
 def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """x limited to [min, max]."""
     if min is None and max is None:
@@ -218,7 +208,6 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return record("where", out, (a, b), lambda g, c: (lambda: where(c, g, 0), lambda: where(c, 0, g)), (condition,))
 
 
-@method
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """x with `value` wherever the mask is true."""
     if not isinstance(value, Tensor) and not x.dtype.is_floating_point:
@@ -264,10 +253,9 @@ def _bitwise(name: str) -> Callable[..., Tensor]:
             raise TypeError(f"bitwise_{name}: needs bool or integer tensors, got {dtype}")
         return apply(f"{'logical' if dtype is dtypes.bool else 'bitwise'}_{name}", *found, dtype=dtype)
 
-    return op
+    return _named(op, f"bitwise_{name}", f"The {name} of the bits of integers, or of booleans.")
 
 
-@method
 def to(x: Tensor, dtype: DType) -> Tensor:
     """x in another type, or x itself if it has that type."""
     if not isinstance(dtype, DType):
@@ -275,37 +263,9 @@ def to(x: Tensor, dtype: DType) -> Tensor:
     return x if dtype is x.dtype else record("cast", apply("copy", x, dtype=dtype, name="cast"), (x,), lambda g: (g,))
 
 
-@method
 def clone(x: Tensor) -> Tensor:
     """A contiguous copy."""
     return record("clone", copy(x), (x,), lambda g: (g,))
 
 
-def _operator(op: Callable[..., Tensor], reflected: bool = False) -> Callable[..., Any]:
-    def call(x: Tensor, other: Any) -> Any:
-        if not isinstance(other, (Tensor, int, float, np.ndarray, np.generic, list, tuple)):
-            return NotImplemented
-        return op(other, x) if reflected else op(x, other)
-
-    call.__name__ = op.__name__
-    return call
-
-
-for _name, _op in {
-    **{"add": add, "sub": sub, "mul": mul, "truediv": div, "floordiv": floor_divide, "mod": remainder, "pow": pow},
-    **{"and": _bitwise("and"), "or": _bitwise("or"), "xor": _bitwise("xor")},
-}.items():
-    method(_operator(_op), f"__{_name}__")
-    method(_operator(_op, reflected=True), f"__r{_name}__")
-for _op in (eq, ne, lt, le, gt, ge):
-    method(_operator(_op), f"__{_op.__name__}__")
-for _name, _dtype in zip(
-    ("float", "half", "bfloat16", "long", "int", "byte", "bool"), dtypes.BY_NAME.values(), strict=True
-):
-    method(lambda x, dtype=_dtype: to(x, dtype), _name)
-method(lambda x, other: to(x, other.dtype), "type_as")
-method(lambda x, condition, other: where(condition, x, other), "where")
-method(neg, "__neg__")
-method(lambda x: x, "__pos__")
-method(abs, "__abs__")
-method(_bitwise("not"), "__invert__")
+bitwise_and, bitwise_or, bitwise_xor, bitwise_not = map(_bitwise, ("and", "or", "xor", "not"))

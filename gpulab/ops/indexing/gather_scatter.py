@@ -16,7 +16,7 @@ from gpulab.ops.creation import arange, as_tensor, full, integers
 from gpulab.ops.indexing.lookup import as_indices, checked, halves, put_rows, take_rows
 from gpulab.ops.sort.ordering import launch_threads, value_defines
 from gpulab.tensors.launch import fits_binding
-from gpulab.tensors.tensor import Tensor, allocate, axis_index, method, narrowed
+from gpulab.tensors.tensor import Tensor, allocate, axis_index, narrowed
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
@@ -34,7 +34,6 @@ def one_hot(labels: Tensor, num_classes: int) -> Tensor:
     return (labels.unsqueeze(-1) == arange(num_classes)).long()
 
 
-@method
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """The positions of one axis that a vector of indices names."""
     axis, index = axis_index("index_select", dim, x.shape), as_indices("index_select", index)
@@ -57,7 +56,6 @@ def _lines(op: str, x: Tensor, axis: int, index: Tensor, whole_axis: bool = True
     return part.movedim(axis, -1).unsqueeze(-1)
 
 
-@method
 def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """out[i, j] = x[i, index[i, j]] for dim=1, and likewise for any axis."""
     axis, index = axis_index("gather", dim, x.shape), as_indices("gather", index)
@@ -76,13 +74,11 @@ def _scatter(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor | float
     return whole
 
 
-@method
 def scatter(x: Tensor, dim: int, index: Tensor, src: Tensor | float) -> Tensor:
     """x with out[i, index[i, j]] = src[i, j] for dim=1, and likewise for any axis. Of equal indices the last wins."""
     return _scatter("scatter", x, dim, index, src)
 
 
-@method
 def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """x with out[i, index[i, j]] += src[i, j] for dim=1, and likewise for any axis."""
     return _scatter("scatter_add", x, dim, index, src)
@@ -122,7 +118,6 @@ def _flip(x: Tensor, axes: frozenset[int], out: Tensor) -> Tensor:
     return out
 
 
-@method
 def flip(x: Tensor, *dims: Any) -> Tensor:
     """A copy with some axes reversed."""
     axes = [axis_index("flip", dim, x.shape) for dim in integers("flip", dims)] if x.ndim else []
@@ -165,7 +160,3 @@ def pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | No
         target = target.narrow(axis, max(before, 0), x.shape[axis])
     target.copy_(x)
     return out
-
-
-method(lambda x, dim, index, src: x.copy_(scatter(x, dim, index, src)), "scatter_")
-method(lambda x, dim, index, src: x.copy_(scatter_add(x, dim, index, src)), "scatter_add_")

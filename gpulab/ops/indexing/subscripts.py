@@ -13,7 +13,7 @@ from gpulab.ops.indexing.lookup import as_indices, checked, put_rows, take_rows
 from gpulab.ops.shapes import sliced
 from gpulab.ops.sort.sorting import nonzero
 from gpulab.tensors.mapping import broadcast_shapes
-from gpulab.tensors.tensor import Tensor, method, strided
+from gpulab.tensors.tensor import Tensor, strided
 
 
 def is_basic(entry: Any) -> bool:
@@ -80,7 +80,7 @@ class _Selection:
                     picks[axis] = indices
                     axis += 1
             own_axis += width
-        view, axes = _get(x, tuple(basic)), list(picks)
+        view, axes = get_item(x, tuple(basic)), list(picks)
         self.view = view.permute(*axes, *(axis for axis in range(view.ndim) if axis not in picks))
         sizes, self.rest = self.view.shape[: len(axes)], self.view.shape[len(axes) :]
         self.shape = broadcast_shapes("index", *(indices.shape for indices in picks.values()))
@@ -117,17 +117,17 @@ def _axes_taken(entry: Any) -> int:
     return int(entry is not None and entry is not Ellipsis)
 
 
-def _get(x: Tensor, key: Any) -> Tensor:
+def get_item(x: Tensor, key: Any) -> Tensor:
     entries = key if isinstance(key, tuple) else (key,)
     if all(map(is_basic, entries)):
         return sliced(x, lambda whole: cut(whole, entries))
     return _Selection(x, entries).read()
 
 
-def _set(x: Tensor, key: Any, value: Any) -> None:
+def set_item(x: Tensor, key: Any, value: Any) -> None:
     entries = key if isinstance(key, tuple) else (key,)
     if all(map(is_basic, entries)):
-        copy_(_get(x, entries), value)
+        copy_(get_item(x, entries), value)
     elif (
         isinstance(key, Tensor) and key.dtype is dtypes.bool and isinstance(value, (int, float)) and key.ndim <= x.ndim
     ):
@@ -136,7 +136,3 @@ def _set(x: Tensor, key: Any, value: Any) -> None:
         x.masked_fill_(key.reshape(key.shape + (1,) * (x.ndim - key.ndim)), value)  # needs no count, so no wait
     else:
         _Selection(x, entries).write(value)
-
-
-method(_get, "__getitem__")
-method(_set, "__setitem__")

@@ -17,7 +17,7 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.mapping import apply, broadcast_shapes, copy, fill
 from gpulab.tensors.repeating import repeatable
-from gpulab.tensors.tensor import Tensor, allocate, expanded, method, narrowed, span_bytes, strided
+from gpulab.tensors.tensor import Tensor, allocate, expanded, narrowed, span_bytes, strided
 
 _FEW_ROWS = 4
 _FEW_ROWS_ON_A_CPU, _LARGE_MATRIX = 16, 1 << 18  # against so many elements, a mostly empty tile costs more
@@ -147,7 +147,6 @@ def _like(x: Tensor, left: Tensor, right: Tensor, dtype: DType, name: str) -> Te
     return swapped(multiply(swapped(right), swapped(left), dtype, name))
 
 
-@method
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The matrix product. Vectors and broadcast batches work as in NumPy."""
     a, b = as_tensor(a), as_tensor(b)
@@ -217,7 +216,3 @@ def outer(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim != 1 or b.ndim != 1:
         raise ValueError(f"outer: needs two vectors, got shapes {a.shape} and {b.shape}")
     return a.unsqueeze(1) * b
-
-
-method(matmul, "__matmul__", "mm", "bmm", "dot")
-method(lambda x, other: matmul(other, x), "__rmatmul__")

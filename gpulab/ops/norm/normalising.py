@@ -20,7 +20,7 @@ from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding
 from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, method
+from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index
 
 _LONGEST_ROW = 1 << 18  # for one workgroup; a longer one goes through the reductions, which share it out
 
@@ -51,13 +51,11 @@ def _softmax(op: str, x: Tensor, dim: int | None, dtype: DType | None, temperatu
     return record(op, out, (x,), backward, (out,))
 
 
-@method
 def softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
     """exp(x / temperature), scaled to sum to one along an axis."""
     return _softmax("softmax", x, dim, dtype, temperature)
 
 
-@method
 def log_softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     return _softmax("log_softmax", x, dim, dtype, temperature)

@@ -10,7 +10,7 @@ from gpulab.ops.joining import stack
 from gpulab.ops.reductions import Extremes
 from gpulab.ops.sort.ordering import count_below, scan_lines, sort_lines
 from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Tensor, allocate, axis_index, contiguous_strides, method
+from gpulab.tensors.tensor import Tensor, allocate, axis_index, contiguous_strides
 
 
 def _ordered(op: str, x: Tensor, k: int | None, dim: int, descending: bool) -> Tensor:
@@ -35,27 +35,23 @@ def _ordered(op: str, x: Tensor, k: int | None, dim: int, descending: bool) -> T
     return order.long().movedim(-1, axis)
 
 
-@method
 def argsort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that sort an axis. The sort is always stable, and NaN counts as the largest."""
     return _ordered("argsort", x, None, dim, descending)
 
 
-@method
 def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Extremes:
     """The sorted values along an axis, and their positions."""
     indices = _ordered("sort", x, None, dim, descending)
     return Extremes(gather(x, dim, indices), indices)
 
 
-@method
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
     """The k largest values along an axis, descending, and their positions. Ties go to the lower position."""
     indices = _ordered("topk", x, k, dim, largest)
     return Extremes(gather(x, dim, indices), indices)
 
 
-@method
 def cumsum(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """The running sum along an axis."""
     axis = axis_index("cumsum", dim, x.shape)
@@ -70,7 +66,6 @@ def nonzero_positions(x: Tensor) -> Tensor:
     return count_below("nonzero", running, 1, int(running[-1]) if x.numel() else 0)
 
 
-@method
 def nonzero(x: Tensor) -> Tensor:
     """A row of indices for each non-zero element. It waits for the device, so it cannot be captured."""
     flat = nonzero_positions(x)
