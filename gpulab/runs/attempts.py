@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import re
 import shutil
 from pathlib import Path
 
 from gpulab.runs import curves, record
 from gpulab.runs.record import Run
-from gpulab.training.checkpoints import CheckpointError
 from gpulab.training.files import FormatError
 
 FOLDER = "attempts"
 RECORD_FILES = (record.TRACE, record.REPORT, record.LOG, record.NOTEBOOK, curves.FOLDER, record.FILE)
-# Only an error's text leaves a run's process, and `%gpulab train` passes this one on as a UsageError.
-_REFUSAL = re.compile(rf"{CheckpointError.__name__}|UsageError in cell \d+: train: cannot resume")
 
 
 class TakenBackError(Exception):
@@ -44,7 +40,7 @@ def shelve(folder: Path, everything: bool = False) -> Path | None:
 
 def is_refused(attempt: Run) -> bool:
     """Whether the folder's checkpoint would not go on with the attempt's settings."""
-    return _REFUSAL.match(attempt.error or "") is not None
+    return attempt.record.get("refused", False)
 
 
 def take_back_if_futile(attempt: Run, shelf: Path) -> None:

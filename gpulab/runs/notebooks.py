@@ -55,7 +55,7 @@ def execute_notebook(job: Job, folder: Path) -> tuple[int, str | None]:
                 return 1, error
             try:
                 exit_code, error = _execute_cells(client, folder, manager.provisioner.pid)  # type: ignore[union-attr]
-                late_error = client.call_recorder("stop()")
+                late_error = client.call_recorder("stop_after_failed_cell()" if error else "stop()")
             except DeadKernelError:
                 return 1, f"the kernel died in cell {client.code_cells_executed}"
     return (1, late_error) if late_error and not exit_code else (exit_code, error)

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import random
+import sys
 import threading
 import time
 import warnings
@@ -27,6 +28,7 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors import transfer
 from gpulab.training import callbacks
 from gpulab.training.callbacks import Callback, Progress
+from gpulab.training.checkpoints import CheckpointError
 from gpulab.training.divergence import NonFiniteError
 from gpulab.training.history import SERIES, WEIGHTS, History
 
@@ -152,10 +154,11 @@ class Recorder:
             sampler.write_trace(self.folder / records.TRACE, snapshot)
             self._trace_due = (now := time.perf_counter()) + min(now - self._started, 600) / 2
 
-    def stop(self) -> None:
+    def stop(self, refused: bool) -> None:
         """Raises what the work that is still pending raises, such as for a bad index, or what cut training short."""
         self._ended.set()
         self._thread.join()
+        self.record["refused"] = refused
         try:
             if (device := runtime.current_if_open()) is not None and not device.queue.lost:
                 transfer.synchronize()
@@ -183,11 +186,17 @@ def start(folder: str) -> None:
     _recorder = Recorder(Path(folder))
 
 
-def stop() -> None:
+def stop(error: BaseException | None = None) -> None:
+    """`error` is what ended the run. Its type is known only in this process, so what follows from it is noted here."""
     global _recorder
     recorder, _recorder = _recorder, None
     if recorder is not None:
-        recorder.stop()
+        causes = (error, error and error.__cause__)  # `%gpulab train` passes a refusal on as a UsageError
+        recorder.stop(refused=any(isinstance(each, CheckpointError) for each in causes))
+
+
+def stop_after_failed_cell() -> None:
+    stop(getattr(sys, "last_value", None))
 
 
 def record(**metrics: Any) -> None:

@@ -58,7 +58,7 @@ def _execute(job: Job, folder: Path) -> tuple[int, str | None]:
         recorder.stop()
     except BaseException as error:
         with contextlib.suppress(Exception, KeyboardInterrupt):  # the first error is the one to report
-            recorder.stop()
+            recorder.stop(error)
         return _outcome(error)
     return 0, None
 

@@ -17,6 +17,7 @@ from gpulab.ops.creation import tensor
 from gpulab.runtime import device as runtime
 from gpulab.training import files
 from gpulab.training.callbacks import Progress
+from gpulab.training.errors import ArgumentValueError
 from gpulab.training.history import SERIES, WEIGHTS
 from gpulab.training.identity import Identity
 from gpulab.training.position import Position
@@ -26,7 +27,7 @@ FILE = "checkpoint.safetensors"
 _PER_STEP = ("loss", "accuracy", *WEIGHTS)
 
 
-class CheckpointError(ValueError):
+class CheckpointError(ArgumentValueError):
     """A checkpoint is damaged, in use, or from another run. The model is as it was."""
 
 
@@ -42,12 +43,12 @@ class Checkpoint:
 
     def __enter__(self) -> Checkpoint:
         if self.folder.is_file():
-            raise CheckpointError(f"fit: checkpoint= names a folder, but {self.folder} is a file")
+            raise CheckpointError("fit", f"checkpoint= names a folder, but {self.folder} is a file")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except filelock.Timeout:
-            raise CheckpointError(f"fit: another run is using the checkpoint folder {self.folder}") from None
+            raise CheckpointError("fit", f"another run is using the checkpoint folder {self.folder}") from None
         files.remove_partials(self.path)
         return self
 
@@ -105,7 +106,7 @@ class Checkpoint:
             yield
         except ValueError as error:
             advice = f"For a new run, delete it or name another folder.{more}"
-            raise CheckpointError(f"fit: cannot resume from {self.path}: {error}. {advice}") from None
+            raise CheckpointError("fit", f"cannot resume from {self.path}: {error}. {advice}") from None
 
 
 def _load_the_rest(state: dict[str, Any], progress: Progress, schedule: Any) -> None:

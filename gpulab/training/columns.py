@@ -13,6 +13,7 @@ from gpulab.dtypes import DType
 from gpulab.tensors import transfer
 from gpulab.tensors.tensor import Tensor
 from gpulab.training import tables
+from gpulab.training.errors import ArgumentTypeError
 from gpulab.training.tables import Names
 
 _CHUNK = 1 << 22  # elements that are looked at in one go
@@ -45,7 +46,9 @@ class Column(NamedTuple):
         try:
             array, dtype = transfer.as_array(_none_as_nan(data))
         except TypeError as error:
-            raise TypeError(f"{op}: the data must be numbers, and classes must be numbered from 0; {error}") from None
+            raise ArgumentTypeError(
+                op, f"the data must be numbers, and classes must be numbered from 0; {error}"
+            ) from None
         return cls(array, dtypes.float32 if floats and not dtype.is_floating_point else dtype, names, index)
 
     def to_device(self) -> Tensor:

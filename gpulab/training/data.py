@@ -11,13 +11,14 @@ import numpy as np
 
 from gpulab.training import tables
 from gpulab.training.columns import Column, Reader, find_in, in_running_order, takes_floats
+from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 from gpulab.training.notes import notes_of
 from gpulab.training.sources import ArraySource, IterableSource, Source
 
 
 def check_count(op: str, name: str, value: Any, least: int = 1) -> None:
     if not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{op}: {name} must be a whole number of at least {least}, got {value!r}")
+        raise ArgumentValueError(op, f"{name} must be a whole number of at least {least}, got {value!r}")
 
 
 def _is_array(data: Any) -> bool:
@@ -50,18 +51,18 @@ def make_source(
     several = isinstance(x, tuple) and bool(x) and all(_is_array(part) or _is_rows(part) for part in x)
     if y is None and not several and not _is_array(x) and not _is_rows(x):
         if isinstance(x, (str, bytes, os.PathLike, Mapping)) or not (isinstance(x, Iterable) or callable(x)):
-            raise TypeError(f"{op}: the data must be arrays or an iterable of batches, got a {type(x).__name__}")
+            raise ArgumentTypeError(op, f"the data must be arrays or an iterable of batches, got a {type(x).__name__}")
         return IterableSource(reader, x, with_targets)
     parts = [*(x if several else [x]), *([] if y is None else [y])]
     has_target = with_targets and len(parts) > 1
     columns = reader.read(parts, has_target)
     shapes = [tuple(column.values.shape) for column in columns]
     if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:
-        raise ValueError(f"{op}: every array needs one row for each example, but the shapes are {shapes}")
+        raise ArgumentValueError(op, f"every array needs one row for each example, but the shapes are {shapes}")
     if not shapes[0][0]:
         if not with_targets:
             return IterableSource(reader, [tuple(column.values for column in columns)], with_targets)
-        raise ValueError(f"{op}: there are no examples: the shapes are {shapes}")
+        raise ArgumentValueError(op, f"there are no examples: the shapes are {shapes}")
     # Reading a memory map, or any array for a prediction, would take about as long again as the work itself.
     if any(map(tables.is_table, parts)) or (with_targets and not any(isinstance(part, np.memmap) for part in parts)):
         _refuse_missing(op, columns, has_target)
@@ -70,16 +71,19 @@ def make_source(
 
 def _refuse_missing(op: str, columns: list[Column], has_target: bool) -> None:
     if found := find_in(columns, has_target, np.isnan):
-        raise ValueError(
-            f"{op}: there is {found}. Fill such values in, or drop their rows. If the model or the loss deals with "
-            "NaN itself, pass the data as an iterable of batches."
+        raise ArgumentValueError(
+            op,
+            f"there is {found}. Fill such values in, or drop their rows. If the model or the loss deals with "
+            "NaN itself, pass the data as an iterable of batches.",
         )
 
 
 def validation_source(source: Source, validation: Any, y: Any, batch_size: int) -> Source:
     """Validation data of its own, read as the training data was. `y` is what `fit` got."""
     if isinstance(validation, Iterator):
-        raise ValueError("fit: validation is read many times, and an iterator only once; pass a list or a function")
+        raise ArgumentValueError(
+            "fit", "validation is read many times, and an iterator only once; pass a list or a function"
+        )
     target = y if isinstance(y, str) and tables.is_table(validation) else None
     if isinstance(source, ArraySource) and isinstance(validation, (tuple, list)) and len(validation) == 2:
         is_pair = not isinstance(validation[1], tuple) and (type(validation) is tuple or _is_array(validation[1]))

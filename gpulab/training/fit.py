@@ -18,6 +18,7 @@ from gpulab.training import data, metrics
 from gpulab.training.callbacks import Callback, Progress, factories
 from gpulab.training.checkpoints import Checkpoint
 from gpulab.training.divergence import NonFiniteError
+from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 from gpulab.training.fingerprints import Describer
 from gpulab.training.history import History
 from gpulab.training.holdout import hold_out
@@ -82,20 +83,22 @@ def fit(
     leaves everything as it was before that step. Like any error from training, both have `.history`.
     """
     if not isinstance(model, Module):
-        raise TypeError(f"fit: the model must be an nn.Module, got a {type(model).__name__}")
+        raise ArgumentTypeError("fit", f"the model must be an nn.Module, got a {type(model).__name__}")
     for name, count, least in [("epochs", epochs, 0), ("steps", steps, 0), ("validate_every", validate_every, 1)]:
         if count is not None:
             data.check_count("fit", name, count, least)
     if not (loss is None or callable(loss)):
-        raise TypeError(f"fit: loss must be a function, such as F.mse_loss, got {loss!r}")
+        raise ArgumentTypeError("fit", f"loss must be a function, such as F.mse_loss, got {loss!r}")
     if validation is None and validate_every:
-        raise ValueError("fit: validate_every needs validation=")
+        raise ArgumentValueError("fit", "validate_every needs validation=")
     if validation is None and follows_validation(schedule):
-        raise ValueError(f"fit: {type(schedule).__name__} follows the validation, and so needs validation=")
+        raise ArgumentValueError("fit", f"{type(schedule).__name__} follows the validation, and so needs validation=")
     if isinstance(x, Iterator) and (epochs or 1) > 1:
-        raise ValueError(f"fit: an iterator can be read only once, not {epochs} times; pass a function that makes it")
+        raise ArgumentValueError(
+            "fit", f"an iterator can be read only once, not {epochs} times; pass a function that makes it"
+        )
     if history is not None and checkpoint is not None:
-        raise ValueError("fit: a checkpoint brings its own history; pass history= or checkpoint=, not both")
+        raise ArgumentValueError("fit", "a checkpoint brings its own history; pass history= or checkpoint=, not both")
     epochs = 1 if epochs is None and (steps is None or isinstance(x, Iterator)) else epochs
 
     with contextlib.ExitStack() as stack:

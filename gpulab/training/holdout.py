@@ -5,16 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from gpulab.training.columns import Column
+from gpulab.training.errors import ArgumentValueError
 from gpulab.training.sources import ArraySource, Source
 
 
 def hold_out(source: Source, share: float, drop_last: bool, from_end: bool) -> tuple[ArraySource, ArraySource]:
     """The examples for training, and `share` of them for validation: the last ones, or else a fair sample."""
     if not isinstance(source, ArraySource):
-        raise ValueError("fit: only arrays can be split by validation=<share>; pass the validation batches instead")
+        raise ArgumentValueError(
+            "fit", "only arrays can be split by validation=<share>; pass the validation batches instead"
+        )
     kept = source.count - round(source.count * share) if 0 < share < 1 else 0
     if not 0 < kept < source.count:
-        raise ValueError(f"fit: validation={share} of {source.count} examples leaves one side with none")
+        raise ArgumentValueError("fit", f"validation={share} of {source.count} examples leaves one side with none")
 
     def part(examples: np.ndarray, drop_last: bool) -> ArraySource:
         return ArraySource(source.reader, source.columns, source.has_target, source.batch_size, drop_last, examples)

@@ -15,6 +15,7 @@ from gpulab.nn.module import Module
 from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import Download
 from gpulab.training import data, metrics
+from gpulab.training.errors import ArgumentValueError
 from gpulab.training.interrupts import Pace
 from gpulab.training.objective import batch_loss, default_loss_for, forward
 from gpulab.training.sources import Source
@@ -85,7 +86,9 @@ class Evaluator:
                     totals, unread = totals + self._drain(unread), 0
         loss, weight, right, counted = (totals + self._drain(unread)).tolist()
         if not weight:
-            raise ValueError("evaluate: there are no validation batches, or the loss ignores all of their labels")
+            raise ArgumentValueError(
+                "evaluate", "there are no validation batches, or the loss ignores all of their labels"
+            )
         return Evaluation(loss if self.log.sums else loss / weight, right / counted if counted else None)
 
     def _drain(self, steps: int) -> np.ndarray:

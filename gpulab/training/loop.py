@@ -18,6 +18,7 @@ from gpulab.tensors.tensor import Tensor
 from gpulab.training import divergence, metrics
 from gpulab.training.callbacks import Callback, Progress
 from gpulab.training.checkpoints import Checkpoint
+from gpulab.training.errors import ArgumentValueError
 from gpulab.training.inference import Evaluator
 from gpulab.training.interrupts import HeldSignals, Pace
 from gpulab.training.notes import keep_notes
@@ -135,7 +136,7 @@ class Loop:
             if not self._run_epoch():
                 break
             if not position.batch:
-                raise ValueError(f"fit: the data has no batches in epoch {position.epoch + 1}")
+                raise ArgumentValueError("fit", f"the data has no batches in epoch {position.epoch + 1}")
             if self.validate_every is None and not self._validate():
                 break
             self.progress.history.epoch_ends.append(position.step)

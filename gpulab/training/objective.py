@@ -17,6 +17,7 @@ from gpulab.ops.losses import (
     observe_losses,
 )
 from gpulab.tensors.tensor import Tensor
+from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 
 Heads = Mapping[str, tuple[int, int]]  # for a layer's path: the axis of its output that holds features, and how many
 
@@ -40,7 +41,7 @@ def batch_loss(
         loss = loss_function(output, batch[-1]) if has_target else loss_function(output)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise ValueError(f"fit: the loss must be a tensor of one number, got {found}")
+        raise ArgumentValueError("fit", f"the loss must be a tensor of one number, got {found}")
     terms = _main_terms(in_loss if has_target else in_model + in_loss, loss, _main_output(output))
     denominators = [term.denominator for term in terms if term.denominator is not None]
     weight = sum(denominators[1:], denominators[0]) if denominators else (*batch[0].shape, 1)[0]
@@ -89,10 +90,12 @@ def default_loss(output: Any, target: Tensor | None = None, heads: Heads | None 
     """
     output = _main_output(output)
     if not isinstance(output, Tensor):
-        raise TypeError(f"fit: the model returned a {type(output).__name__}, not a tensor; pass loss=")
+        raise ArgumentTypeError("fit", f"the model returned a {type(output).__name__}, not a tensor; pass loss=")
     if target is None:
         if output.numel() != 1:
-            raise ValueError(f"fit: there are no targets, and the model returns {output.shape}; pass y or loss=")
+            raise ArgumentValueError(
+                "fit", f"there are no targets, and the model returns {output.shape}; pass y or loss="
+            )
         return output
     if target.dtype.is_integer:
         axis = _class_axis(output, target, heads or {})
@@ -101,9 +104,10 @@ def default_loss(output: Any, target: Tensor | None = None, heads: Heads | None 
     if output.shape == (*target.shape, 1) or target.shape == (*output.shape, 1):
         target = target.reshape(output.shape)
     if output.shape != target.shape:
-        raise ValueError(
-            f"fit: the model returns {output.shape}, but the {target.dtype.name} targets have shape {target.shape}. "
-            "Class labels must be integers."
+        raise ArgumentValueError(
+            "fit",
+            f"the model returns {output.shape}, but the {target.dtype.name} targets have shape {target.shape}. "
+            "Class labels must be integers.",
         )
     return (binary_cross_entropy_with_logits if target.dtype is dtypes.bool else mse_loss)(output, target)
 
@@ -116,10 +120,11 @@ def _class_axis(logits: Tensor, labels: Tensor, heads: Heads) -> int:
         if shape[axis] > 1 and labels.shape in (rows, (*rows, 1)):
             axes.append(axis)
     if not axes:
-        raise ValueError(
-            f"fit: integer targets of shape {labels.shape} are class labels, and need a logit for each of two or "
+        raise ArgumentValueError(
+            "fit",
+            f"integer targets of shape {labels.shape} are class labels, and need a logit for each of two or "
             f"more classes, but the model returns {shape}. For regression make them floats; for yes or no "
-            "with one logit, booleans."
+            "with one logit, booleans.",
         )
     if len(axes) > 1 and (made := logits.storage.buffer.origin) and made.layer in heads:
         # The classes are the features of the layer that made the logits, wherever a transpose has put them since.
@@ -127,8 +132,9 @@ def _class_axis(logits: Tensor, labels: Tensor, heads: Heads) -> int:
         stride = 1 if place == -1 else math.prod(shape[1:]) // features
         axes = [axis for axis in axes if (shape[axis], logits.strides[axis]) == (features, stride)]
     if len(axes) != 1:
-        raise ValueError(
-            f"fit: the classes of logits of shape {shape} may lie along the second axis or the last. For the second "
-            "pass loss=F.cross_entropy, and for the last loss=lambda out, y: F.cross_entropy(out.movedim(-1, 1), y)"
+        raise ArgumentValueError(
+            "fit",
+            f"the classes of logits of shape {shape} may lie along the second axis or the last. For the second "
+            "pass loss=F.cross_entropy, and for the last loss=lambda out, y: F.cross_entropy(out.movedim(-1, 1), y)",
         )
     return axes[0]

@@ -11,6 +11,7 @@ from gpulab.nn.module import Module
 from gpulab.optim.algorithms import SGD, Adam, AdamW
 from gpulab.optim.lr_scheduler import ReduceLROnPlateau
 from gpulab.optim.optimizer import Optimizer
+from gpulab.training.errors import ArgumentValueError
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adamw": AdamW,
@@ -27,20 +28,24 @@ _WARM_UP = 0.05
 
 def make_optimizer(model: Module, optimizer: Any, lr: float | None, schedule: Any = None) -> Optimizer:
     if lr is not None and not 0 <= lr < math.inf:
-        raise ValueError(f"fit: lr must be a number of at least 0, got {lr}")
+        raise ArgumentValueError("fit", f"lr must be a number of at least 0, got {lr}")
     if hasattr(optimizer, "param_groups"):
         own = {id(parameter) for parameter in model.parameters()}
         if not any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):
-            raise ValueError("fit: the optimiser has none of this model's parameters; make it again for this model")
+            raise ArgumentValueError(
+                "fit", "the optimiser has none of this model's parameters; make it again for this model"
+            )
         if lr is not None:
             _set_rate(optimizer, lr, schedule)
         return optimizer
     make = optimizer if callable(optimizer) else OPTIMIZERS.get(str(optimizer or "adamw").lower())
     if make is None:
-        raise ValueError(f"fit: optimizer must be an optimiser or one of {list(OPTIMIZERS)}, got {optimizer!r}")
+        raise ArgumentValueError(
+            "fit", f"optimizer must be an optimiser or one of {list(OPTIMIZERS)}, got {optimizer!r}"
+        )
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
-        raise ValueError(f"fit: this {type(model).__name__} has no parameters to train")
+        raise ArgumentValueError("fit", f"this {type(model).__name__} has no parameters to train")
     made = make(parameters, **({} if lr is None else {"lr": lr}))
     # A group of their own, which needs no state until one of them is unfrozen.
     frozen = [x for x in model.parameters() if not x.requires_grad and x.dtype.is_floating_point]
@@ -55,7 +60,9 @@ def _set_rate(optimizer: Optimizer, lr: float, schedule: Any) -> None:
     for group in optimizer.param_groups:
         base = group.get("initial_lr") if scheduled else None
         if scheduled and "max_lr" in group:
-            raise ValueError("fit: this scheduler takes its rates from its own max_lr; set that, and leave out lr")
+            raise ArgumentValueError(
+                "fit", "this scheduler takes its rates from its own max_lr; set that, and leave out lr"
+            )
         if base != lr:
             group["lr"] = lr * (group["lr"] / base) if base else lr
         if "initial_lr" in group:
@@ -120,14 +127,16 @@ def make_schedule(schedule: Any, optimizer: Optimizer, total_steps: int | None, 
         return None
     if hasattr(schedule, "step"):
         if getattr(schedule, "optimizer", optimizer) is not optimizer:
-            raise ValueError("fit: the schedule belongs to another optimiser; pass that one as optimizer=")
+            raise ArgumentValueError("fit", "the schedule belongs to another optimiser; pass that one as optimizer=")
         return schedule
     if callable(schedule):
         return FactorSchedule(optimizer, schedule, done)
     if schedule not in SCHEDULES:
-        raise ValueError(f"fit: schedule must be a scheduler, a function or one of {list(SCHEDULES)}, got {schedule!r}")
+        raise ArgumentValueError(
+            "fit", f"schedule must be a scheduler, a function or one of {list(SCHEDULES)}, got {schedule!r}"
+        )
     if total_steps is None:
-        raise ValueError(f"fit: the {schedule} schedule must know where training ends; pass steps=")
+        raise ArgumentValueError("fit", f"the {schedule} schedule must know where training ends; pass steps=")
     shape, warm = SCHEDULES[schedule], int(total_steps * _WARM_UP)
 
     def factor(step: int) -> float:

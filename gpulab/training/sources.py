@@ -22,6 +22,7 @@ from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 from gpulab.training.columns import Column, Reader, find_in
+from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 from gpulab.training.fingerprints import checksum, type_and_shape
 from gpulab.training.gathering import copy_rows
 
@@ -266,19 +267,23 @@ class IterableSource(Source):
     def epoch(self, number: int, first: int = 0) -> Iterator[tuple[Any, ...]]:
         batches = iter(self.batches if isinstance(self.batches, Iterable) else self.batches(number))
         if (skipped := sum(1 for _ in itertools.islice(batches, first))) < first:
-            raise ValueError(f"{self.op}: cannot resume after batch {first}, because the data ends after {skipped}")
+            raise ArgumentValueError(
+                self.op, f"cannot resume after batch {first}, because the data ends after {skipped}"
+            )
         return map(self._arguments, batches, zip(itertools.repeat(number), itertools.count(first)))
 
     def _arguments(self, batch: Any, place: tuple[int, int]) -> tuple[Any, ...]:
         if isinstance(batch, dict):
-            raise TypeError(f"{self.op}: a batch is an array, or a tuple of inputs and then the target, not a dict")
+            raise ArgumentTypeError(
+                self.op, "a batch is an array, or a tuple of inputs and then the target, not a dict"
+            )
         parts = batch if isinstance(batch, (tuple, list)) else (batch,)
         self.has_target = self.with_targets and len(parts) > 1
         self.current = columns = self.reader.read(parts, self.has_target)
         if self.reader.may_differ:
             self.reader = self.reader.settled_by(columns, self.has_target)
         if self.with_targets and columns[0].values.shape[:1] == (0,):
-            raise ValueError(f"{self.op}: a batch is empty: its shape is {columns[0].values.shape}")
+            raise ArgumentValueError(self.op, f"a batch is empty: its shape is {columns[0].values.shape}")
         if self.recalls:
             self._remember(place)
         shapes = _signature(*[(x.values.shape, x.dtype.name, isinstance(x.values, Tensor)) for x in columns])

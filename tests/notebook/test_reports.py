@@ -139,11 +139,13 @@ def test_a_notebook_opens_compares_and_follows(shell):
         shell.run("%gpulab report nowhere")
 
 
-def test_a_checkpoint_that_refuses_the_train_magic_is_a_refused_resume(shell):
-    shell.run("net, x = nn.Linear(1, 1), np.ones((2, 1), 'f')\n%gpulab train net x x --lr 0.1 --checkpoint saved")
-    with pytest.raises(UsageError) as refusal:
-        shell.run("net = nn.Linear(1, 1)\n%gpulab train net x x --lr 0.2 --checkpoint saved")
-    assert attempts.is_refused(gl.open_run(copy_of_run("run", error=f"UsageError in cell 2: {refusal.value}")))
+def test_a_checkpoint_that_refuses_the_train_magic_is_a_refused_resume():
+    Path("saved").write_text("a file, where a folder should be")
+    setup = "%load_ext gpulab\nimport gpulab as gl\nnet, x = gl.nn.Linear(1, 1), gl.ones(2, 1)"
+    write_notebook(setup, "%gpulab train net x x --checkpoint saved")
+    assert main(["run", "book.ipynb", "--out", "refused", "--quiet"])
+    assert attempts.is_refused(gl.open_run("refused"))
+    assert not attempts.is_refused(gl.open_run(copy_of_run("run", error="CheckpointError: only by its text")))
 
 
 def test_following_waits_for_a_resume_that_has_yet_to_begin(monkeypatch):

@@ -14,6 +14,7 @@ from gpulab.nn import functional
 from gpulab.nn.module import Module
 from gpulab.notebook.magics import session
 from gpulab.notebook.magics.commands import Command
+from gpulab.training.errors import ArgumentError
 from gpulab.training.notes import notes_of
 from gpulab.training.schedules import OPTIMIZERS, SCHEDULES, make_optimizer
 
@@ -81,8 +82,8 @@ def train_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
         steps = len(interrupt.history.loss) if hasattr(interrupt, "history") else 0
         raise Interrupted(f"Interrupted after {steps:,} steps. Run the cell again to train on.") from None
     except (TypeError, ValueError) as error:
-        if str(error).startswith("fit:") and not hasattr(error, "history"):  # an argument was refused
-            raise UsageError(f"train{str(error).removeprefix('fit')}") from None
+        if isinstance(error, ArgumentError) and not hasattr(error, "history"):  # before training began
+            raise UsageError(f"{error.op.replace('fit', 'train')}: {error.reason}") from error
         shape, wanted = getattr(data[0], "shape", ())[1:], getattr(net, "input_shape", None)
         if shape and wanted and tuple(shape) != wanted:
             error.add_note(f"The network was built for examples of shape {wanted}, and these have {tuple(shape)}.")
