@@ -88,16 +88,16 @@ def _paths(info: DeviceInfo) -> list[KernelPath]:
     def either(work: str, feature: str, best: str, fallback: str) -> KernelPath:
         return KernelPath(work, best if feature in info.features else fallback, lacking(feature))
 
-    def products(dtype: str) -> KernelPath:
+    def matmuls(dtype: str) -> KernelPath:
         if shape := info.matrix_shape(dtype):
-            return KernelPath(f"{dtype} products", f"cooperative matrices of {'×'.join(map(str, shape))}")
+            return KernelPath(f"{dtype} matmuls", f"cooperative matrices of {'×'.join(map(str, shape))}")
         reason = lacking(*dict.fromkeys([*_MATRIX_NEEDS, dtype])) or f"a matrix shape for {dtype} (the device has none)"
-        return KernelPath(f"{dtype} products", "register tiles, in float32", reason)
+        return KernelPath(f"{dtype} matmuls", "register tiles, in float32", reason)
 
     return [
-        KernelPath("float32 products", "register tiles"),
-        products("float16"),
-        products("bfloat16"),
+        KernelPath("float32 matmuls", "register tiles"),
+        matmuls("float16"),
+        matmuls("bfloat16"),
         either("reductions", "subgroups", f"subgroups of {info.subgroup_size}", "shared memory"),
         either("half storage", "storage16", "16-bit stores", "stores into 32-bit words"),
         either("timing", "timestamps", f"timestamps in steps of {info.timestamp_ns:g} ns", "none for dispatches"),

@@ -9,7 +9,7 @@ import numpy as np
 MOST_POINTS = 400
 
 
-class Thinned:
+class Downsampled:
     """Follows a list that grows. Each point has the mean, least and greatest of `width` values, so no spike is lost.
 
     Values that are not finite are left out of the points, and `first_not_finite` is the position of the first.
@@ -23,7 +23,7 @@ class Thinned:
         self.first_not_finite: int | None = None
         self._sums, self._counts, self.low, self.high = (np.zeros(0) for _ in range(4))
 
-    def follow(self, series: Sequence[float]) -> Thinned:
+    def follow(self, series: Sequence[float]) -> Downsampled:
         """Takes in what the series has gained, and reads nothing else of it."""
         if len(series) < self.length:  # a run went back to an earlier step
             self._clear()

@@ -1,4 +1,4 @@
-"""A run's series of numbers: thinned in `run.json`, and whole in a file that only grows."""
+"""A run's series of numbers: downsampled in `run.json`, and whole in a file that only grows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulab.inspect.downsampling import Thinned
+from gpulab.inspect.downsampling import Downsampled
 
 FOLDER = "series"
 _TYPE = np.dtype("<f8")
@@ -19,28 +19,28 @@ class GrowingCurve:
 
     def __init__(self, run_folder: Path, number: int, values: Sequence[float]) -> None:
         self.file = f"{FOLDER}/{number}.f64"
-        self._path, self.values, self._thinned = run_folder / self.file, values, Thinned()
+        self._path, self.values, self._downsampled = run_folder / self.file, values, Downsampled()
         self._written = 0
         self._stored: dict[str, Any] = {}
 
     def store(self) -> dict[str, Any]:
         """Adds the new values to the file, and returns the entry for `run.json`."""
         if len(self.values) < self._written:  # its end was taken back, as the epochs after a NaN are
-            self._thinned, self._written, self._stored = Thinned(), 0, {}
-        thinned = self._thinned.follow(self.values)
-        if self._written < thinned.length:
+            self._downsampled, self._written, self._stored = Downsampled(), 0, {}
+        downsampled = self._downsampled.follow(self.values)
+        if self._written < downsampled.length:
             self._path.parent.mkdir(exist_ok=True)
             with self._path.open("r+b" if self._written else "wb") as file:
                 file.seek(self._written * _TYPE.itemsize)
-                file.write(np.array(self.values[self._written : thinned.length], _TYPE).data)
-            self._written = thinned.length
-            points = {name: _json_numbers(getattr(thinned, name)) for name in ("mean", "low", "high")}
+                file.write(np.array(self.values[self._written : downsampled.length], _TYPE).data)
+            self._written = downsampled.length
+            points = {name: _json_numbers(getattr(downsampled, name)) for name in ("mean", "low", "high")}
             self._stored = {
                 "file": self.file,
-                "length": thinned.length,
-                "width": thinned.width,
-                "first_not_finite": thinned.first_not_finite,
-                **(points if thinned.width > 1 else {"mean": points["mean"]}),
+                "length": downsampled.length,
+                "width": downsampled.width,
+                "first_not_finite": downsampled.first_not_finite,
+                **(points if downsampled.width > 1 else {"mean": points["mean"]}),
             }
         return self._stored
 
@@ -49,7 +49,7 @@ def _json_numbers(values: np.ndarray) -> list[float | None]:
     return [None if value != value else float(f"{value:.9g}") for value in values.tolist()]
 
 
-class StoredCurve(Thinned):
+class StoredCurve(Downsampled):
     """An entry of `run.json`, to be drawn as the curve of a live run is."""
 
     def __init__(self, stored: dict[str, Any]) -> None:

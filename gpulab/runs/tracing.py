@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict, deque
+from collections import deque
 from pathlib import Path
 
-from gpulab.inspect.profiler.profile import Profile
-from gpulab.inspect.profiler.sampling import BURST, Sampler, Snapshot
+from gpulab.inspect.profiler.sampling import Sampler, Snapshot
+from gpulab.inspect.profiler.timeline import Timeline
 from gpulab.inspect.profiler.trace import VERSION, chrome_trace
-from gpulab.runtime.compiler.plan import Plan
 from gpulab.runtime.vulkan.queue import Execution
 from gpulab.training.files import replacing
 
 _DISPATCHES = 3000  # for each end of the run
-_MOST_AWAITED = 10_000  # plans, after which a step that never comes twice is no longer waited for
 
 
 class TracingSampler(Sampler):
@@ -24,23 +22,7 @@ class TracingSampler(Sampler):
         self._first: list[Execution] = []
         self._latest: deque[Execution] = deque()
         self._room = [_DISPATCHES, _DISPATCHES]
-        self._awaited = 0
         super().__init__(training=True)
-
-    def await_step(self, awaits: bool) -> None:
-        """While a training step is awaited every plan is watched, so that validation cannot crowd the step out."""
-        self._awaited = _MOST_AWAITED * awaits
-
-    def wants_each_step(self, plan: Plan) -> bool:
-        if self._awaited and plan.parts:
-            with self._lock:
-                work = self._works.get(id(plan.parts[0].steps))
-                trains = work is not None and work.parts[-1].latest is not None and work.goes_backward
-                is_timed = work is not None and work.stamps >= 2 and work.true_us is not None
-                self._awaited, self._left = 0 if trains and is_timed else self._awaited - 1, BURST
-                if trains and not is_timed:
-                    self._credit = max(self._credit, 0.0)  # whatever other work has spent
-        return super().wants_each_step(plan)
 
     def observe(self, execution: Execution) -> None:
         super().observe(execution)
@@ -53,12 +35,9 @@ class TracingSampler(Sampler):
             self._room[1] += len(self._latest.popleft().steps)
 
     def write_trace(self, path: Path, snapshot: Snapshot) -> None:
-        profile = Profile(snapshot.device)
-        profile.started_at, profile.counters = self._started, snapshot.counters
-        # Those from before `_started` ran on a device that the run has left.
-        profile.executions = [run for run in self._first + list(self._latest) if run.submitted_at >= self._started]
-        profile._code = defaultdict(list)  # a trace has no source lines
-        trace = chrome_trace(profile)
+        # Those from before `started_at` ran on a device that the run has left.
+        executions = [run for run in (*self._first, *self._latest) if run.submitted_at >= self.started_at]
+        trace = chrome_trace(Timeline(snapshot.device, self.started_at, snapshot.counters, executions))
         trace["traceEvents"] += [
             {"ph": "C", "name": "live memory", "pid": 1, "ts": round(1e6 * at), "args": {"bytes": live}}
             for at, _, _, live in snapshot.readings

@@ -10,7 +10,7 @@ def test_the_report_shows_the_paths_that_a_weaker_device_takes():
         report = gl.device_report()
     paths = {path.work: path for path in report.paths}
     assert paths["reductions"][1:] == ("shared memory", "subgroups (switched off)")
-    assert paths["float16 products"].path == "register tiles, in float32"
+    assert paths["float16 matmuls"].path == "register tiles, in float32"
     assert report.limits["shared memory"] == "16.0 KiB"
     assert "subgroups: switched off" in str(report)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn, optim
-from gpulab.inspect.values.slicing import ROLES, Frame
+from gpulab.inspect.values.slicing import ROLES, Slicing
 from tests.helpers import assert_close
 
 NAN, INF = float("nan"), float("inf")
@@ -16,22 +16,22 @@ NAN, INF = float("nan"), float("inf")
 @given(st.lists(st.integers(1, 5), max_size=5), st.data())
 def test_any_frame_cuts_what_its_indices_say(shape, data):
     values = np.arange(np.prod(shape, dtype=int)).reshape(shape)
-    frame = Frame.of(tuple(shape))
+    slicing = Slicing.of(tuple(shape))
     for axis in data.draw(st.lists(st.integers(0, len(shape) - 1), max_size=4)) if shape else ():
-        frame = frame.with_role(axis, data.draw(st.sampled_from(ROLES)))
-        frame = frame.with_range(axis, data.draw(st.integers(-1, 6)), data.draw(st.integers(-1, 6)))
-    cut = frame.cut(gl.tensor(values))
-    assert cut.numel() == eval(f"values{frame}").size if shape else cut.shape == (1, 1)
+        slicing = slicing.with_role(axis, data.draw(st.sampled_from(ROLES)))
+        slicing = slicing.with_range(axis, data.draw(st.integers(-1, 6)), data.draw(st.integers(-1, 6)))
+    cut = slicing.cut(gl.tensor(values))
+    assert cut.numel() == eval(f"values{slicing}").size if shape else cut.shape == (1, 1)
     for *tile, row, column in np.ndindex(cut.shape):
-        index = frame.index(tile, row, column)
+        index = slicing.index(tile, row, column)
         assert values[index] == cut.offset + np.dot((*tile, row, column), cut.strides)
-        assert frame.position(index) == (*tile, row, column)
+        assert slicing.position(index) == (*tile, row, column)
 
 
 def test_filters_and_channels_start_as_grids():
-    assert str(Frame.of((64, 8, 3, 3))) == "[0:16, :, :, :]" and Frame.of((64, 8, 3, 3)).grid == (16, 8)
-    assert str(Frame.of((64, 8, 4, 4), batched=True)) == "[0, :, :, :]"
-    assert [axis.role for axis in Frame.of((64, 8, 1, 1)).axes] == ["rows", "columns", "index", "index"]
+    assert str(Slicing.of((64, 8, 3, 3))) == "[0:16, :, :, :]" and Slicing.of((64, 8, 3, 3)).grid == (16, 8)
+    assert str(Slicing.of((64, 8, 4, 4), batched=True)) == "[0, :, :, :]"
+    assert [axis.role for axis in Slicing.of((64, 8, 1, 1)).axes] == ["rows", "columns", "index", "index"]
 
 
 def test_zooming_down_to_bits_downloads_little():
@@ -41,7 +41,7 @@ def test_zooming_down_to_bits_downloads_little():
     assert look.panes(8, 8)[0].heat_map.negative_infinities[1, 5, 0] == 1
     look.zoom(0, slice(2, 5), slice(None, 4))
     (pane,) = look.panes()
-    assert (pane.framed.maximum, pane.framed.non_finite, pane.whole.non_finite) == (5, 0, 1)
+    assert (pane.sliced.maximum, pane.sliced.non_finite, pane.whole.non_finite) == (5, 0, 1)
     look.find_worst()
     assert "[1, 400, 7] = -inf  0xFF800000" in str(look)
     assert (gl.counters() - before).downloaded_bytes < x.nbytes / 50

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpulab as gl
-from gpulab.inspect.downsampling import MOST_POINTS, Thinned
+from gpulab.inspect.downsampling import MOST_POINTS, Downsampled
 from gpulab.inspect.profiler import sampling
 from gpulab.runtime import device as runtime
 
@@ -69,7 +69,7 @@ def test_the_watch_follows_a_change_of_device():
 def test_the_readings_of_a_long_run_are_bounded(monkeypatch):
     clock = iter(np.arange(10_000) * 0.25)
     sampler = sampling.Sampler()
-    monkeypatch.setattr(sampling.time, "perf_counter", lambda: sampler._started + 0.25 + next(clock))
+    monkeypatch.setattr(sampling.time, "perf_counter", lambda: sampler.started_at + 0.25 + next(clock))
     snapshots = [sampler.snapshot() for _ in range(2000)]
     monkeypatch.undo()
     sampler.stop()
@@ -79,15 +79,19 @@ def test_the_readings_of_a_long_run_are_bounded(monkeypatch):
 
 
 @given(st.lists(st.integers(0, 1500), min_size=1, max_size=5), st.integers(0, 10_000))
-def test_a_thinned_series_keeps_each_points_mean_and_extremes(gains, broken):
+def test_a_downsampled_series_keeps_each_points_mean_and_extremes(gains, broken):
     values = np.random.default_rng(0).standard_normal(sum(gains) + 1)
     values[broken : broken + 1] = np.inf
-    thinned = Thinned()
+    downsampled = Downsampled()
     for end in np.cumsum(gains) + 1:
-        thinned.follow(values[:end].tolist())
-    assert len(thinned.steps) <= MOST_POINTS
-    assert thinned.first_not_finite == (broken if broken < len(values) else None)
-    padded = np.pad(values, (0, -len(values) % thinned.width), constant_values=np.nan)
-    points = np.ma.masked_invalid(padded).reshape(-1, thinned.width)
-    for ours, expected in [(thinned.mean, points.mean(1)), (thinned.low, points.min(1)), (thinned.high, points.max(1))]:
+        downsampled.follow(values[:end].tolist())
+    assert len(downsampled.steps) <= MOST_POINTS
+    assert downsampled.first_not_finite == (broken if broken < len(values) else None)
+    padded = np.pad(values, (0, -len(values) % downsampled.width), constant_values=np.nan)
+    points = np.ma.masked_invalid(padded).reshape(-1, downsampled.width)
+    for ours, expected in [
+        (downsampled.mean, points.mean(1)),
+        (downsampled.low, points.min(1)),
+        (downsampled.high, points.max(1)),
+    ]:
         np.testing.assert_allclose(ours, expected.filled(np.nan), atol=1e-12)

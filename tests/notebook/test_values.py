@@ -191,9 +191,9 @@ def test_a_lone_nan_is_one_loud_cell_where_the_pointer_finds_it():
     assert png[png.index(b"PLTE") + 4 + 3 * shade :][:3].hex() == "ff2bd6" and (pixels == shade).sum() == 9
     assert inspector.readout(0, *point).endswith("1 NaN")
     inspector.act("click", point)
-    assert inspector.inspection.panes()[0].framed.nans == 1 and inspector.drawing.block != (7, 3)
+    assert inspector.inspection.panes()[0].sliced.nans == 1 and inspector.drawing.block != (7, 3)
     inspector.act("back")
-    assert str(inspector.inspection.frame) == "[:, :]"
+    assert str(inspector.inspection.slicing) == "[:, :]"
 
 
 _POINT = st.floats(-10, 1100)

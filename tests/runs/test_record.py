@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpulab as gl
-from gpulab.inspect.downsampling import Thinned
+from gpulab.inspect.downsampling import Downsampled
 from gpulab.runs.comparing import Runs
 from gpulab.runs.curves import GrowingCurve, StoredCurve, all_values
 
@@ -57,7 +57,9 @@ def test_a_stored_curve_is_the_live_one(tmp_path, gains):
         stored = json.loads(json.dumps(growing.store(), allow_nan=False))
     assert all_values(tmp_path, stored).tolist() == values
     for name in ("steps", "mean", "low", "high"):
-        np.testing.assert_allclose(getattr(StoredCurve(stored), name), getattr(Thinned().follow(values), name), 1e-8)
+        np.testing.assert_allclose(
+            getattr(StoredCurve(stored), name), getattr(Downsampled().follow(values), name), 1e-8
+        )
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from gpulab import dtypes
 from gpulab.autograd import scaling
 from gpulab.inspect.anomaly.failed_step import CallLog, keep_failed_call
 from gpulab.inspect.anomaly.operands import access, operand_name, tensor_over, views
-from gpulab.inspect.anomaly.provenance import trail
+from gpulab.inspect.anomaly.provenance import provenance_of
 from gpulab.inspect.anomaly.report import AnomalyError, make_report
 from gpulab.inspect.anomaly.stack import arguments_of, outermost_call
 from gpulab.inspect.anomaly.step_count import StepCount
@@ -197,7 +197,7 @@ class _Watcher:
             self._keep(_Suspect(dispatch, *turn, self.scaled and is_backward, slots, before), fresh)
 
     def _settle_before_overwriting(self, overwritten: set[Buffer]) -> None:
-        """The other suspects are kept, cleared, so that a later trail can still lead through them."""
+        """The other suspects are kept, cleared, so that a later provenance can still lead through them."""
         intact = [each for each in self.suspects if overwritten.isdisjoint(each.dispatch.buffers)]
         kept_bytes = self.kept_bytes
         self.settle()
@@ -287,7 +287,7 @@ class _Watcher:
                 output, *seen = describe_all([operands[position], *inputs.values()])
                 if self._is_excused(suspect, position, output, dict(zip(inputs, seen, strict=True))):
                     continue
-                earlier = trail([each.dispatch for each in suspects[: number + 1]])
+                earlier = provenance_of([each.dispatch for each in suspects[: number + 1]])
                 report = make_report(
                     suspect.dispatch, suspect.step, self.start, inputs, position, operands[position], earlier
                 )
@@ -335,7 +335,7 @@ class _Watcher:
         return made == {"-inf"} and "-INFINITY" in call.shader.text and not call.shader.name.startswith("reduce/")
 
     def _combines(self, suspect: _Suspect) -> bool:
-        """No mask passes through a product or an update."""
+        """No mask passes through a matmul or an update."""
         call, _, place = suspect.dispatch
         return place.phase == "optimizer" or call.shader.name.startswith(("matmul/", "conv/"))
 

@@ -18,7 +18,7 @@ _NEAREST = 6
 
 @dataclass(frozen=True)
 class Link:
-    """A dispatch's result. A trail's last link is instead the largest thing that was given: a batch, or a weight."""
+    """A dispatch's result. The last link is instead the largest thing that was given: a batch, or a weight."""
 
     name: str
     origin: Origin
@@ -30,7 +30,7 @@ class Link:
         return f"{self.name} {self.statistics.shape} at {place_of(self.origin)}: {self.statistics}; {largest}"
 
 
-def trail(dispatches: Sequence[Dispatch]) -> tuple[Link, ...]:
+def provenance_of(dispatches: Sequence[Dispatch]) -> tuple[Link, ...]:
     """What led to the last of these dispatches, nearest first. Their buffers must still hold what they wrote."""
     results: list[tuple[Dispatch, int]] = []
     given: dict[Buffer, tuple[Dispatch, int]] = {}

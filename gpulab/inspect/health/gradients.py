@@ -14,7 +14,7 @@ from gpulab.errors import LimitError, OutOfMemoryError
 from gpulab.inspect.anomaly.failed_step import NetworkCall, keep_failed_call
 from gpulab.inspect.health.findings import Check, Finding, judge
 from gpulab.inspect.health.layer_health import LayerHealth, Sample, measure
-from gpulab.inspect.model.probe_step import Snapshot, run_trial
+from gpulab.inspect.model.probe_step import Snapshot, run_probe_step
 from gpulab.inspect.model.recipe import Recipe
 from gpulab.inspect.text import ABSENT, counted, text_table
 from gpulab.inspect.values.statistics import Statistics, looking, number, percent
@@ -28,7 +28,7 @@ Batch = tuple[tuple[Tensor, ...], Tensor | None]  # the inputs and the target
 
 _FEWEST_SNAPSHOTS = 8
 _COPIES = 3  # of the weights in a snapshot: themselves, and Adam's two averages
-_TRIAL_STEPS, _TRIAL_SECONDS_A_TENSOR = 4, 3e-3  # a guess at the first trial's cost
+_PROBE_STEPS, _PROBE_SECONDS_A_TENSOR = 4, 3e-3  # a guess at the first probe step's cost
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def gradient_report(
     if recorder is not None and recorder.follows(model) and recorder.recipe.inputs:
         step = recorder.step
         earlier = [sample for sample in recorder.samples if sample.step != step]
-    now = measure(model, run_trial(model, recipe, thorough=True), step)
+    now = measure(model, run_probe_step(model, recipe, thorough=True), step)
     samples = (*earlier, now)
     return GradientReport(samples, *judge(samples, recipe.source != "example"), recipe.caveat(now.loss is not None))
 
@@ -153,7 +153,7 @@ class GradientRecorder(Callback):
         model = None if self._model is None else self._model()
         for step, moment in list(self._moments.items()):
             if isinstance(moment, Snapshot) and model is not None and self.follows(model) and self.recipe.inputs:
-                self._moments[step] = measure(model, run_trial(model, self.recipe, True, moment), step)
+                self._moments[step] = measure(model, run_probe_step(model, self.recipe, True, moment), step)
         return [moment for moment in self._moments.values() if isinstance(moment, Sample)]
 
     def record(
@@ -165,8 +165,8 @@ class GradientRecorder(Callback):
         self._moments = {sample.step or 0: sample for sample in self.samples if (sample.step or 0) < step}
         self.recipe, self.step = Recipe.of(model, x, y, loss, optimizer), step
         if len(self._moments) >= self.capacity:
-            self._thin()
-        self._moments[step] = measure(model, run_trial(model, self.recipe, thorough=True), step)
+            self._downsample()
+        self._moments[step] = measure(model, run_probe_step(model, self.recipe, thorough=True), step)
 
     def _follow(self, model: Module) -> None:
         self._model, self._parameters = weakref.ref(model), list(map(weakref.ref, model.parameters()))
@@ -200,7 +200,7 @@ class GradientRecorder(Callback):
         cost = self._cost
         if cost is None:
             step_seconds = elapsed / max(progress.step - self._first_step, 1)
-            cost = _TRIAL_STEPS * step_seconds + _TRIAL_SECONDS_A_TENSOR * len(self._parameters)
+            cost = _PROBE_STEPS * step_seconds + _PROBE_SECONDS_A_TENSOR * len(self._parameters)
         if self.seconds + cost <= self.share * elapsed and self._is_due():
             self._record(progress)
 
@@ -214,7 +214,7 @@ class GradientRecorder(Callback):
             keep_failed_call(progress.model, call)
 
     def _is_due(self) -> bool:
-        """A sample that thinning would drop at once is not worth its time."""
+        """A sample that downsampling would drop at once is not worth its time."""
         steps = list(self._moments)
         return not steps or self.step - steps[-1] > (len(steps) >= self._room) * (self.step - steps[0]) / self._room
 
@@ -234,7 +234,7 @@ class GradientRecorder(Callback):
 
         earlier = others()
         if len(self._moments) >= self._room:
-            self._thin()
+            self._downsample()
         try:
             with looking("recording gradients"):
                 self._take_batch(progress)
@@ -242,8 +242,8 @@ class GradientRecorder(Callback):
                     self._moments[self.step] = Snapshot.of(progress.model, progress.optimizer)
                     runtime.current().stream.flush()
                 elif self.recipe.inputs:
-                    trial = run_trial(progress.model, self.recipe, thorough=True)
-                    self._moments[self.step] = measure(progress.model, trial, self.step)
+                    probe = run_probe_step(progress.model, self.recipe, thorough=True)
+                    self._moments[self.step] = measure(progress.model, probe, self.step)
         except (OutOfMemoryError, LimitError) as error:
             warnings.warn(f"GradientRecorder has stopped, and training goes on: {error}", stacklevel=2)
             self._cost = float("inf")
@@ -252,7 +252,7 @@ class GradientRecorder(Callback):
         self._plans_to_make -= 1
         self.seconds, self._cost = self.seconds + spent, min(self._cost or spent, spent)
 
-    def _thin(self) -> None:
+    def _downsample(self) -> None:
         """Drops the moment whose neighbours are closest. The first stays."""
         steps = [*self._moments, self.step]
         crowded = min(range(1, len(steps) - 1), key=lambda i: steps[i + 1] - steps[i - 1])

@@ -12,7 +12,7 @@ import numpy as np
 from gpulab import nn
 from gpulab.inspect.health.units import Site
 from gpulab.inspect.model.op_graph import Stage
-from gpulab.inspect.model.probe_step import Trial, layer_name
+from gpulab.inspect.model.probe_step import ProbeStep, layer_name
 from gpulab.inspect.text import place_label
 from gpulab.inspect.values.statistics import Statistics, describe_all, looking
 from gpulab.runtime import device as runtime
@@ -135,10 +135,10 @@ class _Rows:
     A row is a module's call. Weights that a module applies by hand, beside others, get a row each.
     """
 
-    def __init__(self, model: nn.Module, trial: Trial) -> None:
+    def __init__(self, model: nn.Module, probe: ProbeStep) -> None:
         modules = {layer_name(name): module for name, module in model.named_modules()}
-        self.owners = {name: layer_name(name.rpartition(".")[0]) for name in trial.weights}
-        applied = {stage.weight: stage for stage in trial.stages if stage.weight}
+        self.owners = {name: layer_name(name.rpartition(".")[0]) for name in probe.weights}
+        applied = {stage.weight: stage for stage in probe.stages if stage.weight}
         by_hand = [name for name, stage in applied.items() if stage.nodes[0].name not in ("rnn", "lstm")]
         counts = Counter(self.owners[name] for name in by_hand)
         counts.update(name for name, module in modules.items() if next(module.children(), None) is not None)
@@ -147,7 +147,7 @@ class _Rows:
         owning = set(self.owners.values())
         self.activations = {
             name: activation
-            for name, activation in trial.activations.items()
+            for name, activation in probe.activations.items()
             if activation.value.dtype.is_floating_point and not name.endswith("]")
             if name in owning or next(activation.module.children(), None) is None
         }
@@ -175,34 +175,34 @@ class _Rows:
         return layer if is_alone else next((name for name in (before, layer) if name in self.kinds), self.names[-1])
 
 
-def measure(model: nn.Module, trial: Trial, step: int | None) -> Sample:
-    """Reduces a trial's tensors on the device, and reads all their statistics at once."""
-    rows = _Rows(model, trial)
+def measure(model: nn.Module, probe: ProbeStep, step: int | None) -> Sample:
+    """Reduces a probe step's tensors on the device, and reads all their statistics at once."""
+    rows = _Rows(model, probe)
     sites: dict[str, list[Site]] = {}
-    for site in trial.sites:
+    for site in probe.sites:
         sites.setdefault(rows.of_site(site), []).append(site)
-    wanted: dict[tuple[str, object], Tensor | None] = {("loss", ""): trial.loss, ("baseline", ""): trial.baseline}
-    wanted |= {("batch", i): x for i, x in enumerate(trial.batch)}
+    wanted: dict[tuple[str, object], Tensor | None] = {("loss", ""): probe.loss, ("baseline", ""): probe.baseline}
+    wanted |= {("batch", i): x for i, x in enumerate(probe.batch)}
     with looking("measuring a network"), runtime.fusion(False):
         for name, activation in rows.activations.items():
             wanted |= {("value", name): activation.value, ("back", name): activation.gradient}
         for name, stage in rows.apart.items():
             wanted["value", name] = next((site.output for site in sites.get(name, ())), None)
-            wanted["back", name] = next(iter(trial.stages[stage]), None)
-        for kind, tensors in (("weight", trial.weights), ("gradient", trial.gradients), ("update", trial.updates)):
+            wanted["back", name] = next(iter(probe.stages[stage]), None)
+        for kind, tensors in (("weight", probe.weights), ("gradient", probe.gradients), ("update", probe.updates)):
             wanted |= {(kind, name): x for name, x in tensors.items()}
-        for stage, gradients in trial.stages.items():
+        for stage, gradients in probe.stages.items():
             wanted |= {("flow", (stage, i)): gradient for i, gradient in enumerate(gradients)}
-            wanted["unlike", stage] = _difference_between_units(stage, trial)
-        counts = {site: Download(site.counts) for site in trial.sites if site.counts is not None}
+            wanted["unlike", stage] = _difference_between_units(stage, probe)
+        counts = {site: Download(site.counts) for site in probe.sites if site.counts is not None}
         present = {key: x for key, x in wanted.items() if x is not None}
         found = dict(zip(present, describe_all(list(present.values())), strict=True))
-        units = {site: _unit_health(site, counts[site].result() if site in counts else None) for site in trial.sites}
+        units = {site: _unit_health(site, counts[site].result() if site in counts else None) for site in probe.sites}
 
     parameters: dict[str, list[ParameterHealth]] = {}
     for name, owner in rows.owners.items():
         changes = (found.get((kind, name)) for kind in ("gradient", "update"))
-        health = ParameterHealth(name, name in trial.gradients, found["weight", name], *changes)
+        health = ParameterHealth(name, name in probe.gradients, found["weight", name], *changes)
         parameters.setdefault(owner, []).append(health)
 
     def layer(name: str) -> LayerHealth:
@@ -212,7 +212,7 @@ def measure(model: nn.Module, trial: Trial, step: int | None) -> Sample:
         sides = found.get(("value", name)), found.get(("back", name))
         return LayerHealth(name, kind, *sides, own, tuple(parameters.get(name, ())))
 
-    positions = {stage: i for i, stage in enumerate(trial.stages)}
+    positions = {stage: i for i, stage in enumerate(probe.stages)}
     stages = tuple(
         StageHealth(
             rows.of_stage(stage),
@@ -222,21 +222,21 @@ def measure(model: nn.Module, trial: Trial, step: int | None) -> Sample:
             stage.is_last,
             ("unlike", stage) in found and found["unlike", stage].maximum == 0,
         )
-        for stage, gradients in trial.stages.items()
+        for stage, gradients in probe.stages.items()
     )
     loss, baseline = (_value(found[key, ""]) if (key, "") in found else None for key in ("loss", "baseline"))
-    batch = tuple(found["batch", i] for i in range(len(trial.batch)))
+    batch = tuple(found["batch", i] for i in range(len(probe.batch)))
     layers = tuple(map(layer, rows.names))
-    return Sample(step, loss, layers, stages, baseline, trial.examples, trial.has_softmax_twice, batch)
+    return Sample(step, loss, layers, stages, baseline, probe.examples, probe.has_softmax_twice, batch)
 
 
 def _value(found: Statistics) -> float:
     return math.inf if found.positive_infinities else found.mean
 
 
-def _difference_between_units(stage: Stage, trial: Trial) -> Tensor | None:
+def _difference_between_units(stage: Stage, probe: ProbeStep) -> Tensor | None:
     """Zero if all of a hidden layer's units have the same weights, and their gradients will keep them so."""
-    weight, gradient = trial.weights.get(stage.weight), trial.gradients.get(stage.weight)
+    weight, gradient = probe.weights.get(stage.weight), probe.gradients.get(stage.weight)
     if weight is None or gradient is None or stage.is_last or weight.shape[stage.weight_axis] < 2:
         return None
     a, b = ((x - x.narrow(stage.weight_axis, 0, 1)).abs() for x in (weight.detach(), gradient))

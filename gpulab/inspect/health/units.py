@@ -46,7 +46,7 @@ class Site:
     origin: Origin
     test: str
     stage: Stage | None
-    after: str  # the layer of the product before it
+    after: str  # the layer of the matmul before it
     cases: int = 0
     counts: Tensor | None = None
     output: Tensor | None = None
@@ -64,7 +64,7 @@ class _Result(NamedTuple):
     function: str
     origin: Origin
     value: Tensor
-    products: int  # how many ran before it
+    matmuls: int  # how many ran before it
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Tap:
     """Listens to a forward pass. Dispatches also show what the graph omits: frozen layers, and recurrent cells."""
 
     results: dict[Buffer, _Result] = field(default_factory=dict)
-    products: list[Dispatch] = field(default_factory=list)
+    matmuls: list[Dispatch] = field(default_factory=list)
     unrecorded: list[tuple[str, Origin, int]] = field(default_factory=list)
     random: set[Buffer] = field(default_factory=set)
 
@@ -91,9 +91,9 @@ class Tap:
         if call.name == "rand" or (function and self.random.issuperset(buffers[:-1] or [None])):
             self.random.add(buffers[-1])
         if call.shader.name.startswith(("matmul/", "conv/")):
-            self.products.append(dispatch._replace(buffers=()))
+            self.matmuls.append(dispatch._replace(buffers=()))
         elif function in _OFF_BELOW or function in _CUTS:
-            self.unrecorded.append((function, origin, len(self.products)))
+            self.unrecorded.append((function, origin, len(self.matmuls)))
         elif function in ("relu", *_FLAT_BEYOND):
             self._keep(function, dispatch, 0)
         elif call.shader.name.startswith("recurrent/"):
@@ -105,7 +105,7 @@ class Tap:
         buffer = dispatch.buffers[view.buffer]
         if buffer.layout is not None and view.dtype.is_floating_point:
             value = Tensor(Storage(runtime.current(), buffer, 0, buffer.nbytes), view.dtype, *buffer.layout)
-            self.results[buffer] = _Result(function, dispatch.origin, value, len(self.products))
+            self.results[buffer] = _Result(function, dispatch.origin, value, len(self.matmuls))
 
 
 class Census:
@@ -192,19 +192,19 @@ class Census:
             site.obstacle = f"only targets can tell whether the last {site.function} is flat on the right side"
 
     def _visit_unrecorded(self) -> None:
-        """The functions between two products that the graph does not hold, since nothing before them is learned."""
-        products = self._tap.products
+        """The functions between two matmuls that the graph does not hold, since nothing before them is learned."""
+        matmuls = self._tap.matmuls
         for function, origin, value, count in self._tap.results.values():
-            is_recurrent = bool(count) and products[count - 1].call.name in ("rnn_input", "lstm_input")
-            if (0 < count < len(products) or is_recurrent) and value.ndim:
-                call, _, made = products[count - 1]
+            is_recurrent = bool(count) and matmuls[count - 1].call.name in ("rnn_input", "lstm_input")
+            if (0 < count < len(matmuls) or is_recurrent) and value.ndim:
+                call, _, made = matmuls[count - 1]
                 axis = 1 if value.ndim > 2 and call.name.startswith("conv") else -1
                 site = self._site(function, origin, _test_of(function), None, made.layer, value.shape[axis])
                 _count(site, value, axis)
         recorded = {(node.name, node.origin) for node in self._ops.nodes}
         for function, origin, count in self._tap.unrecorded:
-            if (function, origin) not in recorded and 0 < count < len(products):
-                site = self._site(function, origin, "dead", None, products[count - 1].origin.layer)
+            if (function, origin) not in recorded and 0 < count < len(matmuls):
+                site = self._site(function, origin, "dead", None, matmuls[count - 1].origin.layer)
                 site.obstacle = f"no gradient goes through the {function} at {_place(origin)}"
 
 

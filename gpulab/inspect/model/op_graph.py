@@ -9,7 +9,7 @@ from gpulab.dtypes import DType
 from gpulab.graph import Node, edge_to
 from gpulab.tensors.tensor import Shape, Tensor
 
-_PRODUCTS = frozenset(("linear", "matmul", "conv1d", "conv2d", "embedding", "rnn", "lstm"))
+_MATMULS = frozenset(("linear", "matmul", "conv1d", "conv2d", "embedding", "rnn", "lstm"))
 
 
 @dataclass(eq=False)
@@ -46,9 +46,9 @@ class OpGraph:
         self.feeding: dict[Node, set[Stage]] = {}  # the nearest stages at or before each node
         self._weights = {id(x): name for name, x in weights.items() if x.ndim > 1}  # and what is made of them alone
         self._trace_forward()
-        self.hidden: set[Node] = set()  # those that a product follows
+        self.hidden: set[Node] = set()  # those that a matmul follows
         for node in reversed(self.nodes):
-            if any(user in self.hidden or self._is_product(user) for user in self.users[node]):
+            if any(user in self.hidden or self._is_matmul(user) for user in self.users[node]):
                 self.hidden.add(node)
         for stage in self.stages:
             stage.is_last = self.hidden.isdisjoint(stage.nodes)
@@ -68,7 +68,7 @@ class OpGraph:
                 self.users[source].append(node)
             feeding = self.feeding[node] = set().union(*(self.feeding[source] for source in sources))
             name, position = self._weight_of(node)
-            if not self._is_product(node):
+            if not self._is_matmul(node):
                 if name and not feeding:
                     self._weights[id(node)] = name
             elif name or node.name != "matmul":
@@ -87,8 +87,8 @@ class OpGraph:
                 return self._weights[id(edge[0])], position
         return "", 1
 
-    def _is_product(self, node: Node) -> bool:
-        return bool(self._weight_of(node)[0]) if is_users_own(node) else node.name in _PRODUCTS
+    def _is_matmul(self, node: Node) -> bool:
+        return bool(self._weight_of(node)[0]) if is_users_own(node) else node.name in _MATMULS
 
     def _unit_axes(self, node: Node, position: int) -> tuple[int, int]:
         if node.name in ("conv1d", "conv2d"):

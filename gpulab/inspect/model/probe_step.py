@@ -1,4 +1,4 @@
-"""One training step on trial: every activation, gradient and update, with the network left as it was."""
+"""A probe step: a training step that shows every activation, gradient and update, with the network left as it was."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from gpulab.runtime import device as runtime
 from gpulab.runtime.origin import scope
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
+from gpulab.training.errors import ArgumentError
 from gpulab.training.objective import default_loss_for
 
 _VIEWS = ("view", "reshape", "permute", "cast", "clone")
@@ -41,13 +42,13 @@ class Activation:
 
 
 @dataclass
-class Trial:
+class ProbeStep:
     """Activations are by layer, in the order of their making; weights, gradients and updates by parameter.
 
     A layer's second call is `name#2`, and its second output `name[1]`. `loss` is None if there was nothing to
     compute it from; the gradients then start from a fixed random direction at the output.
 
-    The rest is filled in by a `thorough` trial. `baseline` is the loss if every example got the batch's mean output,
+    A `thorough` one fills in the rest. `baseline` is the loss if every example got the batch's mean output,
     `stages` has the gradients at the results of each op with weights, and `sites` are the activation functions.
     """
 
@@ -66,7 +67,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Copies of a model's tensors and its optimiser's state, for a trial at some later time."""
+    """Copies of a model's tensors and its optimiser's state, for a probe step at some later time."""
 
     tensors: dict[str, Tensor]
     optimizer_state: dict[str, Any] | None
@@ -80,7 +81,9 @@ class Snapshot:
         return cls({name: copy(x) for name, x in [*model.named_parameters(), *model.named_buffers()]}, state)
 
 
-def run_trial(model: Module, recipe: Recipe, thorough: bool = False, snapshot: Snapshot | None = None) -> Trial:
+def run_probe_step(
+    model: Module, recipe: Recipe, thorough: bool = False, snapshot: Snapshot | None = None
+) -> ProbeStep:
     """Runs the model forward and backward, unfused, as it is now or as it was at `snapshot`.
 
     If it is `thorough`, it also reads the ops that ran, and a twin of the optimiser takes its step on copies.
@@ -89,35 +92,35 @@ def run_trial(model: Module, recipe: Recipe, thorough: bool = False, snapshot: S
         raise ValueError(f"there is no batch to run this {type(model).__name__} on; give it an input")
     if recipe.target is not None and recipe.loss is None:
         recipe = dataclasses.replace(recipe, loss=default_loss_for(model))
-    trial, own = Trial(), dict(model.named_parameters())
+    probe, own = ProbeStep(), dict(model.named_parameters())
     with without_side_effects(model), runtime.fusion(False), graph.enable_grad():
         manual_seed(0)  # the same dropout at every look
         if snapshot is not None:
             _put_in(model, snapshot)
-        trial.weights = dict(model.named_parameters())
-        tap, results = Tap(), _tap_layers(model, trial.activations)
+        probe.weights = dict(model.named_parameters())
+        tap, results = Tap(), _tap_layers(model, probe.activations)
         with graph.autocast(recipe.autocast is not None, recipe.autocast):
             with named_calls(model), tap.listening():
                 output = model(*recipe.inputs, **recipe.keywords)
-            trial.loss, objective = _objective(output, recipe)
+            probe.loss, objective = _objective(output, recipe)
             if thorough and recipe.target is not None:
-                trial.baseline = _baseline(output, recipe)
-                trial.examples = math.prod(recipe.target.shape[: 1 if recipe.target.dtype.is_floating_point else None])
+                probe.baseline = _baseline(output, recipe)
+                probe.examples = math.prod(recipe.target.shape[: 1 if recipe.target.dtype.is_floating_point else None])
         if thorough:
-            _read_ops(trial, OpGraph(results, trial.weights), tap, recipe)
-            trial.batch = tensors_in([recipe.inputs, recipe.keywords, recipe.target])
-            trial.has_softmax_twice = _has_softmax_twice(objective)
+            _read_ops(probe, OpGraph(results, probe.weights), tap, recipe)
+            probe.batch = tensors_in([recipe.inputs, recipe.keywords, recipe.target])
+            probe.has_softmax_twice = _has_softmax_twice(objective)
         del tap, results, output  # backward frees the activations as it goes
-        learned = {name: weight for name, weight in trial.weights.items() if weight.requires_grad}
-        trial.gradients = dict.fromkeys(learned)
+        learned = {name: weight for name, weight in probe.weights.items() if weight.requires_grad}
+        probe.gradients = dict.fromkeys(learned)
         if learned and objective.requires_grad:
             gradients = autograd.grad(objective, list(learned.values()), allow_unused=True)
-            trial.gradients = dict(zip(learned, gradients, strict=True))
-        is_real = trial.loss is not None or recipe.output_gradients
+            probe.gradients = dict(zip(learned, gradients, strict=True))
+        is_real = probe.loss is not None or recipe.output_gradients
         if thorough and is_real and _can_be_twinned(recipe.optimizer):
             state = recipe.optimizer.state_dict() if snapshot is None else snapshot.optimizer_state
-            trial.updates = _updates(trial, {id(weight): name for name, weight in own.items()}, recipe, state)
-    return trial
+            probe.updates = _updates(probe, {id(weight): name for name, weight in own.items()}, recipe, state)
+    return probe
 
 
 def _put_in(model: Module, snapshot: Snapshot) -> None:
@@ -128,7 +131,7 @@ def _put_in(model: Module, snapshot: Snapshot) -> None:
 
 
 def _tap_layers(model: Module, found: dict[str, Activation]) -> list[Tensor]:
-    """Fills `found` as the layers are called. The list that is returned gathers their outputs, with the history."""
+    """Fills `found` as the layers are called. The returned list gathers their outputs, with the autograd graph."""
     results: list[Tensor] = []
     order = 0
 
@@ -152,10 +155,10 @@ def layer_name(path: str) -> str:
     return "output" + path if path[:1] in ("", "#") else path
 
 
-def _read_ops(trial: Trial, ops: OpGraph, tap: Tap, recipe: Recipe) -> None:
-    trial.sites = Census(ops, tap, trial.loss is not None or bool(recipe.output_gradients)).sites
+def _read_ops(probe: ProbeStep, ops: OpGraph, tap: Tap, recipe: Recipe) -> None:
+    probe.sites = Census(ops, tap, probe.loss is not None or bool(recipe.output_gradients)).sites
     for stage in ops.stages:
-        gradients = trial.stages[stage] = []
+        gradients = probe.stages[stage] = []
         for node in stage.nodes:
             node.hooks = (node.hooks or {}) | {(stage, i): (i, gradients.append) for i in range(node.outputs)}
 
@@ -182,8 +185,8 @@ def _objective(output: Any, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
     elif not tensors[0].shape:
         loss = tensors[0]
     elif recipe.output_gradients:
-        products = [(tensors[i].float() * gradient).sum() for i, gradient in recipe.output_gradients.items()]
-        return None, sum(products[1:], products[0])
+        terms = [(tensors[i].float() * gradient).sum() for i, gradient in recipe.output_gradients.items()]
+        return None, sum(terms[1:], terms[0])
     else:
         main = tensors[0].float()
         return None, (main * randn_like(main)).mean()
@@ -205,7 +208,8 @@ def _loss_on_target(output: Any, recipe: Recipe) -> Tensor:
             raise ValueError(
                 f"the input has {counts[0]:,} examples, but the target has {counts[1]:,}; slice both alike"
             ) from None
-        error.args = (str(error).removeprefix("fit: "),)
+        if isinstance(error, ArgumentError):  # the default loss speaks for `fit`, which nobody called
+            raise ValueError(error.reason) from None
         raise
 
 
@@ -229,13 +233,13 @@ def _can_be_twinned(optimizer: Any) -> bool:
     return getattr(getattr(optimizer, "step", None), "__func__", None) is Optimizer.step
 
 
-def _updates(trial: Trial, names: dict[int, str], recipe: Recipe, state: Any) -> dict[str, Tensor]:
+def _updates(probe: ProbeStep, names: dict[int, str], recipe: Recipe, state: Any) -> dict[str, Tensor]:
     twins: dict[str, Tensor] = {}
 
     def twin_of(parameter: Tensor) -> Tensor:
         name = names.get(id(parameter), "")
-        twin = copy(trial.weights.get(name, parameter))
-        if (gradient := trial.gradients.get(name)) is not None:
+        twin = copy(probe.weights.get(name, parameter))
+        if (gradient := probe.gradients.get(name)) is not None:
             twin.grad, twins[name] = copy(gradient), twin
         return twin
 
@@ -247,4 +251,4 @@ def _updates(trial: Trial, names: dict[int, str], recipe: Recipe, state: Any) ->
     if recipe.max_grad_norm is not None and twins:
         clip_grad_norm_(list(twins.values()), recipe.max_grad_norm)
     optimizer.step()
-    return {name: twin - trial.weights[name].detach() for name, twin in twins.items()}
+    return {name: twin - probe.weights[name].detach() for name, twin in twins.items()}

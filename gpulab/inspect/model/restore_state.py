@@ -14,7 +14,7 @@ from gpulab.tensors.tensor import Tensor
 
 
 class _State(threading.local):
-    active = False  # whether this thread's dispatches are a rehearsal, and no part of training
+    active = False  # whether this thread's dispatches only probe a network, and are no part of training
 
 
 state = _State()

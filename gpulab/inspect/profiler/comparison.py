@@ -6,13 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from gpulab.inspect.profiler.timeline import Timeline
 from gpulab.inspect.text import ABSENT, counted, device_label, format_time, text_table
 from gpulab.runtime.memory.pool import format_bytes
-
-if TYPE_CHECKING:
-    from gpulab.inspect.profiler.profile import Profile
 
 COLUMNS = ("dispatch", "layer", "phase", "calls before", "calls after", "before", "after", "change")
 
@@ -48,14 +46,14 @@ class Comparison:
     one step. Otherwise it is (1, 1), and they are for the whole.
     """
 
-    before: Profile
-    after: Profile
+    before: Timeline
+    after: Timeline
     changes: list[Change]
     steps: tuple[int, int]
 
     @classmethod
-    def of(cls, before: Profile, after: Profile) -> Comparison:
-        if not isinstance(before, type(after)):
+    def of(cls, before: Timeline, after: Timeline) -> Comparison:
+        if not isinstance(before, Timeline):
             raise TypeError(f"compare: needs a profile, not {type(before).__name__}")
         calls: dict[_Op, list[int]] = defaultdict(lambda: [0, 0])
         times: dict[_Op, list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -84,7 +82,7 @@ class Comparison:
         ran = f"{counted(before, 'step')} ran before and {after:,} after"
         return "" if before == after else f"Times and totals are for one step: {ran}."
 
-    def _each(self, measure: Callable[[Profile], float]) -> list[float]:
+    def _each(self, measure: Callable[[Timeline], float]) -> list[float]:
         return [measure(side) / steps for side, steps in zip((self.before, self.after), self.steps, strict=True)]
 
     @property
@@ -114,7 +112,7 @@ class Comparison:
         return self.table()
 
 
-def _unequal_steps(before: Profile, after: Profile, calls: dict[_Op, list[int]]) -> tuple[int, int]:
+def _unequal_steps(before: Timeline, after: Timeline, calls: dict[_Op, list[int]]) -> tuple[int, int]:
     """How often each profile ran its step, judged by the ratio that the calls of most shared ops have.
 
     Eight small matmuls against one large one are no such case: outside training, the ops must be of the same size.
@@ -130,11 +128,11 @@ def _unequal_steps(before: Profile, after: Profile, calls: dict[_Op, list[int]])
     return min(agreeing.values()) if ratio != 1 and 2 * votes > len(shared) and (trains or repeats) else (1, 1)
 
 
-def _serial_us(profile: Profile) -> float:
+def _serial_us(profile: Timeline) -> float:
     return sum(row.total_us for row in profile.rows)
 
 
-def _true_us(profile: Profile, steps: int) -> float | None:
+def _true_us(profile: Timeline, steps: int) -> float | None:
     """A loop that reads no value submits many of its steps together."""
     if not profile.steps or (main := profile.steps[0]).true_us is None:
         return None

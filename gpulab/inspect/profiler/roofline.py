@@ -39,7 +39,7 @@ class Ceilings:
 
     device: DeviceInfo
     flops: float
-    matrix_flops: float | None  # in half precision, where there are matrix units
+    matrix_flops: float | None  # in half precision, where there are cooperative matrices (tensor cores)
     bandwidth: float  # bytes read and written, of buffers too large for the caches
     latency_us: float | None
 
@@ -58,7 +58,7 @@ class Ceilings:
 
     def __repr__(self) -> str:
         parts = [f"float32 {format_count(self.flops, 'FLOP/s')}"]
-        parts += [f"matrix units {format_count(self.matrix_flops, 'FLOP/s')}"] if self.matrix_flops else []
+        parts += [f"tensor cores {format_count(self.matrix_flops, 'FLOP/s')}"] if self.matrix_flops else []
         parts += [f"memory {format_count(self.bandwidth, 'B/s')}"]
         parts += [f"an empty dispatch {format_time(self.latency_us)}"] if self.latency_us else []
         return f"{device_label(self.device)}: {', '.join(parts)}"
@@ -77,7 +77,7 @@ def ceilings(again: bool = False) -> Ceilings:
             pool, info = device.pool, device.info
             peak, usage, pool.usage = pool.peak, pool.usage, type(pool.usage)()  # the user's record stays the user's
             try:
-                rates = _arithmetic(info), _matrix_units(info), _bandwidth(info)
+                rates = _arithmetic(info), _cooperative_matrices(info), _bandwidth(info)
                 device.residents["ceilings"] = Ceilings(info, *rates, _latency())
             finally:
                 pool.trim()
@@ -115,7 +115,7 @@ def _arithmetic(info: DeviceInfo) -> float:
     return _peak_rate("roofline/arithmetic", flops, info, factor=0.999, CHAINS=chains, REPEATS=repeats)
 
 
-def _matrix_units(info: DeviceInfo) -> float | None:
+def _cooperative_matrices(info: DeviceInfo) -> float | None:
     if (shape := info.matrix_shape("float16")) is None:
         return None
     down, across = (1, 2) if info.is_software else (2, 4)

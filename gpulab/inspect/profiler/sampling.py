@@ -26,6 +26,7 @@ _STAMP_SHARE = 0.005  # of the wall time, at most, goes to running steps one dis
 _RUN_COST, _STAMP_COST = 100e-6, 10e-6  # seconds to record a stamped program, and for each dispatch in it
 _FIRST_CREDIT, _MOST_CREDIT = 0.003, 0.03
 _REMEMBERED_PLANS = 64
+_MOST_AWAITED = 10_000  # plans, after which a step that never comes twice is no longer waited for
 _READINGS, _SHORTEST_SPAN = 256, 0.1
 
 
@@ -141,22 +142,35 @@ class Sampler:
     """
 
     def __init__(self, training: bool = False) -> None:
-        self._training = training
+        self._training, self._awaited = training, 0
         self._lock = threading.Lock()
         self._works: dict[int, _Work] = {}  # these two go by the identity of a list of steps
         self._parts: dict[int, _Submission] = {}
         self._credit, self._left, self._stopped = _FIRST_CREDIT, BURST, False
         self._device = device = runtime.current()
         self._readings = [Reading(0.0, 0.0, 0, device.pool.live)]
-        self._started = self._credited = time.perf_counter()
+        self.started_at = self._credited = time.perf_counter()
         self._baseline = replace(device.counters)
         self._submissions = device.counters.submissions
         attach(device.queue, self)
+
+    def await_step(self, awaits: bool) -> None:
+        """While a training step is awaited every plan is watched, so that validation cannot crowd the step out."""
+        self._awaited = _MOST_AWAITED * awaits
+
+    def _prolong_burst(self, work: _Work | None) -> None:
+        trains = work is not None and work.parts[-1].latest is not None and work.goes_backward
+        is_timed = work is not None and work.stamps >= 2 and work.true_us is not None
+        self._awaited, self._left = 0 if trains and is_timed else self._awaited - 1, BURST
+        if trains and not is_timed:
+            self._credit = max(self._credit, 0.0)  # whatever other work has spent
 
     def wants_each_step(self, plan: Plan) -> bool:
         if not plan.parts:
             return False
         with self._lock:
+            if self._awaited:
+                self._prolong_burst(self._works.get(id(plan.parts[0].steps)))
             self._left -= 1
             if self._left <= 0:
                 detach(self._device.queue, self)
@@ -200,7 +214,7 @@ class Sampler:
             device = self._device
             totals = replace(device.counters)
             self._count_runs(totals.submissions)
-            counters, seconds = totals - self._baseline, time.perf_counter() - self._started
+            counters, seconds = totals - self._baseline, time.perf_counter() - self.started_at
             self._read(Reading(seconds, counters.compute, counters.dispatches, device.pool.live))
             works = [work for work in self._works.values() if work.parts[-1].latest]
             works.sort(key=lambda work: -work.runs * (work.true_us or work.serial_us or work.dispatches))
@@ -242,7 +256,7 @@ class Sampler:
         if device is not None and device is not self._device:  # the run has chosen another: start again there
             detach(self._device.queue, self)
             self._device, self._baseline, self._submissions = device, Counters(), 0
-            self._works, self._parts, self._started = {}, {}, time.perf_counter()
+            self._works, self._parts, self.started_at = {}, {}, time.perf_counter()
             self._readings = self._readings[:1]
         self._left = BURST
         attach(self._device.queue, self)

@@ -6,18 +6,16 @@ import functools
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gpulab.inspect.profiler.timeline import Timeline
 from gpulab.inspect.text import device_label, place_label
-
-if TYPE_CHECKING:
-    from gpulab.inspect.profiler.profile import Profile
 
 VERSION = 1
 _PROCESS, _HOST, _GPU = 1, 1, 2
 
 
-def chrome_trace(profile: Profile) -> dict[str, Any]:
+def chrome_trace(profile: Timeline) -> dict[str, Any]:
     """A slice on the GPU's track for each dispatch, and a mark on the host's for each submission."""
     label = functools.cache(place_label)
     events = [
@@ -46,7 +44,7 @@ def chrome_trace(profile: Profile) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about | {"unrecorded": profile.unrecorded}}
 
 
-def export(profile: Profile, path: str | os.PathLike[str]) -> None:
+def export(profile: Timeline, path: str | os.PathLike[str]) -> None:
     Path(path).write_text(json.dumps(chrome_trace(profile), separators=(",", ":")), encoding="utf-8")
 
 

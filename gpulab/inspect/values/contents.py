@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gpulab.inspect.model.calls import tensors_in
-from gpulab.inspect.model.probe_step import run_trial
+from gpulab.inspect.model.probe_step import run_probe_step
 from gpulab.inspect.model.recipe import Recipe
 from gpulab.inspect.text import shorten, text_table
 from gpulab.inspect.values.fingerprint import Fingerprint
@@ -17,15 +17,15 @@ from gpulab.tensors.tensor import Tensor
 
 Key = tuple[str, str]  # a kind and a name
 
-_FROM_TRIAL = ("gradient", "activation", "activation gradient")
+_FROM_PROBE_STEP = ("gradient", "activation", "activation gradient")
 _GRADIENT_KINDS = {"parameter": ("gradient", "stored .grad"), "activation": ("activation gradient",)}
 
 
 class Contents(Mapping[Key, Tensor]):
     """A network's tensors by kind and name, such as `contents["activation", "features.0"]`.
 
-    The kinds are parameter, buffer, "stored .grad", those of the optimiser's state such as exp_avg, and, from a step
-    on trial with one batch: gradient, activation and "activation gradient". These last are made afresh each time, so
+    The kinds are parameter, buffer, "stored .grad", those of the optimiser's state such as exp_avg, and, from a probe
+    step on one batch: gradient, activation and "activation gradient". These last are made afresh each time, so
     that nothing is held, and that changes nothing in the network. What is not given comes from a `Net`'s last training.
     """
 
@@ -68,21 +68,21 @@ class Contents(Mapping[Key, Tensor]):
 
     def most_telling(self) -> Key:
         """Where non-finite values begin, in the order in which a step spreads them; with none, the first tensor."""
-        by_kind = {kind: [key for key in self if key[0] == kind] for kind in ("parameter", *_FROM_TRIAL)}
+        by_kind = {kind: [key for key in self if key[0] == kind] for kind in ("parameter", *_FROM_PROBE_STEP)}
         course = [*by_kind["parameter"], *by_kind["activation"], *reversed(by_kind["activation gradient"]), *self]
         return next((key for key in course if self.statistics[key].is_broken), next(iter(self)))
 
-    def _gather(self, with_trial: bool) -> dict[Key, Tensor]:
+    def _gather(self, with_probe_step: bool) -> dict[Key, Tensor]:
         parameters = dict(self.model.named_parameters())
         kinds: dict[str, Mapping[str, Tensor | None]] = {"parameter": parameters}
-        if with_trial:
-            trial = run_trial(self.model, self.recipe)
-            self.has_loss = trial.loss is not None
-            kinds["gradient"] = trial.gradients
+        if with_probe_step:
+            probe = run_probe_step(self.model, self.recipe)
+            self.has_loss = probe.loss is not None
+            kinds["gradient"] = probe.gradients
             given = tensors_in([self.recipe.inputs, self.recipe.keywords])
             inputs = {"input" + f"[{i}]" * (i > 0): x for i, x in enumerate(given)}
-            kinds["activation"] = inputs | {name: each.value for name, each in trial.activations.items()}
-            kinds["activation gradient"] = {name: each.gradient for name, each in trial.activations.items()}
+            kinds["activation"] = inputs | {name: each.value for name, each in probe.activations.items()}
+            kinds["activation gradient"] = {name: each.gradient for name, each in probe.activations.items()}
         kinds["stored .grad"] = {name: parameter.grad for name, parameter in parameters.items()}
         kinds["buffer"] = dict(self.model.named_buffers())
         found = {(kind, name): x.detach() for kind, own in kinds.items() for name, x in own.items() if x is not None}
@@ -92,7 +92,7 @@ class Contents(Mapping[Key, Tensor]):
         return found
 
     def fetch(self, *keys: Key) -> list[Tensor]:
-        """Several tensors, from the same trial. If the network has changed, the statistics are taken again."""
+        """Several tensors, from the same probe step. If the network has changed, the statistics are taken again."""
         if self.change():
             self.refresh()
         for key in keys:
@@ -101,7 +101,7 @@ class Contents(Mapping[Key, Tensor]):
                 known = [name for kind, name in self if kind == key[0]] or kinds
                 what = f"{key[0]} {key[1]!r}" if key[0] in kinds else f"kind {key[0]!r}"
                 raise KeyError(f"there is no {what}; there are: {shorten(', '.join(known), 400)}")
-        found = self._gather(any(kind in _FROM_TRIAL for kind, _ in keys) and bool(self.recipe.inputs))
+        found = self._gather(any(kind in _FROM_PROBE_STEP for kind, _ in keys) and bool(self.recipe.inputs))
         return [found[key] for key in keys]
 
     def gradient_key(self, key: Key) -> Key | None:

@@ -13,7 +13,7 @@ from gpulab import dtypes
 from gpulab.inspect.values.contents import Contents, Key
 from gpulab.inspect.values.fingerprint import Fingerprint
 from gpulab.inspect.values.heatmaps import Element, HeatMap, element, heat_map, worst_index
-from gpulab.inspect.values.slicing import Frame
+from gpulab.inspect.values.slicing import Slicing
 from gpulab.inspect.values.statistics import Statistics, describe_all, looking, number
 from gpulab.nn.module import Module
 from gpulab.ops.creation import as_tensor
@@ -25,11 +25,11 @@ _MOST_PRINTED_TILES = 4
 
 @dataclass(frozen=True)
 class Pane:
-    """One tensor through the frame. `whole` is of all of it, and `framed` of the part that the heat map covers."""
+    """One tensor through the slicing. `whole` is of all of it, and `sliced` of the part that the heat map covers."""
 
     title: str
     whole: Statistics
-    framed: Statistics
+    sliced: Statistics
     heat_map: HeatMap
     element: Element | None
 
@@ -44,7 +44,7 @@ class Inspection:
         look.panes()                              # statistics and heat maps; printing it gives the same as text
 
     For a network, `x` and `y` are a batch, by default that of its last `%gpulab train`, and `contents` lists what
-    there is. Looking changes nothing. For a tensor, `x` is a second one to subtract from it. `frame` is the slice
+    there is. Looking changes nothing. For a tensor, `x` is a second one to subtract from it. `slicing` is the slice
     that is shown, and `pointed` the index of the element whose bits are read.
     """
 
@@ -63,7 +63,7 @@ class Inspection:
         self._subtracts = False
         self.key: Key | None = None
         self.other: Key | None = None
-        self.frame = Frame(())
+        self.slicing = Slicing(())
         self.pointed: Shape | None = None
         if isinstance(subject, Module):
             self.contents = Contents(subject, x, y, loss=loss, optimizer=optimizer)
@@ -154,7 +154,7 @@ class Inspection:
                 self._fetch(self.key, self.other if fits else None, self._subtracts and fits)
             else:
                 self.select(*self.contents.most_telling())
-            if self.shape != tuple(axis.size for axis in self.frame.axes):
+            if self.shape != tuple(axis.size for axis in self.slicing.axes):
                 self.reset()
 
     def _catch_up(self) -> None:
@@ -164,27 +164,27 @@ class Inspection:
 
     def reset(self) -> None:
         """Shows the whole tensor again."""
-        self.frame = Frame.of(self.shape, batched=self.key is not None and self.key[0].startswith("activation"))
+        self.slicing = Slicing.of(self.shape, batched=self.key is not None and self.key[0].startswith("activation"))
         self.pointed = None
 
     def zoom(self, *subscripts: int | slice) -> None:
         """Shows a part: a number fixes an axis, and a slice gives its range. Other axes stay as they are."""
         if len(subscripts) > len(self.shape):
             raise IndexError(f"zoom: {len(subscripts)} subscripts are too many for shape {self.shape}")
-        frame = self.frame
+        slicing = self.slicing
         for axis, (subscript, size) in enumerate(zip(subscripts, self.shape, strict=False)):
             if isinstance(subscript, slice):
                 start, stop, step = subscript.indices(size)
                 if step != 1 or start >= stop:
                     raise ValueError(f"zoom: {subscript} is empty or has a step; slice the tensor itself for that")
-                if frame.axes[axis].role == "index":
-                    frame = frame.with_role(axis, "grid")
+                if slicing.axes[axis].role == "index":
+                    slicing = slicing.with_role(axis, "grid")
             elif -size <= subscript < size:
-                frame, start, stop = frame.with_role(axis, "index"), subscript % size, size
+                slicing, start, stop = slicing.with_role(axis, "index"), subscript % size, size
             else:
                 raise IndexError(f"zoom: index {subscript} is out of range for axis {axis} of shape {self.shape}")
-            frame = frame.with_range(axis, start, stop)
-        self.frame = frame
+            slicing = slicing.with_range(axis, start, stop)
+        self.slicing = slicing
 
     def find_worst(self, rows: int = 12, columns: int = 8) -> None:
         """Zooms to the first NaN, or else infinity, on show; with neither, to the value furthest from zero."""
@@ -193,17 +193,17 @@ class Inspection:
         if tensors[0].numel():
             broken = [x for x, found in zip(tensors, self._whole, strict=True) if found.non_finite]
             self.pointed = worst_index((broken or tensors[-1 if self._subtracts else 0 :])[0])
-            self.frame = self.frame.around(self.pointed, rows, columns)
+            self.slicing = self.slicing.around(self.pointed, rows, columns)
 
     def panes(self, rows: int = 24, columns: int = 96) -> list[Pane]:
         """What is on show, with each picture of the grid shrunk on the device to at most `rows` by `columns` cells."""
         self._catch_up()
         tensors = list(self._tensors.values())
-        cuts = [self.frame.cut(x) if x.numel() else x.reshape(0, 0) for x in tensors]
-        framed = self._whole if cuts[0].numel() == tensors[0].numel() else describe_all(cuts)
+        cuts = [self.slicing.cut(x) if x.numel() else x.reshape(0, 0) for x in tensors]
+        sliced = self._whole if cuts[0].numel() == tensors[0].numel() else describe_all(cuts)
         elements = [None if self.pointed is None else element(x, self.pointed) for x in tensors]
         maps = [heat_map(cut, rows, columns) for cut in cuts]
-        return [Pane(*parts) for parts in zip(self.titles, self._whole, framed, maps, elements, strict=True)]
+        return [Pane(*parts) for parts in zip(self.titles, self._whole, sliced, maps, elements, strict=True)]
 
     def _network(self) -> Contents:
         if self.contents is None:
@@ -226,14 +226,14 @@ class Inspection:
     def __str__(self) -> str:
         self._catch_up()
         parts = [] if self.contents is None else [repr(self.contents)]
-        tiles = math.prod(self.frame.grid)
+        tiles = math.prod(self.slicing.grid)
         for pane in self.panes(24 if tiles == 1 else 8, 96):
             pictures = str(pane.heat_map).split("\n\n")
             if tiles == 1 and pane.heat_map.block == (1, 1) and 0 < pane.heat_map.mean.shape[-1] <= 10:
                 pictures = [_numbers(pane)]
             rest = [f"and {tiles - _MOST_PRINTED_TILES:,} more"] * (tiles > _MOST_PRINTED_TILES)
             drawing = textwrap.indent("\n\n".join(pictures[:_MOST_PRINTED_TILES] + rest), "  ")
-            lines = [f"{pane.title} {self.shape} {pane.whole.dtype.name}, showing {self.frame}", f"  {pane.framed}"]
+            lines = [f"{pane.title} {self.shape} {pane.whole.dtype.name}, showing {self.slicing}", f"  {pane.sliced}"]
             parts.append("\n".join([*lines, drawing, *([f"  {pane.element}"] if pane.element else [])]))
         return "\n\n".join(parts)
 

@@ -51,13 +51,13 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Frame:
+class Slicing:
     """A slice of a tensor, with a role for each axis. It prints as the subscript that it stands for."""
 
     axes: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, shape: Shape, batched: bool = False) -> Frame:
+    def of(cls, shape: Shape, batched: bool = False) -> Slicing:
         """Matrices whole, filters as a grid of outputs by inputs, and images as the channels of the first example."""
         real = [axis for axis, size in enumerate(shape) if size != 1]
         is_filter = len(shape) == 4 and not batched and max(shape[2:]) <= _LARGEST_FILTER
@@ -80,28 +80,28 @@ class Frame:
     def grid(self) -> Shape:
         return tuple(axis.length for axis in self.axes if axis.role == "grid")
 
-    def with_role(self, number: int, role: str) -> Frame:
+    def with_role(self, number: int, role: str) -> Slicing:
         """The axis that had the rows or the columns gets this one's old role in exchange."""
         if role not in ROLES:
             raise ValueError(f"an axis's role is one of {', '.join(ROLES)}, not {role!r}")
         changes = dict.fromkeys(self.having(role) if role in ROLES[2:] else (), self.axes[number].role) | {number: role}
-        frame = self
+        slicing = self
         for changed, new in changes.items():
             axis = self.axes[changed]
             start, stop = (0, axis.size) if axis.role == "index" and new != "index" else (axis.start, axis.stop)
-            frame = frame._with(changed, axis._replace(role=new).between(start, stop))
-        return frame
+            slicing = slicing._with(changed, axis._replace(role=new).between(start, stop))
+        return slicing
 
-    def with_range(self, number: int, start: int, stop: int) -> Frame:
+    def with_range(self, number: int, start: int, stop: int) -> Slicing:
         return self._with(number, self.axes[number].between(start, stop))
 
-    def around(self, index: Sequence[int], rows: int, columns: int) -> Frame:
+    def around(self, index: Sequence[int], rows: int, columns: int) -> Slicing:
         """The one picture that holds this element, cut to so many rows and columns with the element in the middle."""
         lengths = {"rows": rows, "columns": columns}
         axes = [axis if axis.role in lengths else axis._replace(role="index") for axis in self.axes]
-        return Frame(tuple(axis.around(i, lengths.get(axis.role, 1)) for axis, i in zip(axes, index, strict=True)))
+        return Slicing(tuple(axis.around(i, lengths.get(axis.role, 1)) for axis, i in zip(axes, index, strict=True)))
 
-    def _with(self, number: int, axis: Axis) -> Frame:
+    def _with(self, number: int, axis: Axis) -> Slicing:
         if axis.role == "grid":
             others = math.prod(each.length for i, each in enumerate(self.axes) if each.role == "grid" and i != number)
             axis = axis.between(axis.start, min(axis.stop, axis.start + _MOST_TILES // max(others, 1)))

@@ -15,7 +15,7 @@ import numpy as np
 from gpulab.arithmetic import ceil_div
 from gpulab.inspect.values.badges import ALARM_COLOURS
 from gpulab.inspect.values.heatmaps import HeatMap
-from gpulab.inspect.values.slicing import Frame
+from gpulab.inspect.values.slicing import Slicing
 from gpulab.inspect.values.statistics import Statistics, number
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.theme import Markup, tag
@@ -68,9 +68,12 @@ class Mosaic:
     cell_height: int
 
     @staticmethod
-    def room(frame: Frame, width: int, height: int) -> tuple[int, int, int]:
+    def room(slicing: Slicing, width: int, height: int) -> tuple[int, int, int]:
         """How many pictures go on a line, and the most rows and columns of cells that each then has room for."""
-        tiles, rows, columns = math.prod(frame.grid), *(frame.plane_axis(role).length for role in ("rows", "columns"))
+        tiles, rows, columns = (
+            math.prod(slicing.grid),
+            *(slicing.plane_axis(role).length for role in ("rows", "columns")),
+        )
 
         def each(across: int) -> tuple[int, int]:
             return (height + _GAP) // ceil_div(tiles, across) - _GAP, (width - LEFT + _GAP) // across - _GAP
@@ -79,8 +82,8 @@ class Mosaic:
             return min(each(across)[0] / max(rows, 1), each(across)[1] / max(columns, 1), _COARSEST)
 
         across = max(range(tiles, 0, -1), key=lambda n: cell(n) * (1 if tiles % n else 1.25), default=1)  # full lines
-        if len(frame.grid) > 1 and tiles and cell(frame.grid[-1]) >= min(cell(across) / 2, _FINEST):
-            across = frame.grid[-1]
+        if len(slicing.grid) > 1 and tiles and cell(slicing.grid[-1]) >= min(cell(across) / 2, _FINEST):
+            across = slicing.grid[-1]
         high, wide = each(across) if tiles else (1, 1)
         return across, max(high // _FINEST, 1), max(wide // _FINEST, 1)
 
@@ -126,14 +129,14 @@ class Mosaic:
 def heat_picture(
     values: np.ndarray,
     block: tuple[int, int],
-    frame: Frame,
+    slicing: Slicing,
     mosaic: Mosaic,
     scale: Scale,
     pointed: tuple[int, int, int] | None = None,
     integers: bool = False,
     **attributes: object,
 ) -> Markup:
-    """`values` has an entry for each cell, which stands for a `block` of the elements in `frame`."""
+    """`values` has an entry for each cell, which stands for a `block` of the elements in `slicing`."""
     values = values.reshape(mosaic.tiles, mosaic.rows, mosaic.columns)
     (width, height), cell = mosaic.size, {"width": mosaic.cell_width, "height": mosaic.cell_height}
     cells = scale.shades(values).repeat(mosaic.cell_height, 1).repeat(mosaic.cell_width, 2)
@@ -145,7 +148,7 @@ def heat_picture(
     pixels = lines.transpose(0, 2, 1, 3).reshape(height + _GAP, width + _GAP)[:height, :width]
     parts = [
         tag("image", href=_png(pixels), x=LEFT, y=TOP, width=width, height=height),
-        *_indices(frame, mosaic, block),
+        *_indices(slicing, mosaic, block),
     ]
 
     broken = np.argwhere(~np.isfinite(values))
@@ -184,14 +187,14 @@ def _short(value: float, letters: int) -> str:
     return next((text for text in texts if len(text) <= letters), texts[-1])
 
 
-def _indices(frame: Frame, mosaic: Mosaic, block: tuple[int, int]) -> Iterator[Markup]:
+def _indices(slicing: Slicing, mosaic: Mosaic, block: tuple[int, int]) -> Iterator[Markup]:
     """Along the top and the left: those of the elements for one picture, and those of the pictures for a grid."""
     if mosaic.tiles == 1:
-        rows, columns = frame.plane_axis("rows"), frame.plane_axis("columns")
-        down = range(rows.start, rows.stop, block[0]) if frame.having("rows") else range(0)
+        rows, columns = slicing.plane_axis("rows"), slicing.plane_axis("columns")
+        down = range(rows.start, rows.stop, block[0]) if slicing.having("rows") else range(0)
         across, pitch = range(columns.start, columns.stop, block[1]), (mosaic.cell_width, mosaic.cell_height)
     else:
-        *outer, inner = (frame.axes[axis] for axis in frame.having("grid"))
+        *outer, inner = (slicing.axes[axis] for axis in slicing.having("grid"))
         pitch = mosaic.pitch
         if len(outer) == 1 and mosaic.across == inner.length:
             down, across = range(outer[0].start, outer[0].stop), range(inner.start, inner.stop)

@@ -1,4 +1,4 @@
-"""An Anomaly as HTML: where it happened, the line, the operands, the trail behind them, and the GLSL."""
+"""An Anomaly as HTML: where it happened, the line, the operands, their provenance, and the GLSL."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from gpulab.inspect.anomaly.operands import Operand
 from gpulab.inspect.anomaly.report import Anomaly
 from gpulab.inspect.text import place_label
 from gpulab.inspect.values import badges
-from gpulab.inspect.values.slicing import Frame
+from gpulab.inspect.values.slicing import Slicing
 from gpulab.inspect.values.statistics import number
 from gpulab.notebook.html import pictures, theme
 from gpulab.notebook.html.pictures import Mosaic, Scale
@@ -32,7 +32,7 @@ def anomaly_view(report: Anomaly) -> Markup:
         theme.tiles({name: value for name, value in where.items() if value}),
         tag("div", code, glsl, class_="gl-detail"),
         tag("div", *operands, class_="gl-operands"),
-        _trail(report),
+        _provenance(report),
         tag("details", tag("summary", "The whole shader"), _glsl(report.source)),
         theme.note("The work that failed has changed no weight, and has left nothing in .grad."),
     )
@@ -45,8 +45,8 @@ def _glsl(text: str) -> Markup:
 def _operand(operand: Operand, side: str) -> Markup:
     found, heat_map = operand.statistics, operand.heat_map
     values, block = heat_map.marked(heat_map.extreme), heat_map.block
-    frame = Frame.of(tuple(cells * size for cells, size in zip(values.shape, block, strict=True)))
-    frame = frame if values.shape[1] > 1 else frame.with_role(0, "rows")
+    slicing = Slicing.of(tuple(cells * size for cells, size in zip(values.shape, block, strict=True)))
+    slicing = slicing if values.shape[1] > 1 else slicing.with_role(0, "rows")
     mosaic, scale = Mosaic.of(heat_map, 1, _WIDTH, _HEIGHT), Scale.of(np.stack([heat_map.minimum, heat_map.maximum]))
     worst = f"{'first' if found.non_finite else 'largest'} at {list(operand.worst.index)} " * bool(found.shape)
     return tag(
@@ -58,12 +58,12 @@ def _operand(operand: Operand, side: str) -> Markup:
             tag("div", Markup(badges.alarms_html(found)), " ", worst),
             class_="gl-facts",
         ),
-        pictures.heat_picture(values, block, frame, mosaic, scale, integers=not found.dtype.is_floating_point),
+        pictures.heat_picture(values, block, slicing, mosaic, scale, integers=not found.dtype.is_floating_point),
         pictures.histogram_picture(found, scale, _WIDTH, 24),
     )
 
 
-def _trail(report: Anomaly) -> Markup:
+def _provenance(report: Anomaly) -> Markup:
     rows = [
         [
             *(link.name, link.origin.layer, place_label(*link.origin[:2]), shape_text(link.statistics.shape)),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from gpulab.inspect.downsampling import Thinned
+from gpulab.inspect.downsampling import Downsampled
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.plots import Plot, as_figure, title
 from gpulab.training.history import History
@@ -19,7 +19,7 @@ class Curves:
     """Follows a History. Drawing it costs the same after ten steps as after ten million."""
 
     def __init__(self) -> None:
-        self.series = {name: Thinned() for name in _SERIES}
+        self.series = {name: Downsampled() for name in _SERIES}
 
     halted_at: int | None = None  # the step whose NaN stopped training, and so is not in the history
 

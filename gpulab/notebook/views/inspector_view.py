@@ -42,19 +42,19 @@ class Drawing:
     """One state of an inspection, reduced on the device to fit the screen. It holds no tensor."""
 
     def __init__(self, inspection: Inspection, style: Style) -> None:
-        self.frame, self.style, count = inspection.frame, style, len(inspection.titles)
+        self.slicing, self.style, count = inspection.slicing, style, len(inspection.titles)
         free = style.width - _LIST_WIDTH * (inspection.contents is not None and style.width >= _NARROW)
         abreast = max(min(count, (free + _BETWEEN) // (_NARROWEST_PANE + _BETWEEN)), 1)
         self.width = (free + _BETWEEN) // abreast - _BETWEEN - 2
-        across, rows, columns = Mosaic.room(self.frame, self.width, _HEIGHT)
+        across, rows, columns = Mosaic.room(self.slicing, self.width, _HEIGHT)
         self.panes = inspection.panes(rows, columns)
         self.block = self.panes[0].heat_map.block
         self.mosaic = (
             Mosaic.of(self.panes[0].heat_map, across, self.width, _HEIGHT) if self.panes[0].whole.count else None
         )
         self.pointed = None
-        if inspection.pointed is not None and (position := self.frame.position(inspection.pointed)) is not None:
-            tile = int(np.ravel_multi_index(position[:-2], self.frame.grid)) if self.frame.grid else 0
+        if inspection.pointed is not None and (position := self.slicing.position(inspection.pointed)) is not None:
+            tile = int(np.ravel_multi_index(position[:-2], self.slicing.grid)) if self.slicing.grid else 0
             self.pointed = tile, position[-2] // self.block[0], position[-1] // self.block[1]
 
     @property
@@ -72,7 +72,7 @@ class Drawing:
         return theme.join(map(self._pane, range(len(values)), self.panes, values, scales))
 
     def _pane(self, number: int, pane: Pane, values: np.ndarray, scale: Scale) -> Markup:
-        found = pane.framed
+        found = pane.sliced
         title = theme.heading(pane.title, f"{shape_text(pane.whole.shape)} {found.dtype.name}")
         if self.mosaic is None:
             return tag("section", title, theme.note("It has no elements."))
@@ -85,7 +85,7 @@ class Drawing:
             title,
             tag("div", *facts, class_="gl-facts"),
             pictures.heat_picture(
-                values, self.block, self.frame, self.mosaic, scale, self.pointed, integers, data_pane=number
+                values, self.block, self.slicing, self.mosaic, scale, self.pointed, integers, data_pane=number
             ),
             pictures.histogram_picture(found, scale, min(max(pictures.LEFT + self.mosaic.size[0], 300), self.width)),
             "" if pane.element is None else bits_view(pane.element),
@@ -97,8 +97,8 @@ class Drawing:
             return ""
         if self.block != (1, 1):
             about = "the mean" if self.style.summary == "mean" else "the value furthest from zero"
-            return f"Showing {self.frame}. Each cell is {about} of {shape_text(self.block)} elements."
-        return f"Showing {self.frame}."
+            return f"Showing {self.slicing}. Each cell is {about} of {shape_text(self.block)} elements."
+        return f"Showing {self.slicing}."
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -186,7 +186,7 @@ def controls(inspection: Inspection, drawing: Drawing, can_go_back: bool) -> Mar
     options += [_check("logarithmic", "log scale", style.logarithmic)]
     if drawing.block != (1, 1):
         options += [tag("label", "cells show the ", _select("summary", {s: s for s in SUMMARIES}, style.summary))]
-    axes = [_axis(number, axis) for number, axis in enumerate(inspection.frame.axes) if axis.size > 1]
+    axes = [_axis(number, axis) for number, axis in enumerate(inspection.slicing.axes) if axis.size > 1]
     return theme.join([tag("div", tag("span", *buttons, class_="gl-buttons"), *options), tag("div", *axes)])
 
 

@@ -132,7 +132,7 @@ def _draw_roofline(fig: go.Figure, rows: list[DispatchRow], ceilings: Ceilings) 
 
 def draw_roofs(fig: go.Figure, intensity: list[float], ceilings: Ceilings, left: float, top: float = 1) -> None:
     """A roofline without its points, on the second axes, wide enough for these FLOPs a byte."""
-    roofs = {"float32": ceilings.flops} | ({"matrix units": ceilings.matrix_flops} if ceilings.matrix_flops else {})
+    roofs = {"float32": ceilings.flops} | ({"tensor cores": ceilings.matrix_flops} if ceilings.matrix_flops else {})
     ridges = [peak / ceilings.bandwidth for peak in roofs.values()]
     low, high = min([*intensity, min(ridges) / 8]) / 2, max([*intensity, 8 * max(ridges)]) * 2
     axes = {"xaxis": "x2", "yaxis": "y2"}

@@ -14,7 +14,7 @@ from IPython import get_ipython
 from IPython.display import display
 
 from gpulab.inspect.values.inspection import Inspection
-from gpulab.inspect.values.slicing import Frame
+from gpulab.inspect.values.slicing import Slicing
 from gpulab.inspect.values.statistics import number
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.theme import Markup
@@ -39,7 +39,7 @@ class Inspector:
 
     def __init__(self, inspection: Inspection, subject: Subject | None = None) -> None:
         self.inspection, self.style, self._subject = inspection, Style(), subject
-        self._earlier: collections.deque[Frame] = collections.deque(maxlen=100)
+        self._earlier: collections.deque[Slicing] = collections.deque(maxlen=100)
         self._screen: _Screen | None = None
         self._lock = threading.RLock()
         self.parts: dict[str, Markup] = {}
@@ -124,7 +124,7 @@ class Inspector:
         If values have changed, it reads them again first. If layers have, the controls are those of a network that is
         gone, so only Refresh works. A change of width is not the user's wish to see anything new.
         """
-        look, before, shape = self.inspection, self.inspection.frame, self.inspection.shape
+        look, before, shape = self.inspection, self.inspection.slicing, self.inspection.shape
         if action == "width":
             self.style.width = int(np.clip(value, 320, 1600))
         if (change := look.change()) and action != "refresh":
@@ -147,11 +147,11 @@ class Inspector:
             case "gradient":
                 look.show_gradient(bool(value))
             case "role":
-                look.frame = before.with_role(axis, value)
+                look.slicing = before.with_role(axis, value)
             case "start" | "slide":
-                look.frame = before.with_range(axis, int(value), before.axes[axis].stop)
+                look.slicing = before.with_range(axis, int(value), before.axes[axis].stop)
             case "stop":
-                look.frame = before.with_range(axis, min(before.axes[axis].start, int(value) - 1), int(value))
+                look.slicing = before.with_range(axis, min(before.axes[axis].start, int(value) - 1), int(value))
             case "click":
                 self._click(*value)
             case "drag":
@@ -165,14 +165,14 @@ class Inspector:
             case "refresh":
                 look.refresh()
             case "back":
-                look.frame = before = self._earlier.pop() if self._earlier else before
+                look.slicing = before = self._earlier.pop() if self._earlier else before
             case _:
                 raise ValueError(f"the inspector has no control {action!r} that takes {value!r}")
         if look.shape != shape:
             self._earlier.clear()
-        elif look.frame != before and action not in ("slide", "move"):
+        elif look.slicing != before and action not in ("slide", "move"):
             self._earlier.append(before)
-        if look.pointed is not None and look.frame.position(look.pointed) is None:
+        if look.pointed is not None and look.slicing.position(look.pointed) is None:
             look.pointed = None
         self._draw()
 
@@ -198,13 +198,13 @@ class Inspector:
 
     def _block_at(self, x: float, y: float) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         """The cell under a point, and the indices of the first and last elements that it stands for."""
-        frame, mosaic, (height, width) = self.drawing.frame, self.drawing.mosaic, self.drawing.block
+        slicing, mosaic, (height, width) = self.drawing.slicing, self.drawing.mosaic, self.drawing.block
         assert mosaic is not None
         tile, row, column = mosaic.cell_at(x, y)
-        grid = tuple(map(int, np.unravel_index(tile, frame.grid)))
-        bottom = min((row + 1) * height, frame.plane_axis("rows").length)
-        right = min((column + 1) * width, frame.plane_axis("columns").length)
-        first, last = frame.index(grid, row * height, column * width), frame.index(grid, bottom - 1, right - 1)
+        grid = tuple(map(int, np.unravel_index(tile, slicing.grid)))
+        bottom = min((row + 1) * height, slicing.plane_axis("rows").length)
+        right = min((column + 1) * width, slicing.plane_axis("columns").length)
+        first, last = slicing.index(grid, row * height, column * width), slicing.index(grid, bottom - 1, right - 1)
         return (*grid, row, column), first, last
 
     def _click(self, x: float, y: float) -> None:
@@ -213,12 +213,12 @@ class Inspector:
         assert mosaic is not None
         _, first, last = self._block_at(x, y)
         look.pointed = first if first == last else None
-        lengths = [look.frame.plane_axis(role).length for role in ("rows", "columns")]
+        lengths = [look.slicing.plane_axis(role).length for role in ("rows", "columns")]
         if mosaic.tiles == 1:
             closest = zip(lengths, self.drawing.numbers_that_fit, strict=True)
             lengths = [fit if first == last else max(length // _CLOSER, fit) for length, fit in closest]
         if not mosaic.shows_numbers:
-            look.frame = look.frame.around([(a + b) // 2 for a, b in zip(first, last, strict=True)], *lengths)
+            look.slicing = look.slicing.around([(a + b) // 2 for a, b in zip(first, last, strict=True)], *lengths)
 
     def _drag(self, x: float, y: float, to_x: float, to_y: float) -> None:
         """Zooms to a box. One that covers several pictures of a grid keeps those whole."""
@@ -226,22 +226,22 @@ class Inspector:
         cell, first, _ = self._block_at(min(x, to_x), min(y, to_y))
         other, _, last = self._block_at(max(x, to_x), max(y, to_y))
         for axis, ends in enumerate(zip(first, last, strict=True)):
-            if cell[:-2] == other[:-2] or look.frame.axes[axis].role == "grid":
-                look.frame = look.frame.with_range(axis, min(ends), max(ends) + 1)
+            if cell[:-2] == other[:-2] or look.slicing.axes[axis].role == "grid":
+                look.slicing = look.slicing.with_range(axis, min(ends), max(ends) + 1)
 
     def _move(self, down: int, right: int) -> None:
         """The arrow keys move the pointed element, and the slice with it; without one, the slice by a quarter."""
         look = self.inspection
         for role, step in (("rows", down), ("columns", right)):
-            for number_ in look.frame.having(role):
-                axis = look.frame.axes[number_]
+            for number_ in look.slicing.having(role):
+                axis = look.slicing.axes[number_]
                 shift = step * max(axis.length // 4, 1)
                 if look.pointed is not None:
                     index = min(max(look.pointed[number_] + step, 0), axis.size - 1)
                     look.pointed = (*look.pointed[:number_], index, *look.pointed[number_ + 1 :])
                     shift = 0 if axis.start <= index < axis.stop else step
                 moved = axis.around(axis.start + axis.length // 2 + shift, axis.length)
-                look.frame = look.frame.with_range(number_, moved.start, moved.stop)
+                look.slicing = look.slicing.with_range(number_, moved.start, moved.stop)
 
     def readout(self, pane: int, x: float, y: float) -> str:
         """What the cell under the pointer holds."""
