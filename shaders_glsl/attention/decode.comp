@@ -52,7 +52,7 @@ vec4 next_k[UNROLL][QUADS], next_v[UNROLL][QUADS];
 void fetch(uint kv_head, uint first, uint end) {
   [[unroll]] for (uint u = 0; u < UNROLL; u++)
     [[unroll]] for (uint j = 0; j < QUADS; j++) {
-      uint key = first + u * TEAMS + thread / TEAM, channel = 4 * (member + j * TEAM);
+      uint key = first + u * TEAMS + thread / TEAM, channel = 4 * (team_lane() + j * TEAM);
       bool stored = key < end && !(has_new_k && key == start);
       next_k[u][j] = stored && channel < DIM ? load4_k(batch, kv_head, key, channel) : vec4(0);
       next_v[u][j] = stored && channel < V_DIM ? load4_v(batch, kv_head, key, channel) : vec4(0);
@@ -75,7 +75,7 @@ void main() {
       uint key = first + u * TEAMS + thread / TEAM;
       float product = 0;
       [[unroll]] for (uint j = 0; j < QUADS; j++) {
-        uint pack = member + j * TEAM;
+        uint pack = team_lane() + j * TEAM;
         if (has_new_k && key == start) next_k[u][j] = fresh[1][pack], next_v[u][j] = fresh[2][pack];
         product += dot(fresh[0][pack], next_k[u][j]);
       }
@@ -96,13 +96,13 @@ void main() {
     if (first < end) fetch(head / group, first, end);
   }
 
-  if (member == 0) team_tops[thread / TEAM] = top;
+  if (team_lane() == 0) team_tops[thread / TEAM] = top;
   barrier();
   float highest = LOWEST;
   UNROLLED for (uint t = 0; t < TEAMS; t++) highest = max(highest, team_tops[t]);
   float shrink = exp2((top - highest) * to_exponent);
-  [[unroll]] for (uint j = 0; j < QUADS; j++) team_sums[thread / TEAM][member + j * TEAM] = shrink * sums[j];
-  if (member == 0) team_sums[thread / TEAM][PACKS].x = shrink * total;
+  [[unroll]] for (uint j = 0; j < QUADS; j++) team_sums[thread / TEAM][team_lane() + j * TEAM] = shrink * sums[j];
+  if (team_lane() == 0) team_sums[thread / TEAM][PACKS].x = shrink * total;
   barrier();
   for (uint channel = thread; channel < V_DIM; channel += THREADS) {
     vec2 sum = vec2(0);

@@ -29,13 +29,12 @@ uint swapped(uint n) { return n; }
 float row_max(float value) { return team_max(value); }
 float row_sum(float value) { return team_sum(value); }
 #endif
-#undef member
-#define member (swapped(seat) % TEAM)
+uint row_lane() { return swapped(seat) % TEAM; }
 
 // Very wide heads leave room for fewer rows than there are teams. The spare teams repeat the work of others.
 uint own_row(uint r) { return DOWN > ROWS ? swapped(seat) / TEAM % ROWS : swapped(seat) / TEAM + r * DOWN; }
 uint slice_row(uint r) { return slice * ROWS + own_row(r); }
-uint seen_column(uint c) { return member + c * TEAM; }
+uint seen_column(uint c) { return row_lane() + c * TEAM; }
 
 void team_barrier() {
 #if SUBGROUP_SIZE >= TEAM
@@ -80,7 +79,7 @@ void accumulate(uint sum, uint side, uint at) {
     float left[OWN];
     [[unroll]] for (uint r = 0; r < OWN; r++) left[r] = weights[slice_row(r) * WEIGHT_PITCH + column / 4][column % 4];
     [[unroll]] for (uint j = 0; j < QUADS; j++) {
-      vec4 right = uintBitsToFloat(tiles[at + column * PITCH + member + j * TEAM]);
+      vec4 right = uintBitsToFloat(tiles[at + column * PITCH + row_lane() + j * TEAM]);
       [[unroll]] for (uint r = 0; r < OWN; r++) sums[sum][r][j] = fma(vec4(left[r]), right, sums[sum][r][j]);
     }
   }
@@ -90,7 +89,7 @@ void accumulate(uint sum, uint side, uint at) {
     [[unroll]] for (uint r = 0; r < OWN; r++) left[r] = weights[slice_row(r) * WEIGHT_PITCH + column / 4];
     [[unroll]] for (uint e = 0; e < 4; e++)
       [[unroll]] for (uint j = 0; j < QUADS; j++) {
-        vec4 right = uintBitsToFloat(tiles[at + (column + e) * PITCH + member + j * TEAM]);
+        vec4 right = uintBitsToFloat(tiles[at + (column + e) * PITCH + row_lane() + j * TEAM]);
         [[unroll]] for (uint r = 0; r < OWN; r++) sums[sum][r][j] = fma(vec4(left[r][e]), right, sums[sum][r][j]);
       }
   }
@@ -100,5 +99,5 @@ void accumulate(uint sum, uint side, uint at) {
 void spill(uint sum, uint part) {
   [[unroll]] for (uint r = 0; r < OWN; r++) if (in_part(own_row(r), part))
     [[unroll]] for (uint j = 0; j < QUADS; j++)
-      tiles[result_line(own_row(r)) + member + j * TEAM] = floatBitsToUint(sums[sum][r][j]);
+      tiles[result_line(own_row(r)) + row_lane() + j * TEAM] = floatBitsToUint(sums[sum][r][j]);
 }

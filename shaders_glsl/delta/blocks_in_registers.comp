@@ -28,7 +28,7 @@ void stage(uint block) {
 }
 
 // sum += this member's share of a row of a small matrix times the team's columns of x
-#define MIX(sum, row, x) for (uint j = member; j < BLOCK; j += TEAM) sum += row[j / 4][j % 4] * x[j][own_team]
+#define MIX(sum, row, x) for (uint j = team_lane(); j < BLOCK; j += TEAM) sum += row[j / 4][j % 4] * x[j][own_team]
 
 void main() {
   start_state();
@@ -42,7 +42,7 @@ void main() {
       MIX(sum, mixes[i], sources);
       READ(sum, reader[i]);
       sum = team_sum4(sum);
-      if (member == 0) writes[i][own_team] = sum;
+      if (team_lane() == 0) writes[i][own_team] = sum;
     }
     barrier();
 #if !REVERSE
@@ -51,7 +51,7 @@ void main() {
       MIX(sum, score[i], writes);
       READ(sum, query[i]);
       sum = team_sum4(sum);
-      if (member == 0) outputs[i][own_team] = sum;
+      if (team_lane() == 0) outputs[i][own_team] = sum;
     }
 #endif
     DECAY(decay);

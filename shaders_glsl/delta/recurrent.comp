@@ -48,7 +48,7 @@ void take_turn(uint done) {
   vec4 r[TURN], seen[TURN];
   FOR_EACH_IN_TURN(n) advance(in_order(done + n), r[n], seen[n]);
   if (has_o) FOR_EACH_IN_TURN(n) seen[n] = team_sum4(seen[n]);
-  if (member == 0) FOR_EACH_IN_TURN(n) {
+  if (team_lane() == 0) FOR_EACH_IN_TURN(n) {
     if (has_written) writes[in_order(done + n)][own_team] = r[n];
     if (has_o) outputs[in_order(done + n)][own_team] = seen[n];
   }

@@ -6,8 +6,8 @@ TEAM_REDUCTION(vec4, team_sum4, PLUS)
 
 const uint KEY_QUADS = TEAM * QUADS, TEAMS = THREADS / TEAM;
 #define own_team (thread / TEAM)
-#define own_column (4 * team)
-#define quad(n) ((n) * TEAM + member)
+#define own_column (4 * team_row())
+#define quad(n) ((n) * TEAM + team_lane())
 #define FOR_EACH_QUAD(n) [[unroll]] for (uint n = 0; n < QUADS; n++)
 
 mat4 state[QUADS];  // state[n][c] holds the four columns of one channel

@@ -1,2 +1,2 @@
-// One row's share of the gradient of a norm's weight.
+// One row's term in the gradient of a norm's weight.
 float op_norm_weight_grad(float g, float x, float mean, float rstd) { return g * ((x - mean) * rstd); }

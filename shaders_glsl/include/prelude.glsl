@@ -72,7 +72,7 @@ float element_float16(uint word, uint index) { return unpackHalf2x16(word >> ind
 uint rounded_bfloat16(float x) {
   uint bits = floatBitsToUint(x);
 #if defined(COOPERATIVE_MATRIX) && COOPERATIVE_MATRIX
-  // Matrix units leave no time for integer arithmetic. Adding half a step rounds ties up, and a little less rounds them
+  // Tensor cores leave no time for integer arithmetic. Adding half a step rounds ties up, and a little less rounds them
   // down; where the two differ, the even one is kept. Like the sums themselves, this may flush subnormal numbers.
   float power = uintBitsToFloat(bits & 0xFF800000u);
   uvec2 ways = floatBitsToUint(fma(vec2(power), vec2(32768, 32767) / (1 << 23), vec2(x)));

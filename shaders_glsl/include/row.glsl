@@ -1,23 +1,25 @@
-// For shaders that go over a row of `size` elements more than once, a team of threads to each row.
+// For shaders that make several passes over a row of `size` elements, with TEAM threads per row.
 //
-// A thread takes every TEAM-th quad (four neighbours). If its KEPT quads fit in registers, memory is read only once.
-// With KEPT = 0 the row is too long for that, and is read again on each pass.
+// A thread takes every TEAM-th vec4. If those fit in registers, CACHED is their number, and memory is read only once.
+// With CACHED = 0 the row is too long for that, and is read again on each pass.
 #include "team.glsl"
 
-#define row min(team, rows - 1)  // spare teams repeat the last row, because all must reach the barriers
-#define column (4 * (quad * TEAM + member))
+// Threads past the last row are clamped to it, because all must reach the barriers.
+uint clamped_row() { return min(team_row(), rows - 1); }
+// Where a thread's i-th vec4 starts.
+uint column_of(uint i) { return 4 * (i * TEAM + team_lane()); }
 
-#if KEPT
-#define FOR_EACH_QUAD [[unroll]] for (uint quad = 0; quad < KEPT; quad++) if (column < size)
-#define KEEP_ROW(x) \
-  vec4 kept_##x[KEPT]; \
-  [[unroll]] for (uint quad = 0; quad < KEPT; quad++) kept_##x[quad] = load4_##x(row, column < size ? column : 0);
-#define QUAD(x) kept_##x[quad]
+#if CACHED
+#define FOR_EACH_VECTOR(i) [[unroll]] for (uint i = 0; i < CACHED; i++) if (column_of(i) < size)
+#define CACHE_ROW(x, row) \
+  vec4 cached_##x[CACHED]; \
+  [[unroll]] for (uint i = 0; i < CACHED; i++) cached_##x[i] = load4_##x(row, column_of(i) < size ? column_of(i) : 0);
+#define VECTOR(x, row, i) cached_##x[i]
 #else
-#define FOR_EACH_QUAD for (uint quad = 0; column < size; quad++)
-#define KEEP_ROW(x)
-#define QUAD(x) load4_##x(row, column)
+#define FOR_EACH_VECTOR(i) for (uint i = 0; column_of(i) < size; i++)
+#define CACHE_ROW(x, row)
+#define VECTOR(x, row, i) load4_##x(row, column_of(i))
 #endif
 
-// The quad with `filler` in place of what lies past the row's end.
-#define PADDED(values, filler) mix(vec4(filler), values, inside(column, size))
+// The i-th vec4 with `filler` in place of what lies past the row's end.
+vec4 padded(vec4 values, uint i, float filler) { return mix(vec4(filler), values, inside(column_of(i), size)); }

@@ -1,9 +1,12 @@
-// Reductions over a team: TEAM neighbouring threads (a power of two, at most THREADS) that share a row.
+// Reductions across a row. TEAM is the number of threads per row: neighbours, a power of two, and at most THREADS.
 //
-// Every thread of the workgroup must make the same calls, and every member gets the same bits back. Members in one
-// subgroup trade values by shuffles; beyond that, or on a device without subgroups, they go through shared memory.
-#define member (thread % TEAM)
-#define team (workgroup.x * (THREADS / TEAM) + thread / TEAM)
+// Every thread of the workgroup must make the same calls, and all lanes of a row get the same bits back. Within a
+// subgroup this is a butterfly of shuffles; beyond that, or on a device without subgroups, it goes through shared memory.
+
+// The row that this thread works on, and its place among that row's threads. The first is a macro because a user's
+// kernel may have taken the name `workgroup` for itself.
+#define team_row() (workgroup.x * (THREADS / TEAM) + thread / TEAM)
+uint team_lane() { return thread % TEAM; }
 
 #if SUBGROUP_SIZE
 #define TEAM_LANES (TEAM < SUBGROUP_SIZE ? TEAM : SUBGROUP_SIZE)
@@ -19,10 +22,11 @@
 #define TEAM_SHUFFLE(combine)
 #define TEAM_GATHER(combine, partial)                                               \
   for (uint gap = TEAM / 2; gap > 0; gap /= 2) {                                    \
-    if (member < gap) partial[thread] = combine(partial[thread], partial[thread + gap]); \
+    if (team_lane() < gap)                                                          \
+      partial[thread] = combine(partial[thread], partial[thread + gap]);            \
     barrier();                                                                      \
   }                                                                                 \
-  value = partial[thread - member];
+  value = partial[thread - team_lane()];
 #endif
 
 // Defines `T name(T value)` for a commutative `combine`.

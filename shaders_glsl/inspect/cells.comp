@@ -4,7 +4,7 @@
 //                               then its counts of NaN, +inf and -inf, and a spare
 //
 // x may be a piece of a larger tensor, and then begins `top` rows and `left` columns into its first blocks.
-// A team of threads shares a block, each taking every TEAM-th element.
+// TEAM threads share a block, each taking every TEAM-th element.
 layout(local_size_x = THREADS) in;
 
 constant uint planes, rows, columns, top, left, height, width, down, across;
@@ -15,14 +15,14 @@ output float cells[planes * down * across][8];
 TEAM_REDUCTION(vec4, team_sum4, PLUS)
 
 void main() {
-  uint total = planes * down * across, cell = min(team, total - 1);  // spare teams must still reach the barriers
+  uint total = planes * down * across, cell = min(team_row(), total - 1);  // clamped, as all must reach the barriers
   uint plane = cell / (down * across);
   uvec2 block = uvec2(height, width), skipped = uvec2(top, left), corner = uvec2(cell / across % down, cell % across) * block;
   uvec2 start = max(corner, skipped) - skipped, size = min(corner + block - skipped, uvec2(rows, columns)) - start;
 
   float lowest = INFINITY, highest = -INFINITY, sum = 0, weight = 1 / (float(height) * float(width));
   vec4 counts = vec4(0);
-  for (uint i = member; i < size.x * size.y; i += TEAM) {
+  for (uint i = team_lane(); i < size.x * size.y; i += TEAM) {
     float value = load_x(plane, start.x + i / size.y, start.y + i % size.y);
     uint bits = floatBitsToUint(value);
     counts += vec4(is_finite(value), is_nan(value), bits == 0x7F800000u, bits == 0xFF800000u);
@@ -34,7 +34,7 @@ void main() {
   }
   counts = team_sum4(counts);
   vec3 summary = vec3(-team_max(-lowest), team_max(highest), team_sum(sum));
-  if (member != 0 || team >= total) return;
+  if (team_lane() != 0 || team_row() >= total) return;
   store4_cells(cell, 0, vec4(summary, counts.x));
   store4_cells(cell, 4, vec4(counts.yzw, 0));
 }

@@ -1,6 +1,6 @@
 // flags[0] |= 1 if x has a NaN, 2 if it has +inf, and 4 if it has -inf.
 //
-// One thread takes every (groups * THREADS)-th group of four. A healthy tensor writes nothing at all.
+// One thread takes every (groups * THREADS)-th vec4. A healthy tensor writes nothing at all.
 layout(local_size_x = THREADS) in;
 
 constant uint count, groups;

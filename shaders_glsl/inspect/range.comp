@@ -1,6 +1,6 @@
 // The first pass of a tensor's statistics: its lowest and highest finite values, and how many are NaN, infinite or zero.
 //
-// One thread takes every (groups * THREADS)-th group of four. Results gather in shared memory, then in the record.
+// One thread takes every (groups * THREADS)-th vec4. Results gather in shared memory, then in the record.
 layout(local_size_x = THREADS) in;
 
 constant uint count, groups;
@@ -19,17 +19,17 @@ void main() {
   ivec4 counts = ivec4(0);
   for (uint first = 4 * (workgroup.x * THREADS + thread); first < count; first += 4 * THREADS * groups) {
     VALUE4 four = load4_x(first);
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-      if (first + lane >= count) continue;
+    [[unroll]] for (uint e = 0; e < 4; e++) {
+      if (first + e >= count) continue;
 #if IS_FLOAT
-      uint bits = floatBitsToUint(four[lane]);
-      counts += ivec4(is_nan(four[lane]), bits == 0x7F800000u, bits == 0xFF800000u, bits << 1 == 0);
-      if (!is_finite(four[lane])) continue;
+      uint bits = floatBitsToUint(four[e]);
+      counts += ivec4(is_nan(four[e]), bits == 0x7F800000u, bits == 0xFF800000u, bits << 1 == 0);
+      if (!is_finite(four[e])) continue;
 #else
-      counts.w += int(four[lane] == 0);
+      counts.w += int(four[e] == 0);
 #endif
-      not_lowest = max(not_lowest, ~key_of(four[lane]));
-      highest = max(highest, key_of(four[lane]));
+      not_lowest = max(not_lowest, ~key_of(four[e]));
+      highest = max(highest, key_of(four[e]));
     }
   }
   atomicMax(gathered[NOT_LOWEST], not_lowest);

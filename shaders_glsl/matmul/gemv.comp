@@ -1,7 +1,7 @@
 // GEMV: c = a b where a has only a few rows, M, and b's columns lie along memory: a linear layer on one token.
 //
-// Each element of b is used once, so tiles gain nothing and the speed is that of reading b. A team of threads streams
-// one column of b and takes its dot product with every row of a.
+// Each element of b is used once, so tiles gain nothing and the speed is that of reading b. TEAM threads stream one
+// column of b and take its dot product with every row of a.
 //
 // With `norm_weight`, fusion has folded an RMS norm of a's rows in. Its factor is the same along a row, so the squares
 // are summed beside the products, and the factor is applied last.
@@ -17,23 +17,23 @@ output float c[batches][M][N];
 #include "team.glsl"
 
 void main() {
-  uint batch = workgroup.y, column = team, end = column < N ? K : 0;
+  uint batch = workgroup.y, n = team_row(), lane = team_lane(), end = n < N ? K : 0;
   vec2 sums[M];  // of the products, and of a's squares
-  [[unroll]] for (uint row = 0; row < M; row++) sums[row] = vec2(0);
-  for (uint first = 4 * member; first < end; first += 4 * TEAM * UNROLL) {
+  [[unroll]] for (uint m = 0; m < M; m++) sums[m] = vec2(0);
+  for (uint first = 4 * lane; first < end; first += 4 * TEAM * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint wanted = first + 4 * TEAM * ahead, k = wanted < end ? wanted : first;
-      vec4 weights = load4_b(batch, column, k), scales = has_norm_weight ? load4_norm_weight(k) : vec4(1);
-      [[unroll]] for (uint row = 0; row < M; row++) {
-        vec4 values = load4_a(batch, row, k);
+      vec4 weights = load4_b(batch, n, k), scales = has_norm_weight ? load4_norm_weight(k) : vec4(1);
+      [[unroll]] for (uint m = 0; m < M; m++) {
+        vec4 values = load4_a(batch, m, k);
         vec2 products = vec2(dot(values * scales, weights), dot(values, values));
-        sums[row] += wanted < end ? products : vec2(0);
+        sums[m] += wanted < end ? products : vec2(0);
       }
     }
   }
-  [[unroll]] for (uint row = 0; row < M; row++) {
-    vec2 total = has_norm_weight ? team_sum2(sums[row]) : vec2(team_sum(sums[row].x), 0);
+  [[unroll]] for (uint m = 0; m < M; m++) {
+    vec2 total = has_norm_weight ? team_sum2(sums[m]) : vec2(team_sum(sums[m].x), 0);
     if (has_norm_weight) total.x *= inversesqrt(total.y / K + load_norm_eps());
-    if (member == 0 && column < N) store_c(batch, row, column, total.x);
+    if (lane == 0 && n < N) store_c(batch, m, n, total.x);
   }
 }

@@ -2,45 +2,44 @@
 //
 //   dx = rstd (h - mean of h - n * mean of (h n))        dweight = sum over rows of g n        dbias = sum of g
 //
-// RMS norm has no "mean of h". A team of threads shares a row, and takes TURNS rows one after another. If there are
-// `shares`, it adds up its rows' part of dweight and dbias on the way, so that the rows are read only once.
+// RMS norm has no "mean of h". TEAM threads share a row, and take ROWS_PER_TEAM rows one after another. Given the
+// `partial_` outputs, they also sum dweight and dbias over those rows, so that the rows are read only once.
 layout(local_size_x = THREADS) in;
 
-constant uint rows, size, teams;
+constant uint rows, size, partials;
 input float g[rows][size];
 input float x[rows][size];
 input reused float weight[size];
 input float means[rows];
 input float rstds[rows];
 output float dx[rows][size];
-output float weight_shares[teams][size];
-output float bias_shares[teams][size];
+output float partial_dweight[partials][size];
+output float partial_dbias[partials][size];
 
 #include "row.glsl"
-#undef row
 
-#define H (QUAD(g) * load4_weight(column))
-#define N ((QUAD(x) - mean) * rstd)
+#define H(i) (VECTOR(g, row, i) * load4_weight(column_of(i)))
+#define N(i) ((VECTOR(x, row, i) - mean) * rstd)
 
 void main() {
-  vec4 weight_share[max(KEPT, 1)], bias_share[max(KEPT, 1)];
-  [[unroll]] for (uint quad = 0; quad < KEPT; quad++) weight_share[quad] = bias_share[quad] = vec4(0);
-  [[dont_unroll]] for (uint turn = 0; turn < TURNS; turn++) {
-    uint wanted = team * TURNS + turn, row = min(wanted, rows - 1);  // all must reach the barriers
-    KEEP_ROW(g)
-    KEEP_ROW(x)
+  vec4 dweight[max(CACHED, 1)], dbias[max(CACHED, 1)];
+  [[unroll]] for (uint i = 0; i < CACHED; i++) dweight[i] = dbias[i] = vec4(0);
+  [[dont_unroll]] for (uint r = 0; r < ROWS_PER_TEAM; r++) {
+    uint wanted = team_row() * ROWS_PER_TEAM + r, row = min(wanted, rows - 1);  // all must reach the barriers
+    CACHE_ROW(g, row)
+    CACHE_ROW(x, row)
     float mean = load_means(row), rstd = load_rstds(row);
     vec2 sums = vec2(0);
-    FOR_EACH_QUAD sums += vec2(dot(H, N), sum4(H));
+    FOR_EACH_VECTOR(i) sums += vec2(dot(H(i), N(i)), sum4(H(i)));
     sums = (CENTRED != 0 ? team_sum2(sums) : vec2(team_sum(sums.x), 0)) / size;
-    if (wanted < rows) FOR_EACH_QUAD {
-      store4_dx(row, column, rstd * (H - sums.y - N * sums.x));
-      if (has_weight_shares) weight_share[quad] += QUAD(g) * N;
-      if (has_bias_shares) bias_share[quad] += QUAD(g);
+    if (wanted < rows) FOR_EACH_VECTOR(i) {
+      store4_dx(row, column_of(i), rstd * (H(i) - sums.y - N(i) * sums.x));
+      if (has_partial_dweight) dweight[i] += VECTOR(g, row, i) * N(i);
+      if (has_partial_dbias) dbias[i] += VECTOR(g, row, i);
     }
   }
-  if (KEPT > 0 && team < teams) FOR_EACH_QUAD {
-    store4_weight_shares(team, column, weight_share[quad]);
-    store4_bias_shares(team, column, bias_share[quad]);
+  if (CACHED > 0 && team_row() < partials) FOR_EACH_VECTOR(i) {
+    store4_partial_dweight(team_row(), column_of(i), dweight[i]);
+    store4_partial_dbias(team_row(), column_of(i), dbias[i]);
   }
 }

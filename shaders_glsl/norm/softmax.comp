@@ -2,7 +2,7 @@
 //
 //   z = (x - max x) * scale        y = exp(z) / sum exp(z)        log y = z - log sum exp(z)
 //
-// Taking off the maximum first keeps exp from overflowing. A team of threads shares a row.
+// Safe softmax in three passes: taking off the maximum keeps exp from overflowing. TEAM threads share a row.
 layout(local_size_x = THREADS) in;
 
 constant uint rows, size;
@@ -13,15 +13,16 @@ output float y[rows][size];
 #include "row.glsl"
 
 void main() {
-  KEEP_ROW(x)
-  float top = -INFINITY, total = 0;
-  FOR_EACH_QUAD top = max(top, max4(PADDED(QUAD(x), -INFINITY)));
-  top = team_max(top);
-  FOR_EACH_QUAD total += sum4(PADDED(exp((QUAD(x) - top) * scale), 0));
-  total = team_sum(total);
-  if (team >= rows) return;
-  FOR_EACH_QUAD {
-    precise vec4 z = (QUAD(x) - top) * scale;
-    store4_y(row, column, LOGARITHM != 0 ? z - log(total) : exp(z) * (1 / total));
+  uint row = clamped_row();
+  CACHE_ROW(x, row)
+  float row_max = -INFINITY, row_sum = 0;
+  FOR_EACH_VECTOR(i) row_max = max(row_max, max4(padded(VECTOR(x, row, i), i, -INFINITY)));
+  row_max = team_max(row_max);
+  FOR_EACH_VECTOR(i) row_sum += sum4(padded(exp((VECTOR(x, row, i) - row_max) * scale), i, 0));
+  row_sum = team_sum(row_sum);
+  if (team_row() >= rows) return;
+  FOR_EACH_VECTOR(i) {
+    precise vec4 z = (VECTOR(x, row, i) - row_max) * scale;
+    store4_y(row, column_of(i), LOGARITHM != 0 ? z - log(row_sum) : exp(z) * (1 / row_sum));
   }
 }

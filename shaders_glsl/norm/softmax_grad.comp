@@ -2,7 +2,7 @@
 //
 //   dx = scale y (g - sum g y)        or with LOGARITHM        dx = scale (g - exp(y) sum g)
 //
-// A team of threads shares a row.
+// TEAM threads share a row.
 layout(local_size_x = THREADS) in;
 
 constant uint rows, size;
@@ -13,12 +13,17 @@ output float dx[rows][size];
 
 #include "row.glsl"
 
+#define G(i) VECTOR(g, row, i)
+#define Y(i) VECTOR(y, row, i)
+
 void main() {
-  KEEP_ROW(g)
-  KEEP_ROW(y)
+  uint row = clamped_row();
+  CACHE_ROW(g, row)
+  CACHE_ROW(y, row)
   float total = 0;
-  FOR_EACH_QUAD total += LOGARITHM != 0 ? sum4(QUAD(g)) : dot(QUAD(g), QUAD(y));
+  FOR_EACH_VECTOR(i) total += LOGARITHM != 0 ? sum4(G(i)) : dot(G(i), Y(i));
   total = team_sum(total);
-  if (team >= rows) return;
-  FOR_EACH_QUAD store4_dx(row, column, scale * (LOGARITHM != 0 ? QUAD(g) - exp(QUAD(y)) * total : QUAD(y) * (QUAD(g) - total)));
+  if (team_row() >= rows) return;
+  FOR_EACH_VECTOR(i)
+    store4_dx(row, column_of(i), scale * (LOGARITHM != 0 ? G(i) - exp(Y(i)) * total : Y(i) * (G(i) - total)));
 }

@@ -1,7 +1,7 @@
 // y[plane, window] = the MAXIMUM or the average of x[plane] over a window. `indices` says where each maximum was.
 //
-// A team of threads shares a window; for all but huge windows the team is a single thread. As in PyTorch, the first of
-// equal values wins, and NaN wins over everything.
+// One thread takes a window, or for huge windows TEAM threads share its taps. As in PyTorch, the first of equal
+// values wins, and NaN wins over everything.
 layout(local_size_x = THREADS) in;
 
 #include "pool/windows.glsl"
@@ -33,8 +33,8 @@ void main() {
     UNROLLED
 #endif
     for (uint first = 0; first < KERNEL_H * KERNEL_W; first += TEAM) {
-      uint spot = first + member;
-      ivec2 at = start + ivec2(spot / KERNEL_W, spot % KERNEL_W) * DILATION;
+      uint tap = first + team_lane();
+      ivec2 at = start + ivec2(tap / KERNEL_W, tap % KERNEL_W) * DILATION;
       bool counts = ALL_INSIDE != 0 || within(at, end);
       int position = counts ? at.x * int(width) + at.y : 0;
       float value = load_x(line / out_height, position);
@@ -50,7 +50,7 @@ void main() {
   }
   [[unroll]] for (uint repeat = 0; repeat < REPEATS; repeat++) {
     uint n = (workgroup.x * REPEATS + repeat) * (THREADS / TEAM) + thread / TEAM;
-    if (n >= count || member != 0) return;
+    if (n >= count || team_lane() != 0) return;
     store_y(n, results[repeat]);
     if (MAXIMUM != 0) store_indices(n, winners[repeat]);
   }

@@ -18,12 +18,12 @@ float incoming(uint step, uint row, uint unit) {
 #if GATES == 4
 struct Inputs { vec4 gates; float c, c_old, dh; };
 
-Inputs gather(uint step, uint row, uint unit) {
+Inputs load_inputs(uint step, uint row, uint unit) {
   return Inputs(load4_saved_gates(time_of(step), row, 4 * unit), load_saved_cells(slot_before(step), row, unit),
                 load_saved_cells(slot_after(step), row, unit), incoming(step, row, unit));
 }
 
-void advance(uint step, uint row, uint unit, Inputs own, float sum, inout float dc) {
+void run_cell(uint step, uint row, uint unit, Inputs own, float sum, inout float dc) {
   float i = own.gates.x, f = own.gates.y, g = own.gates.z, o = own.gates.w, squashed = op_tanh(own.c);
   float dh = own.dh + sum;
   dc += dh * o * (1 - squashed * squashed);
@@ -35,11 +35,11 @@ void advance(uint step, uint row, uint unit, Inputs own, float sum, inout float 
 #else
 struct Inputs { float h, dh; };
 
-Inputs gather(uint step, uint row, uint unit) {
+Inputs load_inputs(uint step, uint row, uint unit) {
   return Inputs(load_saved_gates(time_of(step), row, unit), incoming(step, row, unit));
 }
 
-void advance(uint step, uint row, uint unit, Inputs own, float sum, inout float unused) {
+void run_cell(uint step, uint row, uint unit, Inputs own, float sum, inout float unused) {
   carry(step, row, unit, RELU != 0 ? op_relu_grad(own.dh + sum, own.h) : op_tanh_grad(own.dh + sum, own.h));
 }
 #endif

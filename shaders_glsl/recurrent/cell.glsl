@@ -3,7 +3,7 @@
 //   sums = carried[before] . weights          carried[after] = cell(sums, the step's own inputs)
 //
 // Forward carries the hidden state, and backward the gates' gradients. `carried` has one slot more than there are
-// times, so the weights' gradients are single products over all steps afterwards. An LSTM's four GATES (i, f, g, o)
+// times, so the weights' gradients are single GEMMs over all steps afterwards. An LSTM's four GATES (i, f, g, o)
 // lie together for each unit, so that one vec4 is all a cell needs. A plain RNN has one gate.
 
 constant uint times, slots, samples, units;
@@ -14,27 +14,27 @@ uint time_of(uint step) { return DESCENDING != 0 ? times - 1 - step : step; }
 uint slot_before(uint step) { return time_of(step) + DESCENDING; }
 uint slot_after(uint step) { return time_of(step) + 1 - DESCENDING; }
 
-// One unit's share of the product, and of what is carried.
+// What one unit carries, and its part of the GEMM's result.
 #if GATES == 4 && BACKWARD
 #define Carried vec4
-#define CARRIED_A_UNIT 4
+#define CARRIED_PER_UNIT 4
 #else
 #define Carried float
-#define CARRIED_A_UNIT 1
+#define CARRIED_PER_UNIT 1
 #endif
 #if GATES == 4 && !BACKWARD
 #define Sums vec4
-#define SUMS_A_UNIT 4
+#define SUMS_PER_UNIT 4
 #else
 #define Sums float
-#define SUMS_A_UNIT 1
+#define SUMS_PER_UNIT 1
 #endif
 
-// The including shader writes a unit's share of one sample's row in carried[after].
+// The including shader stores what a unit carries, in one sample's row of carried[after].
 void carry(uint step, uint row, uint unit, Carried value);
 
-// Each pass defines `state_before`, the number that an LSTM's unit keeps to itself; `gather`, which loads what a cell
-// needs besides; and `advance`, the cell itself.
+// Each pass defines `state_before`, the number that an LSTM's unit keeps to itself; `load_inputs`, for what else a cell
+// needs; and `run_cell`, the cell itself.
 #if BACKWARD
 #include "recurrent/backward.glsl"
 #else

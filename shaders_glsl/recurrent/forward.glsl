@@ -13,9 +13,9 @@ inout float y[times][samples][units];
 float state_before(uint step, uint row, uint unit) { return load_cells(slot_before(step), row, unit); }
 
 #if GATES == 4
-vec4 gather(uint step, uint row, uint unit) { return load4_gates(time_of(step), row, 4 * unit); }
+vec4 load_inputs(uint step, uint row, uint unit) { return load4_gates(time_of(step), row, 4 * unit); }
 
-void advance(uint step, uint row, uint unit, vec4 z, vec4 sums, inout float c) {
+void run_cell(uint step, uint row, uint unit, vec4 z, vec4 sums, inout float c) {
   z += sums;
   float i = op_sigmoid(z.x), f = op_sigmoid(z.y), g = op_tanh(z.z), o = op_sigmoid(z.w);
   c = f * c + i * g;
@@ -26,9 +26,9 @@ void advance(uint step, uint row, uint unit, vec4 z, vec4 sums, inout float c) {
   store4_gates(time_of(step), row, 4 * unit, vec4(i, f, g, o));
 }
 #else
-float gather(uint step, uint row, uint unit) { return load_gates(time_of(step), row, unit); }
+float load_inputs(uint step, uint row, uint unit) { return load_gates(time_of(step), row, unit); }
 
-void advance(uint step, uint row, uint unit, float z, float sum, inout float unused) {
+void run_cell(uint step, uint row, uint unit, float z, float sum, inout float unused) {
   float h = RELU != 0 ? op_relu(z + sum) : op_tanh(z + sum);
   carry(step, row, unit, h);
   store_y(time_of(step), row, unit, h);

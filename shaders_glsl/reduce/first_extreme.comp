@@ -1,7 +1,7 @@
 // indices[row] = the first position of the largest of x[row, :], or with SMALLEST of the smallest, and values[row] is
 // that element. NaN beats every number.
 //
-// A team of threads shares a row, each taking every TEAM-th group of four. They compare integer ranks, then positions.
+// TEAM threads share a row, each taking every TEAM-th vec4. They compare integer ranks, then positions.
 layout(local_size_x = THREADS) in;
 
 constant uint rows, size;
@@ -17,9 +17,9 @@ ivec2 better(ivec2 a, ivec2 b) { return a.x > b.x || (a.x == b.x && a.y < b.y) ?
 TEAM_REDUCTION(ivec2, team_best, better)
 
 void main() {
-  uint row = team, end = row < rows ? size : 0;
+  uint row = team_row(), lane = team_lane(), end = row < rows ? size : 0;
   ivec2 best = ivec2(0x80000000u, 0);
-  for (uint first = 4 * member; first < end; first += 4 * TEAM * UNROLL) {
+  for (uint first = 4 * lane; first < end; first += 4 * TEAM * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint i = first + 4 * TEAM * ahead;
       VALUE4 four = load4_x(row, i < end ? i : first);
@@ -28,7 +28,7 @@ void main() {
     }
   }
   best = team_best(best);
-  if (member != 0 || row >= rows) return;
+  if (lane != 0 || row >= rows) return;
   store_indices(row, best.y);
   store_values(row, load_x(row, best.y));
 }

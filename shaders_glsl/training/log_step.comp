@@ -3,7 +3,7 @@
 //   lines[used++] = (the loss's bits, its weight's bits, right predictions, labels that count or -1 after a fault)
 //
 // The weight is what the loss is a mean over; a mean over nothing is logged as 0. There is one workgroup, and each
-// thread compares a share of the labels. The sums are of integers, so the order of the atomics does not matter.
+// thread compares every THREADS-th label. The sums are of integers, so the order of the atomics does not matter.
 layout(local_size_x = THREADS) in;
 
 constant uint capacity, count;

@@ -10,7 +10,7 @@ input reused KIND examples[count][width];
 output KIND batch[rows][width];
 
 void main() {
-  uint quads = ceil_div(width, 4), position = workgroup.x * THREADS + thread;
-  uint row = position / quads, column = position % quads * 4;
+  uint vectors = ceil_div(width, 4), position = workgroup.x * THREADS + thread;
+  uint row = position / vectors, column = position % vectors * 4;
   if (row < rows) store4_batch(row, column, load4_examples(uint(load_indices(row)), column));
 }

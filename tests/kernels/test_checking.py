@@ -159,9 +159,9 @@ def test_a_team_reduction_from_the_includes_is_clean():
         groups rows;
         void main() {
           float total = 0;
-          for (uint j = member; j < d; j += TEAM) total += exp(x(team, j));
+          for (uint j = team_lane(); j < d; j += TEAM) total += exp(x(team_row(), j));
           total = team_sum(total);
-          for (uint j = member; j < d; j += TEAM) y(team, j) = exp(x(team, j)) / total;
+          for (uint j = team_lane(); j < d; j += TEAM) y(team_row(), j) = exp(x(team_row(), j)) / total;
         }
     """)
     assert (result := check(kernel, lambda x: F.softmax(x, -1), rows=3, d=[1, 65, 300])), result

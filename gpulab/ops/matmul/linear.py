@@ -1,4 +1,4 @@
-"""Matrix products. Transposed, sliced and broadcast operands are read where they lie."""
+"""Matmuls. Transposed, sliced and broadcast operands are read where they lie."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ _WORTH_ALIGNING = 1 << 28  # multiplications
 
 
 def swapped(x: Tensor) -> Tensor:
-    """The last two axes swapped, with no history."""
+    """The last two axes swapped, outside the autograd graph."""
     shape, strides = x.shape, x.strides
     return strided(x, (*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
 
 
-def _rows_lie_together(x: Tensor) -> bool:
+def _is_row_major(x: Tensor) -> bool:
     if 1 in x.shape[-2:]:
         return x.shape[-1] > 1
     return (x.strides[-1] or math.inf) <= (x.strides[-2] or math.inf)
 
 
 def multiply(a: Tensor, b: Tensor, dtype: DType, name: str = "matmul", row_sums: Tensor | None = None) -> Tensor:
-    """a @ b for matrices with broadcast batches, with no history. `row_sums` is filled with a.sum(-1) on the way."""
+    """a @ b for matrices with broadcast batches, outside the autograd graph. It fills `row_sums` with a.sum(-1)."""
     if a.ndim > 2 or b.ndim > 2:
         batch = broadcast_shapes(name, a.shape[:-2], b.shape[:-2])
         a, b = expanded(a, batch + a.shape[-2:]), expanded(b, batch + b.shape[-2:])
@@ -51,7 +51,7 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     """`multiply` for operands with the same batch axes as `out`, which must not overlap them."""
     m, k, n = *a.shape[-2:], b.shape[-1]
     batches = math.prod(out.shape[:-2])
-    a_k_major, b_k_major = _rows_lie_together(a), _rows_lie_together(swapped(b))
+    a_k_major, b_k_major = _is_row_major(a), _is_row_major(swapped(b))
     whole = fits_binding(a, b, out)
     large_on_a_cpu = k * n >= _LARGE_MATRIX and runtime.current().info.is_software
     few_rows = m <= (_FEW_ROWS_ON_A_CPU if large_on_a_cpu else _FEW_ROWS) and b_k_major and k <= 1 << 16
@@ -116,9 +116,9 @@ def _aligned(x: Tensor, name: str) -> Tensor:
     return padded
 
 
-def _worth_folding(rows: int, columns: int, depth: int) -> bool:
+def _worth_folding(m: int, n: int, k: int) -> bool:
     """The column of ones costs up to a tile's width of arithmetic; a reduction costs a dispatch and a second read."""
-    return columns % 64 != 0 or rows * depth <= 1 << 20
+    return n % 64 != 0 or m * k <= 1 << 20
 
 
 def _multiply_halves(a: Tensor, b: Tensor, out: Tensor, name: str) -> None:
@@ -127,13 +127,13 @@ def _multiply_halves(a: Tensor, b: Tensor, out: Tensor, name: str) -> None:
     which = max(range(3), key=lambda i: span_bytes(tensors[i]))
     x = tensors[which]
     axis = max(range(x.ndim), key=lambda axis: (x.shape[axis] - 1) * x.strides[axis])
-    rows, depth, columns = (last - 1, None, last - 1), (last, last - 1, None), (None, last, last)
-    axes = (axis,) * 3 if axis < last - 1 else next(each for each in (rows, depth, columns) if each[which] == axis)
+    along_m, along_k, along_n = (last - 1, None, last - 1), (last, last - 1, None), (None, last, last)
+    axes = (axis,) * 3 if axis < last - 1 else next(each for each in (along_m, along_k, along_n) if each[which] == axis)
     half = x.shape[axis] // 2 // 128 * 128 or x.shape[axis] // 2
     partial = []
     for place in ((0, half), (half, x.shape[axis] - half)):
         left, right, target = (t if i is None else narrowed(t, i, *place) for t, i in zip(tensors, axes, strict=True))
-        if axes == depth:
+        if axes == along_k:
             partial.append(target := allocate(out.shape, dtypes.float32))
         multiply_into(left, right, target, name)
     if partial:
@@ -142,7 +142,7 @@ def _multiply_halves(a: Tensor, b: Tensor, out: Tensor, name: str) -> None:
 
 def _like(x: Tensor, left: Tensor, right: Tensor, dtype: DType, name: str) -> Tensor:
     """left @ right, laid out as x is, so that the gradient of a transposed weight needs no transposing."""
-    if _rows_lie_together(x):
+    if _is_row_major(x):
         return multiply(left, right, dtype, name)
     return swapped(multiply(swapped(right), swapped(left), dtype, name))
 
@@ -179,7 +179,7 @@ def _matrices(a: Tensor, b: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, over the last axis of x. The bias and its gradient share the products' dispatches."""
+    """x @ weight.T + bias, over the last axis of x. The bias and its gradient share the matmuls' dispatches."""
     x = as_tensor(x)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}")

@@ -66,11 +66,11 @@ def normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Te
     return (x / x.float().norm(p, dim, keepdim=True).clamp(min=eps)).to(floating(x.dtype))
 
 
-def _rows_a_team(rows: int, size: int) -> int:
-    """How many rows a team can take in turn, with enough teams left to fill the device and its sums in registers."""
+def _rows_per_team(rows: int, size: int) -> int:
+    """How many rows the threads of a row can take in turn, with the device still full and their sums in registers."""
     defines = row_defines(rows, size)
-    turns = rows * defines["TEAM"] // (runtime.current().info.cores * 768)
-    return min(turns, 64) if turns >= 4 and 0 < defines["KEPT"] <= 4 else 1
+    per_team = rows * defines["TEAM"] // (runtime.current().info.cores * 768)
+    return min(per_team, 64) if per_team >= 4 and 0 < defines["CACHED"] <= 4 else 1
 
 
 def _norm(
@@ -103,12 +103,12 @@ def _norm(
         dx = g_total[0] if g_total else None
         if g is None:
             return dx, dx, None, None
-        shares: dict[str, Tensor] = {}
+        partial_sums: dict[str, Tensor] = {}
         if wants_input:
             own = allocate(shape, dtype)
-            turns = _rows_a_team(rows, size) if learned and fits_binding(g, x, own) else 1
-            teams = ceil_div(rows, turns)
-            shares = {key: allocate((teams, *row_shape), dtypes.float32) for key in learned if turns > 1}
+            per_team = _rows_per_team(rows, size) if learned and fits_binding(g, x, own) else 1
+            partials = ceil_div(rows, per_team)
+            partial_sums = {key: allocate((partials, *row_shape), dtypes.float32) for key in learned if per_team > 1}
             launch_rows(
                 "norm/norm_grad",
                 f"{op}_grad",
@@ -116,17 +116,17 @@ def _norm(
                 size,
                 {"g": g, "x": x, "means": means, "rstds": rstds, "dx": own},
                 weight=weight,
-                weight_shares=shares.get("weight"),
-                bias_shares=shares.get("bias"),
-                teams=teams,
-                TURNS=turns,
+                partial_dweight=partial_sums.get("weight"),
+                partial_dbias=partial_sums.get("bias"),
+                partials=partials,
+                ROWS_PER_TEAM=per_team,
                 CENTRED=centred,
             )
             dx = own if dx is None else own + dx
 
         def over_rows(key: str) -> Tensor:
-            parts = shares.get(key, g)
-            if key == "weight" and not shares:
+            parts = partial_sums.get(key, g)
+            if key == "weight" and not partial_sums:
                 parts = apply("norm_weight_grad", g, x, 0.0 if means is None else means, rstds, dtype=dtypes.float32)
             axes = range(parts.ndim - len(row_shape))
             return reduce("sum", parts, axes, allocate(row_shape, dtypes.float32), f"{op}_grad_{key}")

@@ -1,4 +1,4 @@
-"""Launches the shaders in which a team of threads works on each row."""
+"""Launches the shaders in which TEAM threads work on each row."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from gpulab.ops.shapes import reshaped
 from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.tensor import Tensor, narrowed
 
-_MOST_KEPT = 8  # quads of one operand in a thread's registers
+_MOST_CACHED = 8  # vec4s of one operand in a thread's registers
 _FLOPS_EACH = 6
 
 
 def row_defines(rows: int, size: int) -> dict[str, int]:
     _, defines = team_launch(rows, size)
-    quads = ceil_div(size, 4 * defines["TEAM"])
-    return defines | {"KEPT": quads if quads <= _MOST_KEPT else 0}
+    vectors = ceil_div(size, 4 * defines["TEAM"])
+    return defines | {"CACHED": vectors if vectors <= _MOST_CACHED else 0}
 
 
 def launch_rows(shader: str, name: str, rows: int, size: int, by_row: dict[str, Tensor | None], **others: Any) -> None:
     """`by_row` are the operands whose first index is the row, with contiguous outputs. If a binding cannot hold
-    them, the rows are done in parts. A team takes one row, or `TURNS` of them."""
+    them, the rows are done in parts. TEAM threads take one row, or `ROWS_PER_TEAM` of them."""
     if rows > 1 and not fits_binding(*by_row.values()):
         tables = {key: reshaped(x, (rows, x.numel() // rows)) for key, x in by_row.items() if x is not None}
         for first, count in ((0, rows // 2), (rows // 2, rows - rows // 2)):
@@ -30,5 +30,5 @@ def launch_rows(shader: str, name: str, rows: int, size: int, by_row: dict[str, 
             )
     elif rows * size:
         defines = row_defines(rows, size)
-        groups = ceil_div(rows, others.get("TURNS", 1) * defines["THREADS"] // defines["TEAM"])
+        groups = ceil_div(rows, others.get("ROWS_PER_TEAM", 1) * defines["THREADS"] // defines["TEAM"])
         launch(shader, name, (groups,), _FLOPS_EACH * rows * size, rows=rows, size=size, **by_row, **defines, **others)

@@ -16,7 +16,7 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import launch, team_launch
 from gpulab.tensors.tensor import Shape, Tensor, allocate
 
-_LARGE_WINDOW = 64  # elements, from which a team of threads shares a window
+_LARGE_WINDOW = 64  # elements, from which several threads share a window
 
 
 class _Pooling(NamedTuple):
@@ -163,12 +163,12 @@ def _adaptive_avg_pool(op: str, rank: int, x: Tensor, wanted: Any) -> Tensor:
     out_size = (1,) * (2 - rank) + per_axis(op, "output_size", wanted, rank, 1)
     if out_size == (1, 1):
         return x.mean(tuple(range(-rank, 0)), keepdim=True)
-    axes = [Axis(_longest_share(size, count)) for size, count in zip(images.shape[2:], out_size, strict=True)]
+    axes = [Axis(_longest_window(size, count)) for size, count in zip(images.shape[2:], out_size, strict=True)]
     return like_input(_pool(op, images, _Pooling(axes, out_size, adaptive=True)), x, rank)
 
 
-def _longest_share(size: int, count: int) -> int:
-    """The most elements that one of `count` equal shares of an axis touches."""
+def _longest_window(size: int, count: int) -> int:
+    """The most elements that one of `count` equal parts of an axis touches."""
     return (size + count - math.gcd(size, count) - 1) // count + 1
 
 
@@ -196,20 +196,20 @@ def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) 
     if _is_in_blocks(x, pooling):
         return max_blocks(op, x, indices) if pooling.maximum else average_blocks(op, x)
     out = allocate((*shape[:2], *pooling.out_size), dtype)
-    spots = math.prod(axis.kernel for axis in pooling.axes)
+    taps = math.prod(axis.kernel for axis in pooling.axes)
     sides = list(zip(pooling.axes, shape[2:], pooling.out_size, strict=True))
     all_inside = all(a.start == 0 and (count - 1) * a.stride + a.reach <= size for a, size, count in sides)
     threads = min(256, info.threads)
     for images, results, winners in bindable_parts(x, out, indices):
         count, defines = results.numel(), {"THREADS": threads, "TEAM": 1}
-        if spots >= _LARGE_WINDOW:
-            defines = team_launch(count, spots)[1]
-        repeats = 2 if spots <= 9 and count >= info.cores * 2048 and not info.is_software else 1
+        if taps >= _LARGE_WINDOW:
+            defines = team_launch(count, taps)[1]
+        repeats = 2 if taps <= 9 and count >= info.cores * 2048 and not info.is_software else 1
         launch(
             "pool/forward",
             op,
             (ceil_div(count * defines["TEAM"], defines["THREADS"] * repeats),),
-            count * spots,
+            count * taps,
             x=images,
             y=results,
             indices=winners,
@@ -222,7 +222,7 @@ def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) 
     def backward(g: Tensor, indices: Tensor | None) -> tuple[Tensor]:
         dx = allocate(shape, dtype)
         down, across = (
-            _longest_share(n, size) if pooling.adaptive else ceil_div(a.reach, a.stride) for a, size, n in sides
+            _longest_window(n, size) if pooling.adaptive else ceil_div(a.reach, a.stride) for a, size, n in sides
         )
         for gradients, winners, results in bindable_parts(g, indices, dx):
             launch(

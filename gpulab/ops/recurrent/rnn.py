@@ -1,4 +1,4 @@
-"""RNNs and LSTMs. Only the product with the hidden state goes step by step; all others cover every time at once."""
+"""RNNs and LSTMs. Only the matmul with the hidden state goes step by step; all others cover every time at once."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def _one_direction(
 def _weight_gradients(
     op: str, dz: Tensor, inputs: Tensor | None, previous: Tensor | None, wanted: list[bool], gates: int
 ) -> list[Tensor | None]:
-    """Those of the four weights, each one product over all times. The two biases have the same gradient."""
+    """Those of the four weights, each one GEMM over all times. The two biases have the same gradient."""
     bias = allocate(dz.shape[1:], dtypes.float32) if any(wanted[2:]) else None
     if bias is not None and inputs is None:
         reduce("sum", dz, [0], bias, f"{op}_grad_bias")

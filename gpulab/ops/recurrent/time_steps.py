@@ -87,17 +87,17 @@ RECURRENCE = _RecurrenceTiles("recurrence", "recurrent/resident", "recurrent/ste
 def run(
     name: str, weights: Tensor, first: Tensor | None, descending: bool, timed: dict[str, Tensor | None], **cell: Any
 ) -> Tensor:
-    """All the rows that are carried, as [times + 1, samples, depth], starting from `first` or zeros.
+    """All the rows that are carried, as [times + 1, samples, k], starting from `first` or zeros.
 
     `timed` are the cell's operands whose first axis is times or times + 1 long, and `cell` is the rest of them.
     """
     times, samples = min(x.shape[:2] for x in timed.values() if x is not None)
-    depth, columns = weights.shape
-    carried = allocate((times + 1, samples, depth), weights.dtype)
+    k, n = weights.shape
+    carried = allocate((times + 1, samples, k), weights.dtype)
     set_slot(carried, times * descending, first)
     if not samples:
         return carried
-    problem = Recurrence(samples, depth, columns, cell["units"])
+    problem = Recurrence(samples, k, n, cell["units"])
     tile = chooser.choose(RECURRENCE, problem)
 
     for start, count in _spans(times, [carried, *timed.values()], descending):
@@ -110,7 +110,7 @@ def run(
         if isinstance(tile, Tile):
             _run_resident(name, problem, tile, part, operands)
         else:
-            gemm = Gemm("recurrent/step", 1, samples, columns, depth, matrix_type(weights, weights), True, False)
+            gemm = Gemm("recurrent/step", 1, samples, n, k, matrix_type(weights, weights), True, False)
             for step in range(count):
                 launch_gemm(name, gemm, None, carried=part, varying_step=step, **operands)
         cell.pop("final_dh", None)  # it enters at the very first step only
@@ -118,8 +118,8 @@ def run(
 
 
 def _run_resident(name: str, problem: Recurrence, tile: Tile, carried: Tensor, operands: dict[str, Any]) -> None:
-    times, samples, (depth, columns) = operands["times"], operands["samples"], operands["weights"].shape
-    grid, exchanged = problem.grid(tile), round_up(depth, 32)  # each row starts a cache line
+    times, samples, (k, n) = operands["times"], operands["samples"], operands["weights"].shape
+    grid, exchanged = problem.grid(tile), round_up(k, 32)  # each row starts a cache line
     for first in range(0, times, _MOST_STEPS):
         steps = min(_MOST_STEPS, times - first)
         exchange = fill(allocate((2, samples, exchanged), dtypes.int32), 0) if grid[0] > 1 else None
@@ -127,21 +127,18 @@ def _run_resident(name: str, problem: Recurrence, tile: Tile, carried: Tensor, o
             "recurrent/resident",
             name,
             grid,
-            2 * steps * samples * depth * columns,
+            2 * steps * samples * k * n,
             carried=carried,
             varying_step=first,
             steps=steps,
-            depth=depth,
-            columns=columns,
+            K=k,
+            N=n,
             fault=fault.word(),
             stall_site=_STALL,
-            THREADS=tile.threads(runtime.current().info),
-            ROWS=tile.m,
-            QUADS=tile.n // 4,
-            DEEP=tile.k // (4 * tile.slices),
             exchange=exchange,
             exchanged=exchanged,
             WAITS=grid[0] > 1,
+            **tile.defines(runtime.current().info),
             **operands,
         )
 
