@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import math
 import numbers
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from gpulab.errors import LimitError, ShaderError
-from gpulab.kernels.declarations import Operand
 from gpulab.kernels.reflection import Binding, Interface
 from gpulab.kernels.stand_ins import bound_type
 from gpulab.ops.creation import tensor
+from gpulab.runtime.compiler.declarations import Operand
 from gpulab.runtime.compiler.expressions import scalar
+from gpulab.runtime.compiler.sizes import as_declared, infer_sizes
 from gpulab.tensors.tensor import Shape, Tensor
 
 
@@ -121,23 +121,6 @@ def as_extent(name: str, value: Any) -> tuple[int, ...]:
     return tuple(map(int, counts))
 
 
-def infer_sizes(
-    operands: Mapping[str, Operand], tensors: Mapping[str, Tensor], values: dict[str, Any]
-) -> dict[str, str]:
-    """Adds to `values` the sizes that the tensors have, and returns the tensor that told each."""
-    axes = [
-        (name, dim, size)
-        for name, x in tensors.items()
-        if name in operands
-        for dim, size in zip(operands[name].dims, _folded(operands[name], x.shape), strict=True)
-    ]
-    source = {}
-    for name, dim, size in sorted(axes, key=lambda axis: (not axis[1].name, len(axis[1].names))):
-        if solved := dim.solve(size, values):
-            values[solved[0]], source[solved[0]] = solved[1], name
-    return source
-
-
 def match_shapes(
     operands: Mapping[str, Operand], tensors: Mapping[str, Tensor], values: dict[str, Any]
 ) -> dict[str, Shape]:
@@ -145,13 +128,13 @@ def match_shapes(
 
     An operand's first size takes all the leading axes that a tensor has to spare, and hands them on to the outputs.
     """
-    given = {name: _folded(operands[name], x.shape) for name, x in tensors.items() if name in operands}
+    given = {name: as_declared(operands[name], x.shape) for name, x in tensors.items() if name in operands}
     leading: dict[str, Shape] = {}
-    source = infer_sizes(operands, tensors, values)
+    source = infer_sizes(operands, given, values)
     for name in given:
         dims, shape = operands[name].dims, tensors[name].shape
         axes = shape[: len(shape) - len(dims) + 1]
-        if dims[0].name and len(axes) != 1 and leading.setdefault(dims[0].name, axes) != axes:
+        if dims and dims[0].name and len(axes) != 1 and leading.setdefault(dims[0].name, axes) != axes:
             raise ShaderError(
                 f"{name} has shape {shape}, but {dims[0].name} already stands for the axes {leading[dims[0].name]}"
             )
@@ -164,23 +147,12 @@ def match_shapes(
             dim, size = next((dim, a) for dim, a, b in zip(operand.dims, wanted, given[name], strict=True) if a != b)
             teller = source.get(dim.text)
             reason = f" (from {teller}, of shape {tensors[teller].shape})" if teller else ""
-            raise ShaderError(f"{declaration(operand)} has shape {tensors[name].shape}, but {dim} is {size}{reason}")
-        if min(wanted) < 0:
-            raise ShaderError(f"{declaration(operand)} would have shape {wanted}")
+            raise ShaderError(f"{operand} has shape {tensors[name].shape}, but {dim} is {size}{reason}")
+        if min(wanted, default=0) < 0:
+            raise ShaderError(f"{operand} would have shape {wanted}")
         if name not in given:
-            shapes[name] = (*leading.get(operand.dims[0].text, wanted[:1]), *wanted[1:])
+            shapes[name] = wanted and (*leading.get(operand.dims[0].text, wanted[:1]), *wanted[1:])
     return shapes
-
-
-def declaration(operand: Operand) -> str:
-    return operand.name + "".join(f"[{dim}]" for dim in operand.dims)
-
-
-def _folded(operand: Operand, shape: Shape) -> Shape:
-    spare = len(shape) - len(operand.dims) + 1
-    if spare < 0:
-        raise ShaderError(f"{declaration(operand)} has too few axes: its shape is {shape}")
-    return (math.prod(shape[:spare]), *shape[spare:])
 
 
 def as_text(value: Any) -> str:

@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 
 from gpulab.errors import ShaderError
-from gpulab.kernels import declarations
-from gpulab.kernels.declarations import KEYWORDS, STATEMENT_KINDS
 from gpulab.kernels.listing import Listing
+from gpulab.runtime.compiler import scanning
+from gpulab.runtime.compiler.declarations import KEYWORDS, STATEMENT_KINDS, closed_defines
 
 Findings = Iterator[tuple[int, str]]  # a position in the text, and what is wrong there
 
@@ -39,8 +39,8 @@ _SLIPS = [
 
 def diagnose(name: str, listing: Listing) -> ShaderError | None:
     """The first such mistake, if there is one."""
-    code = declarations.without_comments(listing.text)
-    bare = declarations.without_directives(code)
+    code = scanning.without_comments(listing.text)
+    bare = scanning.without_directives(code)
     for findings in (_slips(code), _braces(bare), _malformed(bare, code), _misplaced(bare, code)):
         if found := min(findings, default=None):
             return listing.error(name, *found)
@@ -51,7 +51,7 @@ def _slips(code: str) -> Findings:
     if "/*" not in code:  # what an unclosed comment holds is no code
         for pattern, message in _SLIPS:
             yield from ((match.start(), message.format(match[0])) for match in re.finditer(pattern, code))
-        yield from declarations.closed_defines(code)
+        yield from closed_defines(code)
 
 
 def _braces(code: str) -> Findings:
@@ -79,7 +79,7 @@ def _braces(code: str) -> Findings:
 
 def _malformed(code: str, with_directives: str) -> Findings:
     own = set(re.findall(r"(?:#define|\bstruct)\s+(\w+)", with_directives))
-    for start, statement in declarations.statements(code):
+    for start, statement in scanning.statements(code):
         typed = re.match(rf"(\w+)\s+{_TYPE}\s*\w+\s*[\[=,;]", statement)
         word = typed or re.match(r"(\w+)[ \t]+[\w(]", statement)
         if whole := _WHOLE.match(statement):
@@ -96,7 +96,7 @@ def _malformed(code: str, with_directives: str) -> Findings:
 def _misplaced(code: str, with_directives: str) -> Findings:
     has_main = re.search(r"\bvoid\s+main\b", code)
     first = None  # statement that can only be part of a body
-    for start, statement in declarations.statements(code):
+    for start, statement in scanning.statements(code):
         kind = next((kind for kind, pattern in STATEMENT_KINDS.items() if pattern.match(statement)), None)
         if inner := re.search(rf"[{{;]\s*(input|output|inout|constant|shared)\s+{_TYPE}", statement):
             yield start + inner.start(1), f"`{inner[1]}` cannot stand inside braces; move it to the top"

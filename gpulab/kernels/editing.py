@@ -130,7 +130,7 @@ def _swapping() -> Iterator[None]:
 
 
 def _renewed(call: Call) -> Call:
-    return call._replace(shader=shaders.load(call.shader.name)) if call.shader.glued else call
+    return call._replace(shader=shaders.load(call.shader.name)) if call.shader.built_in else call
 
 
 def _interface() -> dict[str, object]:
@@ -146,7 +146,7 @@ def _recent_calls() -> list[Call]:
     kinds: dict[object, Call] = {}
     for signature in runtime.current().stream.recent_signatures():
         for call, _ in signature.calls:
-            if call.shader.glued:
+            if call.shader.built_in:
                 defines = tuple(pair for pair in call.values if pair[0].isupper())
                 kinds.setdefault((call.name, call.shader.name, call.function, call.kinds, defines), call)
     return list(map(_renewed, kinds.values()))

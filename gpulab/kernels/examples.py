@@ -18,6 +18,7 @@ from gpulab.kernels import arguments
 from gpulab.kernels.kernel import Kernel
 from gpulab.ops.creation import tensor
 from gpulab.runtime import device as runtime
+from gpulab.runtime.compiler.sizes import infer_sizes
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Shape, Tensor
 
@@ -79,6 +80,7 @@ class Examples:
         self.names = list(dict.fromkeys([*self.wanted, *kernel.declared.sizes]))
         with arguments.blamed_on(kernel.name):
             arguments.refuse_unknown(fixed, list(dict.fromkeys([*kernel.names, *self.names])))
+            fixed = {name: size for name, size in kernel.declared.defaults.items() if name in self.names} | dict(fixed)
             self.chosen = {
                 name: [arguments.as_size(name, size) for size in listed(fixed[name])]
                 for name in self.names
@@ -141,10 +143,10 @@ class Examples:
         told = kernel.constants | {name: value for name, value in given.items() if name not in tensors}
         told |= {name: sizes[name] for name in self.chosen}
         with arguments.blamed_on(kernel.name):
-            arguments.infer_sizes(kernel.declared.operands, tensors, told)
+            infer_sizes(kernel.declared.operands, {name: x.shape for name, x in tensors.items()}, told)
         sizes = sizes | {name: told[name] for name in kernel.declared.sizes if name in told}
         for name, shape in self._shapes(sizes).items():
-            if min(shape) < min([1, *sizes.values()]):
+            if min(shape, default=1) < min([1, *sizes.values()]):
                 return None
             if name not in given and name not in kernel.allocated:
                 given[name] = _random(
@@ -209,5 +211,5 @@ def _awkward_sizes(count: int) -> list[tuple[int, ...]]:
 def _random(random: np.random.Generator, shape: Shape, dtype: DType, bound: int) -> Tensor:
     """Integers stay below every size, so they can serve as indices."""
     if dtype.is_floating_point:
-        return tensor(random.standard_normal(shape, np.float32), dtype)
+        return tensor(np.asarray(random.standard_normal(shape, np.float32)), dtype)
     return tensor(random.integers(0, 2 if dtype is dtypes.bool else max(bound, 1), shape), dtype)

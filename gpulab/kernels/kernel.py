@@ -11,12 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
 from gpulab.graph import needs_gradient, record
-from gpulab.kernels import arguments, declarations, remembered, summary
-from gpulab.kernels.completion import THREAD_COUNT, Grid
+from gpulab.kernels import arguments, remembered, summary
 from gpulab.kernels.diagnosis import diagnose
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.kernels.program import Build, Program
@@ -24,7 +22,8 @@ from gpulab.kernels.reflection import Interface
 from gpulab.kernels.stand_ins import unsigned
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler import shaders
-from gpulab.runtime.compiler.codegen import folded
+from gpulab.runtime.compiler.declarations import THREAD_COUNT
+from gpulab.runtime.compiler.sizes import Grid, declared_extent, declared_flops, grid_of
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.tensor import Shape, Tensor, allocate
 from gpulab.tuning import store
@@ -45,7 +44,7 @@ class Launch:
     flops: int
 
     def run(self, **extra: Tensor) -> None:
-        self.program.dispatch(self.tensors | extra, self.push, self.grid, self.flops)
+        self.program.dispatch(self.tensors | extra, self.values, self.push, self.grid, self.flops)
 
 
 @dataclass(frozen=True)
@@ -106,14 +105,12 @@ class Kernel:
     def _define(self, listing: Listing, guard: bool) -> None:
         """Sets all that follows from the text, or nothing if that does not compile."""
         try:
-            declared = declarations.parse(self.name, listing)
-            compiled = functools.lru_cache(_REMEMBERED_PROGRAMS)(
-                functools.partial(Program, self.name, listing, declared)
-            )
+            compiled = functools.lru_cache(_REMEMBERED_PROGRAMS)(functools.partial(Program, self.name, listing))
             program = compiled(runtime.current().info, Build(guard=guard, edits=shaders.overrides()))
         except ShaderError as error:
             raise diagnose(self.name, listing) or error from None
 
+        declared = program.declared
         self.listing, self.guard, self.declared, self._compile = listing, guard, declared, compiled
         self._failed_edit = ""
         self._launches: dict[Hashable, tuple[Launch, dict[str, tuple[Shape, DType]]]] = {}
@@ -121,7 +118,7 @@ class Kernel:
         self._interface = program.interface
         self.roles = {each.name: each.role for each in program.interface.bindings}
         self.roles |= {name: operand.role for name, operand in declared.operands.items()}
-        self._tunable = {name: declarations.number(match[2]) for name, match in declared.defines.items()}
+        self._tunable = declared.defined_numbers()
         self._kinds = {name: "float" if isinstance(value, float) else "int" for name, value in self._tunable.items()}
         for key, (_, kind, default) in program.specialisable.items():
             self._tunable[key], self._kinds[key] = default, kind
@@ -265,10 +262,8 @@ class Kernel:
 
             build = build._replace(constants=self._changed(chosen))
             program = self._compile(info, build)
-            grid = self._grid(program, given, tensors, values)
-            if 0 not in grid and any(size > limit for size, limit in zip(grid, info.groups, strict=True)):
-                program, grid = self._compile(info, build._replace(fold=grid)), folded(grid, info.groups)
-            flops = sum(formula(values) for formula in self.declared.formulas.get("flops", ()))
+            grid = self._grid(program, given, values)
+            flops = declared_flops(self.declared, values)
             return Launch(program, tensors, values, arguments.pack_constants(program.interface, values), grid, flops)
 
     def signature(self, given: dict[str, Any]) -> tuple[str, int]:
@@ -328,25 +323,14 @@ class Kernel:
     def _changed(self, chosen: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
         return tuple(sorted((name, value) for name, value in chosen.items() if value != self._tunable[name]))
 
-    def _grid(
-        self, program: Program, given: dict[str, Any], tensors: dict[str, Tensor], values: dict[str, Any]
-    ) -> Grid:
-        workgroup, formulas = program.interface.workgroup, self.declared.formulas
-        asked = {name: given[name] for name in self._grid_names if name in given} or {
-            name: [formula(values) for formula in formulas[name]] for name in ("threads", "groups") if name in formulas
-        }
-        if not asked and (first := next((name for name in self.written if name in self.declared.operands), None)):
-            count, columns = tensors[first].numel(), self.declared.operands[first].dims[-1](values)
-            asked = {"threads": (columns, count // max(columns, 1)) if workgroup[1] > 1 else count}
+    def _grid(self, program: Program, given: dict[str, Any], values: dict[str, Any]) -> Grid:
+        workgroup = program.interface.workgroup
+        asked = {name: given[name] for name in self._grid_names if name in given}
+        asked = asked or declared_extent(self.declared, values, workgroup)
         if len(asked) != 1:
             raise ShaderError("needs either threads= or groups=, to say how many to start")
         ((unit, value),) = asked.items()
-        counts = (*arguments.as_extent(unit, value), 1, 1)[:3]
-        x, y, z = counts if unit == "groups" else (ceil_div(n, size) for n, size in zip(counts, workgroup, strict=True))
-        if self.declared.body is not None:
-            if y * z * workgroup[1] * workgroup[2] > 1:
-                raise ShaderError(declarations.ONE_AXIS)
-            values[THREAD_COUNT] = counts[0] if unit == "threads" else x * workgroup[0]
+        x, y, z = grid_of(self.declared, unit, arguments.as_extent(unit, value), workgroup, values)
         if x * y * z >= 1 << 32:
             raise LimitError(f"{self.name}: {x} x {y} x {z} workgroups are too many")
         return x, y, z

@@ -7,9 +7,9 @@ import numbers
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gpulab.kernels import arguments
-from gpulab.kernels.formulas import Formula
 from gpulab.nn.module import Module, Parameter
 from gpulab.ops.creation import as_tensor, full
+from gpulab.runtime.compiler.formulas import Formula
 
 if TYPE_CHECKING:
     from gpulab.kernels.pairing import KernelOp
@@ -71,7 +71,7 @@ def _width(op: KernelOp, learned: dict[str, Any]) -> Formula:
     name = next((name for name in op.inputs if name not in learned), None)
     if name is None:
         raise ValueError(f"{op.name}.layer: one of {', '.join(op.inputs)} must be left as the layer's input")
-    return op.forward.declared.operands[name].dims[-1]
+    return (Formula("1"), *op.forward.declared.operands[name].dims)[-1]
 
 
 def layer_class(op: KernelOp, first_values: dict[str, Any]) -> type[KernelLayer]:

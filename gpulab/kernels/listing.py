@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from gpulab.errors import ShaderError
 from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler.declarations import DeclarationError, Declarations, parse
+from gpulab.runtime.compiler.frame import PRELUDE
 
 _COMPLAINT = re.compile(r"^ERROR: (?:(.+?):(\d+): )?(.*)$", re.MULTILINE)
 _NOISE = ("compilation terminated", "compilation errors", "preprocessing errors")
@@ -88,8 +90,18 @@ class Listing:
 
     def error(self, name: str, position: int, message: str) -> ShaderError:
         """A complaint about the character at `position`."""
-        line = self.line_at(position)
-        return ShaderError(f"{name}: {self.place(self.mark, line)}: {message}\n{self.excerpt(self.mark, line)}")
+        return self.error_at(name, self.mark, self.line_at(position), message)
+
+    def error_at(self, name: str, file: str, line: int, message: str) -> ShaderError:
+        return ShaderError(f"{name}: {self.place(file, line)}: {message}\n{self.excerpt(file, line)}")
+
+    def parse(self, name: str) -> Declarations:
+        try:
+            return parse(shaders.expand(self.text, self.mark, {PRELUDE}))
+        except DeclarationError as error:
+            raise self.error_at(name, error.file, error.line, error.message) from None
+        except ShaderError as error:
+            raise self.explain(name, str(error)) from None
 
     def explain(self, name: str, log: str) -> ShaderError:
         """The compiler's log as an error that shows the first faulty lines."""
@@ -116,7 +128,9 @@ class Listing:
         """In the code that gpulab adds, only the names are the user's; so a complaint there goes to the name's line."""
         word = re.search(r"^'(\w+)'|unexpected (\w+)", message) if line and "." not in file else None
         code = re.sub(r"//.*", "", self.text)
-        if word and (use := re.search(rf"(\[|\bconstant\b)[^;\]]*\b{word[1] or word[2].lower()}\b", code)):
+        if word and (
+            use := re.search(rf"(\[|\b(constant|input|output|inout)\b)[^;]*\b{word[1] or word[2].lower()}\b", code)
+        ):
             return self.mark, str(code.count("\n", 0, use.end()) + 1)
         return file, line
 

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
-from gpulab.runtime.compiler.expressions import scalar
 from gpulab.runtime.memory.pool import format_bytes
 from gpulab.runtime.spirv.bounds import check_shared
 from gpulab.runtime.spirv.module import Mark, Module, Op, Storage
+from gpulab.runtime.spirv.specialization import type_name, workgroup_constants
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 
-_WORKGROUP_SIZE, _LOCAL_SIZE = 25, 17  # the built-in, and the execution mode
+_LOCAL_SIZE = 17  # the execution mode
 _OWN_STORAGE = (Storage.PRIVATE, Storage.LOCAL)
 _OWN_BYTES = 128 << 10  # no device reports a limit, but far beyond this a driver's compiler never finishes
-_SPECIALISABLE = (Op.SPEC_TRUE, Op.SPEC_FALSE, Op.SPEC_CONSTANT)
 _HELD_BY = {
     "float": (dtypes.float32,),
     "float16_t": (dtypes.float16,),
@@ -76,40 +73,6 @@ class Interface:
         return 1 + max((word for constant in self.constants for word in constant.words), default=-1)
 
 
-def type_name(module: Module, type_id: int) -> str:
-    opcode, _, *operands = module.defined[type_id]
-    if opcode == Op.BOOL:
-        return "bool"
-    name = ("bfloat" if operands[1:] else "float") if opcode == Op.FLOAT else "int" if operands[1] else "uint"
-    return name if operands[0] == 32 else f"{name}{operands[0]}_t"
-
-
-def specialisation_constants(module: Module) -> dict[str, tuple[int, str, Any]]:
-    """Each one's id, type and default. A workgroup size that has only an id is called `local_size_x` and so on."""
-    axes = dict(zip(_workgroup_constants(module), ("local_size_x", "local_size_y", "local_size_z"), strict=False))
-    found: dict[str, tuple[int, str, Any]] = {}
-    for _, type_id, constant, *_ in sorted(module.find(*_SPECIALISABLE), key=lambda each: each[2] in axes):
-        spec_id, name = module.marks[constant].get(Mark.SPEC_ID), module.names.get(constant) or axes.get(constant)
-        if spec_id is not None and name and all(spec_id != other for other, _, _ in found.values()):
-            kind, bits = type_name(module, type_id), struct.pack("I", module.value(constant))
-            if kind in ("float", "int", "uint", "bool"):
-                value = struct.unpack({"float": "f", "int": "i"}.get(kind, "I"), bits)[0]
-                found[name] = spec_id, kind, bool(value) if kind == "bool" else value
-    return found
-
-
-def specialise(module: Module, values: Mapping[str, Any]) -> None:
-    """Gives specialisation constants these values, and all constants with one id the same value."""
-    constants = specialisation_constants(module).items()
-    bits = {spec_id: scalar(values.get(name, default), kind).bits for name, (spec_id, kind, default) in constants}
-    for instruction in module.find(*_SPECIALISABLE):
-        if (value := bits.get(module.marks[instruction[2]].get(Mark.SPEC_ID, -1))) is not None:
-            if instruction[0] == Op.SPEC_CONSTANT:
-                instruction[3] = value
-            else:
-                instruction[0] = Op.SPEC_TRUE if value else Op.SPEC_FALSE
-
-
 def reflect(module: Module) -> Interface:
     """The interface. The module's bindings are numbered anew, from 0 and in set 0, as the runtime binds them."""
     if others := module.variables(Storage.UNIFORM) + module.variables(Storage.OPAQUE):
@@ -133,7 +96,7 @@ def reflect(module: Module) -> Interface:
     names = [each.name for each in bindings] + [each.name for each in constants]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise ShaderError(f"two of its buffers and constants are called {twice}")
-    x, y, z = [module.value(each) for each in _workgroup_constants(module)] or next(
+    x, y, z = [module.value(each) for each in workgroup_constants(module)] or next(
         mode[3:] for mode in module.find(Op.EXECUTION_MODE) if mode[2] == _LOCAL_SIZE
     )
     return Interface(bindings, constants, (x, y, z), module.shared_bytes())
@@ -165,11 +128,6 @@ def check_limits(module: Module, interface: Interface, info: DeviceInfo) -> None
         if needed > limit:
             show: Callable[[int], str] = str if what == "buffers" else format_bytes
             raise LimitError(f"needs {show(needed)} of {what}, and {info.name} allows {show(limit)}")
-
-
-def _workgroup_constants(module: Module) -> list[int]:
-    composites = module.find(Op.COMPOSITE, Op.SPEC_COMPOSITE)
-    return next((each[3:] for each in composites if module.marks[each[2]].get(Mark.BUILT_IN) == _WORKGROUP_SIZE), [])
 
 
 def _binding(module: Module, variables: list[int], uses: Mapping[int, set[str]]) -> Binding:

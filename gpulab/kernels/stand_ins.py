@@ -28,7 +28,7 @@ def bound_type(binding: Binding, dtype: DType) -> DType | None:
 
 
 def stand_in(kernel: str, binding: Binding, x: Tensor) -> Tensor:
-    if x.dtype is not dtypes.int64:
+    if x.dtype is not dtypes.int64 or binding.type == "int64":
         return copy(x, bound_type(binding, x.dtype))
     if binding.role == "output":  # what it holds is not read, and so may be anything
         return copy(where(_fits(binding, x), x, _UNTOUCHED), dtypes.int32)

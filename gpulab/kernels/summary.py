@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 from typing import TYPE_CHECKING, Any
 
-from gpulab.kernels import arguments
-
 if TYPE_CHECKING:
     from gpulab.kernels.kernel import Kernel
 
@@ -24,7 +22,7 @@ def rows(kernel: Kernel) -> list[tuple[str, str]]:
     interface, declared, found = kernel.interface, kernel.declared, []
     for binding in interface.bindings:
         operand = declared.operands.get(binding.name)
-        text = f"{operand.type} {arguments.declaration(operand)}" if operand else f"{binding.type} {binding.name}[]"
+        text = f"{operand.type} {operand}" if operand else f"{binding.type} {binding.name}[]"
         found.append((kernel.roles[binding.name], text))
     for each in interface.constants:
         if each.name in kernel.required:

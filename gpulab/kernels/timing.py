@@ -213,9 +213,15 @@ def _first_run(name: str, result: Any, run: Profile, kernel: Kernel) -> _FirstRu
         raise ValueError(_NOT_ON_THE_GPU.format(name))
     # A built-in shader holds the text for matrix units whether or not it takes that path.
     marks = (
-        ("coopMatMulAdd" if each.step.assembly.exact else "#define MMA_M ") in each.source for each in run.dispatches
+        (
+            "coopMatMulAdd"
+            if "#if COOPERATIVE_MATRIX" not in each.source and not each.step.assembly.built_in
+            else "#define MMA_M "
+        )
+        in each.source
+        for each in run.dispatches
     )
-    declared = sum(each.flops for each in run.dispatches if each.step.assembly.exact)
+    declared = sum(each.flops for each in run.dispatches if not each.step.assembly.built_in)
     if isinstance(result, _Gradients):
         results = {key: references.host(x) for key, x in result.items()}
     else:

@@ -6,13 +6,19 @@ import functools
 import math
 from typing import Any
 
+from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, power_of_two_above
+from gpulab.dtypes import DType
 from gpulab.errors import LimitError, ShaderError
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler.declarations import ELEMENTS, THREAD_COUNT
 from gpulab.runtime.compiler.dispatch import Call, Dispatch
 from gpulab.runtime.compiler.expressions import scalar
+from gpulab.runtime.compiler.frame import default_threads
+from gpulab.runtime.compiler.lowering import Slot
 from gpulab.runtime.compiler.shaders import Shader
+from gpulab.runtime.compiler.sizes import declared_extent, declared_flops, grid_of, infer_sizes
 from gpulab.runtime.compiler.views import View, regroup
 from gpulab.runtime.memory.pool import ALIGNMENT, format_bytes
 from gpulab.runtime.origin import current_origin
@@ -21,18 +27,28 @@ from gpulab.tensors.mapping import copy, layout_of
 from gpulab.tensors.tensor import Tensor, allocate, collapsed, span_bytes
 
 
-def launch(shader: str | Shader, name: str, grid: tuple[int, ...], flops: int = 0, **arguments: Any) -> None:
+def launch(
+    shader: str | Shader, name: str, grid: tuple[int, ...] | None = None, flops: int | None = None, **arguments: Any
+) -> None:
     """Adds a dispatch of `grid` workgroups, called `name`, to the stream.
 
     Each operand is a tensor of any type, shape and strides with the declared number of elements, in row-major order.
     An input may also be a number, and any operand None. Constants go by their names, and names in capitals become
     defines. Among those, VARIANTS offers the plan other ways to run it.
+
+    The grid, the FLOPs and the sizes that are not given follow from the shader's declarations.
     """
+    dispatch(shaders.load(shader) if isinstance(shader, str) else shader, name, grid, flops, arguments)
+
+
+def dispatch(
+    shader: Shader, name: str, grid: tuple[int, ...] | None, flops: int | None, arguments: dict[str, Any]
+) -> None:
+    """`launch`, for arguments that may have any names."""
     device = runtime.current()
-    shader = shaders.load(shader) if isinstance(shader, str) else shader
-    if 0 in grid:
+    if grid is not None and 0 in grid:
         return
-    if shader.glued and "fault_site" in shader.words:
+    if "fault_site" in shader.words and shader.built_in:
         arguments = {"fault": fault.word(), "fault_site": fault.index_site(name)} | arguments
     tensors, written = [], []
     layouts: list[Any] = []
@@ -46,12 +62,16 @@ def launch(shader: str | Shader, name: str, grid: tuple[int, ...], flops: int = 
                 written.append(operand.storage)
         else:
             layouts.append(None if operand is None else scalar(operand, arguments.get(slot.kind, slot.kind)))
-    call = _call(shader, name, grid, flops, tuple(layouts), tuple(values.items()), device.info.binding_bytes)
-    if isinstance(call, int):
-        slot = shader.slots[call]
+    info = device.info
+    call = _call(shader, name, grid, flops, tuple(layouts), tuple(values.items()), info.binding_bytes, info.threads)
+    if not isinstance(call, Call):
+        if call is None:
+            return
+        slot, dtype = call
         awkward = arguments[slot.name]
-        stand_in = allocate(awkward.shape, awkward.dtype) if slot.access == "output" else copy(awkward)
-        launch(shader, name, grid, flops, **(arguments | {slot.name: stand_in}))
+        is_overwritten = slot.access == "output" and not slot.buffers
+        stand_in = allocate(awkward.shape, dtype) if is_overwritten else copy(awkward, dtype)
+        dispatch(shader, name, grid, flops, arguments | {slot.name: stand_in})
         if slot.access != "input":
             copy(stand_in, out=awkward)
         return
@@ -91,21 +111,24 @@ def team_launch(rows: int, size: int, each: int = 16) -> tuple[int, dict[str, in
 def _call(
     shader: Shader,
     name: str,
-    grid: tuple[int, ...],
-    flops: int,
+    grid: tuple[int, ...] | None,
+    flops: int | None,
     layouts: tuple[Any, ...],
     values: tuple[tuple[str, Any], ...],
     binding_bytes: int,
-) -> Call | int:
-    """The call, or the position of a slot whose tensor cannot be indexed as the shader declares."""
+    most_threads: int,
+) -> Call | tuple[Slot, DType] | None:
+    """The call; or a slot whose tensor needs a contiguous copy, and that copy's type; or None if there is no work."""
     named = dict(values)
     variants = named.pop("VARIANTS", None)
-    declared = {constant for constant, _ in shader.constants}
-    if wrong := declared.symmetric_difference(key for key in named if key in declared or not key.isupper()):
-        raise ShaderError(f"{name}: {shader.name} and its caller disagree about {sorted(wrong)}")
+    if shader.built_in:
+        grid, flops = _complete(shader, name, grid, flops, layouts, named, most_threads)
+    assert grid is not None and flops is not None
+    if 0 in grid:
+        return None
     operands: list[Any] = []
     buffers = 0
-    for position, (slot, layout) in enumerate(zip(shader.slots, layouts, strict=True)):
+    for slot, layout in zip(shader.slots, layouts, strict=True):
         if layout is None or len(layout) == 2:
             operands.append(layout)
             continue
@@ -122,7 +145,46 @@ def _call(
             sizes_text = f"{format_bytes(end - start)} at once, and the device binds {format_bytes(binding_bytes)}"
             raise LimitError(f"{name}: a tensor of shape {shape} needs {sizes_text}")
         if shader.glued and regroup(view.dims, sizes) is None:
-            return position
+            return slot, dtype
+        if slot.buffers and shader.built_in and shader.declared:
+            element = shader.declared.operands[slot.name].type
+            held = dtypes.int32 if element == "bool" else ELEMENTS[named.get(element, element)]
+            if dtype is not held or not view.is_contiguous or offset * dtype.itemsize % ALIGNMENT:
+                return slot, held
         operands.append(view)
     x, y, z = (*grid, 1, 1)[:3]
     return Call(name, shader, tuple(operands), tuple(named.items()), (x, y, z), flops, variants=variants)
+
+
+def _complete(
+    shader: Shader,
+    name: str,
+    grid: tuple[int, ...] | None,
+    flops: int | None,
+    layouts: tuple[Any, ...],
+    named: dict[str, Any],
+    most_threads: int,
+) -> tuple[tuple[int, ...], int]:
+    """The grid and the FLOPs of a built-in shader's call. `named` gains the constants that the caller left out."""
+    declared = shader.declared
+    assert declared is not None
+    values = declared.defaults | declared.defined_numbers() | named
+    if not values.keys() >= set(declared.sizes):
+        pairs = zip(shader.slots, layouts, strict=True)
+        infer_sizes(declared.operands, {slot.name: each[2] for slot, each in pairs if each and len(each) > 2}, values)
+    constants = {constant for constant, _ in shader.constants}
+    wrong = (constants - values.keys() - {THREAD_COUNT}) | {
+        key for key in named.keys() - constants if not key.isupper()
+    }
+    if wrong:
+        raise ShaderError(f"{name}: {shader.name} and its caller disagree about {sorted(wrong)}")
+    if grid is None:
+        local = declared.local_size()
+        x, y, z = (size(values) for size in local) if local else (default_threads(most_threads), 1, 1)
+        if not (extent := declared_extent(declared, values, (x, y, z))):
+            raise ShaderError(f"{name}: {shader.name} has no output, so it needs `threads`, `groups` or a grid")
+        grid = grid_of(declared, *extent.popitem(), (x, y, z), values)
+    elif declared.body is not None:
+        raise ShaderError(f"{name}: {shader.name} has a body, whose grid follows from its declarations")
+    named |= {constant: values[constant] for constant, _ in shader.constants}
+    return grid, declared_flops(declared, values) if flops is None else flops

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import gpulab as gl
 from gpulab.inspect.profiler.sources import source_files
-from gpulab.kernels.formulas import Formula
+from gpulab.runtime.compiler.formulas import Formula
 from tests.helpers import assert_close, weaker_device
 from tests.kernels.sources import NAIVE, SAXPY, SCALE, TILED
 
@@ -82,7 +82,7 @@ def test_a_wrong_argument_is_named(saxpy, change, message):
         ("output float y[n][n];\ny[row][column] = 1;", r"line 2: .*write x\(row, column\)"),
         ("output float y[n];\ny[threadIdx.x] = 1;", "in GLSL it is gl_LocalInvocationID"),
         ("output float y[n]; y[i] = 1; barrier();", "would miss its barrier; write `void main"),
-        ("input float x;\noutput float y[n];", "line 1: expected a declaration like"),
+        ("input float x[;\noutput float y[n];", "line 1: expected a declaration like"),
         ("output float y[n];\ninput double x[n];", "line 2: the type of x must be one of"),
         ("output float y[n];\nthreads q;", "line 2: q is neither a size nor a constant"),
         ("input float x[n];\nx[i] = 1;", "needs either `void main"),
@@ -221,7 +221,7 @@ def test_it_is_profiled_and_captured_like_any_op():
             c = step(a)
         assert_close(c, np.maximum((a.numpy() + 1) @ b.numpy(), 0))
     (record,) = [record for record in p.dispatches if record.name == "naive"]
-    assert step.traces == 1 and record.flops == 210 and record.bytes == 4 * (15 + 35 + 21)
+    assert step.traces == 1 and record.flops == 210 + 15 + 21 and record.bytes == 4 * (15 + 35 + 21)
     assert "sum += a(row, j)" in next(iter(source_files(record).values())) and record.line.startswith("test_kernel.py")
 
 

@@ -34,6 +34,7 @@ class Binding:
     coherent: bool = False
     sizes: tuple[int, ...] = ()  # as the shader indexes it
     arrays: dict[str, str] = field(default_factory=dict)
+    exact: bool = False  # whether it ends with its view's last element, so that `length()` is true
 
     def array(self, form: str, element: str | None = None) -> str:
         """The name of the alias that shows the memory one to eight elements at a time, or as words."""

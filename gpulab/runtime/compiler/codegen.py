@@ -1,4 +1,4 @@
-"""Writes the GLSL between a shader and its tensors, and so makes it a complete compute shader.
+"""The code generator: writes the GLSL between a shader and its tensors, and so makes it a complete compute shader.
 
 For `input float x[rows][columns]` a shader may call `load_x(row, column)`; `load4_x`, for four neighbours from a column
 that is a multiple of four (zeros past the end); and `load8_x`, for eight as packed halves of type HALF. An output has
@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gpulab.arithmetic import ceil_div
 from gpulab.errors import ShaderError
-from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler import frame
 from gpulab.runtime.compiler.accessors import VECTOR, Accessor, Binding, splat
 from gpulab.runtime.compiler.dispatch import Node, Port
 from gpulab.runtime.compiler.expressions import (
@@ -30,10 +30,15 @@ from gpulab.runtime.compiler.expressions import (
     scalar,
     terms,
 )
+from gpulab.runtime.compiler.lowering import Slot
+from gpulab.runtime.compiler.shaders import Shader
+from gpulab.runtime.compiler.sizes import Grid
 from gpulab.runtime.compiler.views import POSITIONS, View, regroup
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 
-_FEATURE_DEFINES = ("float16", "storage16", "storage8", "preserve_nan")
+_FIRST_BINDING = 1000  # clear of those that a user numbers; all are numbered anew afterwards
+_WORKGROUP = "#define workgroup gl_WorkGroupID"
+COMPONENTS = {"v": "float", "i": "int", "u": "uint"}  # by the first letter of a vector's type
 # Knowing these saves a compiler work, as in pow(x, 3). Other floats are pushed, as they may be annealed.
 _FOLDED_FLOATS = {0, 0.5, 1, 2, 3, 4, math.inf}
 
@@ -47,39 +52,70 @@ class Assembly:
     push: list[int]
     grid: tuple[int, int, int]
     subgroup_size: int  # that the pipeline must have, or 0 for any
-    exact: bool = False  # whether each binding ends with its view's last element, so that `length()` is true
+    built_in: bool
 
 
 def assemble(node: Node, info: DeviceInfo, specialise: bool) -> Assembly:
     """With `specialise`, sizes become literals: faster code, but a pipeline for every shape.
 
-    Constants named `varying_...`, such as a time step, are pushed even then, so that their dispatches share a pipeline.
+    A `pushed` constant, such as a time step, stays one even then, so that its dispatches share a pipeline.
     """
-    return _Glue(node, info, specialise).assemble() if node.call.shader.glued else _assemble_complete(node)
+    return _Generator(node, info, specialise).assemble() if node.call.shader.glued else _assemble_complete(node)
+
+
+def standalone(shader: Shader, info: DeviceInfo, fold: Grid | None, watch: bool, with_prelude: bool) -> str:
+    """A user's kernel whose operands are all arrays, as one source for all sizes. Plain GLSL is such a kernel.
+
+    With `fold`, it believes in a grid of that size. With `watch`, it holds the sanitizer's functions.
+    """
+    declared = shader.declared
+    assert declared is not None
+    lines = frame.opening(declared)
+    if watch:
+        lines += [
+            f"#define GPULAB_BY_SUBGROUP {int(declared.orders_subgroups)}",
+            f"#define GPULAB_ON_A_CPU {int(info.is_software)}",
+            frame.included(["kernels/sanitizer.glsl"], set()),
+        ]
+    if with_prelude or "SUBGROUP_SIZE" in shader.words:
+        lines += frame.definitions(info, shader.subgroup_size, {})
+        lines += [*frame.own_library(shader, declared, info, set()), _WORKGROUP] if with_prelude else []
+        lines += frame.released_names(declared)
+    lines += _push_block(shader.constants)
+    for number, slot in enumerate(shader.slots, _FIRST_BINDING):
+        lines += _buffers(slot, number)
+    before, after = frame.entry_point(fold, "{}u".format, "gpulab_start(); " * watch)
+    return "\n".join([*lines, *frame.workgroup_layout(declared, info), *before, shader.text, *after, ""])
+
+
+def _push_block(members: Iterable[tuple[str, str]]) -> list[str]:
+    block = " ".join(f"{kind} {name};" for name, kind in members)
+    return [f"layout(push_constant) uniform Constants_ {{ {block} }};"] if block else []
+
+
+def _buffers(slot: Slot, number: int) -> list[str]:
+    return [f"layout(binding = {number}) {declaration}" for declaration in slot.buffers]
+
+
+def _whole(port: Port) -> Binding:
+    view = (port.reads() or [port.stores[0].view])[0]
+    return Binding(view, port.slot.name, bool(port.reads()), bool(port.stores), exact=True)
 
 
 def _assemble_complete(node: Node) -> Assembly:
     shader, values = node.call.shader, dict(node.call.values)
-    bindings = [
-        Binding((port.reads() or [port.stores[0].view])[0], port.slot.name, bool(port.reads()), bool(port.stores))
-        for port in node.ports
-    ]
     push = [scalar(values[name], kind).bits for name, kind in shader.constants]
-    return Assembly(shader.text, bindings, push, node.call.grid, values.get("SUBGROUP_SIZE", 0), exact=True)
-
-
-def folded(grid: tuple[int, int, int], limits: tuple[int, int, int]) -> tuple[int, int, int]:
-    """A grid within the limits that has at least as many workgroups."""
-    total = math.prod(grid)
-    depth = ceil_div(total, limits[0] * limits[1])
-    rows = ceil_div(total, limits[0] * depth)
-    return ceil_div(total, rows * depth), rows, depth
+    return Assembly(shader.text, list(map(_whole, node.ports)), push, node.call.grid, shader.subgroup_size, False)
 
 
 def _alone(binding: Binding, bindings: list[Binding]) -> bool:
     """Whether no other binding shares memory with it that either of them writes."""
     others = (other for other in bindings if other is not binding and (other.writes or binding.writes))
     return not binding.coherent and not any(binding.view.overlaps(other.view) for other in others)
+
+
+def _as_scalar(value: float | Scalar, kind: str) -> Scalar:
+    return value if isinstance(value, Scalar) else scalar(value, kind)
 
 
 def _literal(value: Scalar) -> str:
@@ -93,7 +129,7 @@ def _literal(value: Scalar) -> str:
     return "(0.0 / 0.0)" if math.isnan(number) else f"({math.copysign(1, number)} / 0.0)"
 
 
-class _Glue:
+class _Generator:
     def __init__(self, node: Node, info: DeviceInfo, specialise: bool) -> None:
         self.node, self.info, self.specialise = node, info, specialise
         self.shader, self.values = node.call.shader, dict(node.call.values)
@@ -102,45 +138,78 @@ class _Glue:
         self.bindings: dict[object, Binding] = {}
         self.functions: set[str] = set()
         self.code: list[str] = []
+        self.own_names: list[str] = []  # come last, since one such as `min` hides GLSL's from what follows
+        assert self.shader.declared is not None
+        self.declared = self.shader.declared
 
     def assemble(self) -> Assembly:
-        for name, kind in self.shader.constants:
-            self._constant(name, scalar(self.values[name], kind))
+        shader, info, grid = self.shader, self.info, self.node.call.grid
+        for name, kind in shader.constants:
+            self._define_constant(name, kind)
         for port in self.node.ports:
             self._define_port(port)
-        grid, entry = self._fold_grid()
-        uses_subgroups = "SUBGROUP_SIZE" in self.shader.words and "subgroups" in self.info.features
-        uses_subgroups &= self.values.get("THREADS", 0) <= self.info.most_subgroups * self.info.subgroup_size
-        subgroup_size = self.info.subgroup_size if uses_subgroups else 0
-        defines = {name: int(v) if isinstance(v, bool) else v for name, v in self.values.items() if name.isupper()}
-        for name, _ in self.shader.constants:
-            defines.pop(name, None)
-        defines |= {f"HAS_{feature.upper()}": int(feature in self.info.features) for feature in _FEATURE_DEFINES}
-        defines |= {"SUBGROUP_SIZE": subgroup_size, "IS_SOFTWARE": int(self.info.is_software)}
-        defines["IS_CPU"] = int(self.info.is_cpu)
-        function_files = sorted({shaders.function_files()[name] for name in self.functions | self.shader.functions})
-        files = ["include/prelude.glsl", *[shaders.INT64_FILE] * self._meets_int64(), *function_files]
-        includes = "\n".join(f'#include "{file}"' for file in files)
-        members = " ".join(f"{value.kind} {name};" for name, value in self.pushed)
-        bindings = [binding for binding in self.bindings.values() if binding.arrays]
+        fold = None if frame.fits(grid, info) else grid
+        before, after = frame.entry_point(fold, self.number)
+        subgroup_size = self._subgroup_size()
+        library, code = self._library(subgroup_size)
+        bindings = {key: binding for key, binding in self.bindings.items() if binding.arrays or binding.exact}
+        bound, buffers, arrays = list(bindings.values()), [], []
+        for number, (key, binding) in enumerate(bindings.items()):
+            buffers += binding.declarations(number, _alone(binding, bound))
+            arrays += _buffers(key.slot, number) if isinstance(key, Port) else []
         lines = [
-            "#version 460",
-            "#extension GL_GOOGLE_cpp_style_line_directive : require",
-            *(f"#define {name} {value}" for name, value in defines.items()),
-            shaders.expand(includes, "glue", set()),
-            *([f"layout(push_constant) uniform Constants {{ {members} }};"] if members else []),
+            *frame.opening(self.declared),
+            *library,
+            *_push_block((name, value.kind) for name, value in self.pushed),
             *self.fixed,
-            *(
-                line
-                for number, binding in enumerate(bindings)
-                for line in binding.declarations(number, _alone(binding, bindings))
-            ),
-            *self.code,
-            self.shader.text,
-            entry,
+            *buffers,
+            *code,
+            _WORKGROUP,
+            *([] if shader.built_in else frame.released_names(self.declared)),
+            *self.own_names,
+            *arrays,
+            *frame.workgroup_layout(self.declared, info),
+            *before,
+            shader.text,
+            *after,
         ]
         source = sys.intern("\n".join(lines))  # a loop's dispatches share one copy
-        return Assembly(source, bindings, [value.bits for _, value in self.pushed], grid, subgroup_size)
+        grid = frame.folded(grid, info.groups) if fold else grid
+        return Assembly(source, bound, [value.bits for _, value in self.pushed], grid, subgroup_size, shader.built_in)
+
+    def _subgroup_size(self) -> int:
+        if not self.shader.built_in:
+            return self.shader.subgroup_size
+        uses_subgroups = "SUBGROUP_SIZE" in self.shader.words and "subgroups" in self.info.features
+        uses_subgroups &= self.values.get("THREADS", 0) <= self.info.most_subgroups * self.info.subgroup_size
+        return self.info.subgroup_size if uses_subgroups else 0
+
+    def _library(self, subgroup_size: int) -> tuple[list[str], list[str]]:
+        """The defines and the included files, and the accessors as they call the functions there."""
+        shader, constants = self.shader, dict(self.shader.constants)
+        defines = {name: value for name, value in self.values.items() if name.isupper() and name not in constants}
+        lines = frame.definitions(self.info, subgroup_size, defines)
+        if shader.built_in:
+            files = frame.function_files(self.functions | shader.functions, self._meets_int64())
+            return [*lines, frame.included([frame.PRELUDE, *files], set())], self.code
+        seen: set[str] = set()
+        own = frame.own_library(shader, self.declared, self.info, seen)
+        fused = frame.included(frame.function_files(self.functions, self._meets_int64()), seen)
+        hide = frame.hiding(fused, own[0], shader.words.union(constants, self.declared.operands))
+        return [*lines, *own, hide(fused)], list(map(hide, self.code))
+
+    def _define_constant(self, name: str, kind: str) -> None:
+        value = self.values[name]
+        if "vec" in kind:
+            components = (self.unnamed(_as_scalar(each, COMPONENTS[kind[0]])) for each in value)
+            self.own_names.append(f"{kind} {name} = {kind}({', '.join(components)});")
+        elif self.shader.built_in:
+            self._constant(name, scalar(value, kind), name in self.declared.pushed or name.startswith("varying_"))
+        else:  # not `const`: code that compiles for all sizes must compile for each, as with own[n - 1]
+            source = self._constant(
+                f"c{len(self.pushed) + len(self.fixed)}_", _as_scalar(value, kind), name in self.declared.pushed
+            )
+            self.own_names.append(f"{kind} {name} = {source};")
 
     def _meets_int64(self) -> bool:
         ports = self.node.ports
@@ -150,8 +219,8 @@ class _Glue:
     def _is_literal(self, value: Scalar) -> bool:
         return self.specialise and (value.kind != "float" or abs(number_of(value)) in _FOLDED_FLOATS)
 
-    def _constant(self, name: str, value: Scalar) -> str:
-        fixed = self._is_literal(value) and not name.startswith("varying_")
+    def _constant(self, name: str, value: Scalar, is_pushed: bool = False) -> str:
+        fixed = self._is_literal(value) and not is_pushed
         if fixed or 4 * len(self.pushed) >= self.info.push_bytes:
             self.fixed.append(f"const {value.kind} {name} = {_literal(value)};")
         else:
@@ -167,23 +236,6 @@ class _Glue:
 
     def number(self, value: int) -> str:
         return self.unnamed(Scalar("uint", value & 0xFFFFFFFF))
-
-    def _fold_grid(self) -> tuple[tuple[int, int, int], str]:
-        """Shaders ask `workgroup` where they are. A grid that the device cannot take is dealt out in rows."""
-        x, y, z = grid = self.node.call.grid
-        if all(size <= limit for size, limit in zip(grid, self.info.groups, strict=True)):
-            self.code.append("#define workgroup gl_WorkGroupID")
-            return grid, ""
-        self.code += ["uvec3 workgroup;", "#define main shader_main"]
-        columns, plane, layers = (self.number(size) for size in (x, x * y, z))
-        entry = (
-            "#undef main\nvoid main() {\n"
-            "  uint n = gl_WorkGroupID.x + gl_NumWorkGroups.x * "
-            "(gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z);\n"
-            f"  workgroup = uvec3(n % {columns}, n % {plane} / {columns}, n / {plane});\n"
-            f"  if (workgroup.z < {layers}) shader_main();\n}}"
-        )
-        return folded(grid, self.info.groups), entry
 
     def _accessors(self, port: Port) -> dict[View, Accessor]:
         loaded = [term for term in terms(port.expressions()) if isinstance(term, View)]
@@ -205,7 +257,13 @@ class _Glue:
 
     def _define_port(self, port: Port) -> None:
         name, used = port.slot.name, self.shader.words
-        self.code.append(f"const bool has_{name} = {'true' if port.expressions() else 'false'};")
+        if port.slot.buffers:
+            if not port.expressions():
+                raise ShaderError(f"{self.node.call.name}: {self.shader.name} needs a tensor for {name}")
+            self.bindings[port] = _whole(port)
+            return
+        if not port.slot.prefix:
+            self.code.append(f"const bool has_{name} = {'true' if port.expressions() else 'false'};")
         accessors = self._accessors(port)
         functions: list[str] = []
         if "raw" in port.slot.qualifiers:
@@ -226,28 +284,43 @@ class _Glue:
 class _PortWriter:
     """Writes the load and store functions of one port."""
 
-    def __init__(self, glue: _Glue, port: Port, accessors: dict[View, Accessor]) -> None:
-        self.glue, self.port, self.accessors = glue, port, accessors
-        self.name = port.slot.name
+    def __init__(self, generator: _Generator, port: Port, accessors: dict[View, Accessor]) -> None:
+        self.generator, self.port, self.accessors = generator, port, accessors
+        self.name, self.prefix = port.slot.name, port.slot.prefix
         self.indices = [f"i{axis}" for axis in range(len(port.sizes))]
         self.parameters = [f"uint {index}" for index in self.indices]
         self.count = port.sizes[-1] if port.sizes else 1
-        self.length = glue.number(self.count) if self.count % 8 and port.sizes and port.expressions() else ""
+        self.length = (
+            generator.number(self.count)
+            if self.count % 8 and port.sizes and port.expressions() and not self.prefix
+            else ""
+        )
         self.scalars: dict[Scalar, str] = {}
 
     def functions(self, used: frozenset[str]) -> list[str]:
         """Those that the shader calls."""
         name, lines = self.name, []
+        if self.prefix:
+            return self.load(1) if self.port.slot.access == "input" else self.store(1)
         if f"load_{name}" in used:
             lines += self.load(1)
         if not used.isdisjoint({f"load4_{name}", f"load8_{name}"}):
             lines += self.load(4)
-        if f"load8_{name}" in used and "HALF" in self.glue.values:
-            lines += self.load8(self.glue.values["HALF"])
+        half = self.generator.values.get("HALF") or self.generator.declared.types.get("HALF")
+        if f"load8_{name}" in used and isinstance(half, str):
+            lines += self.load8(half)
         for width, function in ((1, f"store_{name}"), (4, f"store4_{name}")):
             if function in used:
                 lines += self.store(width)
         return lines
+
+    def _guard(self, width: int, is_store: bool = False) -> list[str]:
+        """In a checked shader a stray load is clamped, and a stray store is dropped."""
+        if not (self.generator.shader.checked and self.port.expressions() and self.indices):
+            return []
+        lasts = zip(self.indices, (self.generator.number(size - 1) for size in self.port.sizes), strict=True)
+        lines = [f"if ({i} > {last}) return;" if is_store else f"{i} = min({i}, {last});" for i, last in lasts]
+        return lines + [f"{self.indices[-1]} &= ~{width - 1}u;"] * (width > 1)
 
     def load(self, width: int) -> list[str]:
         kind = self.port.kind
@@ -258,8 +331,8 @@ class _PortWriter:
             (value,) = self._evaluate([as_operand(self.port.load, kind)], width, lines)
             if width == 4 and self.count % 4:
                 value = f"mix({zero}, {value}, inside({self.indices[-1]}, {self.length}))"
-        signature = f"{result} load{'4' * (width == 4)}_{self.name}({', '.join(self.parameters)})"
-        return _function(signature, [*lines, f"return {value};"])
+        signature = f"{result} {self.prefix}load{'4' * (width == 4)}_{self.name}({', '.join(self.parameters)})"
+        return _function(signature, [*self._guard(width), *lines, f"return {value};"])
 
     def load8(self, half: str) -> list[str]:
         load = self.port.load
@@ -271,7 +344,9 @@ class _PortWriter:
             low, high = (f"load4_{self.name}({', '.join([*outer, index])})" for index in (last, f"{last} + 4"))
             high = f"{last} + 4 < {self.length} ? {high} : vec4(0)" if self.length else high
             value = f"uvec4(pack4_{half}({low}), pack4_{half}({high}))"
-        return _function(f"uvec4 load8_{self.name}({', '.join(self.parameters)})", [f"return {value};"])
+        return _function(
+            f"uvec4 load8_{self.name}({', '.join(self.parameters)})", [*self._guard(8), f"return {value};"]
+        )
 
     def store(self, width: int) -> list[str]:
         lines: list[str] = []
@@ -281,7 +356,8 @@ class _PortWriter:
             accessor = self.accessors[store.view]
             lines += [accessor.write(value)] if width == 1 else accessor.write4(value, self.length)
         parameters = ", ".join([*self.parameters, f"{_type(self.port.kind, width)} result"])
-        return _function(f"void store{'4' * (width == 4)}_{self.name}({parameters})", lines)
+        signature = f"void {self.prefix}store{'4' * (width == 4)}_{self.name}({parameters})"
+        return _function(signature, [*self._guard(width, is_store=True), *lines])
 
     def _evaluate(self, roots: list[Expression], width: int, lines: list[str]) -> list[str]:
         """Adds a line for each term, loads first, and returns the names of the roots."""
@@ -295,10 +371,10 @@ class _PortWriter:
                 value = self.accessors[term].read() if width == 1 else self.accessors[term].read4(self.length)
             elif isinstance(term, Scalar):
                 if term not in self.scalars:
-                    self.scalars[term] = self.glue.unnamed(term)
+                    self.scalars[term] = self.generator.unnamed(term)
                 value = _splat(term.kind, width, self.scalars[term])
             else:
-                self.glue.functions.add(term.function)
+                self.generator.functions.add(term.function)
                 arguments = ", ".join(names[argument] for argument in term.arguments)
                 each = f"EACH{len(term.arguments)}({result}, op_{term.function}, {arguments})"
                 value = f"op_{term.function}({arguments})" if width == 1 or mixes_neighbours(term.function) else each

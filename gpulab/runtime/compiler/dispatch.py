@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpulab.runtime.compiler.expressions import Apply, Expression, Result, Scalar, as_kind, loads
-from gpulab.runtime.compiler.shaders import Shader, Slot
+from gpulab.runtime.compiler.lowering import Slot
+from gpulab.runtime.compiler.shaders import Shader
 from gpulab.runtime.compiler.variants import Variants
 from gpulab.runtime.compiler.views import POSITIONS, View
 from gpulab.runtime.memory.pool import Buffer

@@ -219,7 +219,9 @@ class _Scheduler:
 def _stores_quads(host: Access, order: View | None) -> bool:
     """Whether a shader always stores four elements at once, and the same four as a reader whose `order` it changes."""
     port, (size, stride) = host.port, (4, 1) if order is None else order.dims[-1]
-    in_fours = f"store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
+    in_fours = (
+        f"{port.slot.prefix}store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
+    )
     return in_fours and size % 4 == 0 and stride == 1
 
 

@@ -13,7 +13,7 @@ from gpulab.runtime.compiler.views import View, regroup
 
 
 def fold_norm(node: Node, hazards: Hazards, on_host: set[int], max_views: int) -> None:
-    if ("TAKES_NORM", True) not in node.call.values:
+    if ("TAKES_NORM", True) not in node.call.values or not node.call.shader.built_in:
         return
     own = {port.slot.name: port for port in node.ports}
     view = own["a"].load
@@ -21,7 +21,7 @@ def fold_norm(node: Node, hazards: Hazards, on_host: set[int], max_views: int) -
         return
     norm = writers[-1].node
     settings, theirs = dict(norm.call.values), {port.slot.name: port for port in norm.ports}
-    is_built_in = norm.call.shader.name == "norm/norm" and not norm.call.shader.checked
+    is_built_in = norm.call.shader.name == "norm/norm" and norm.call.shader.built_in
     if not is_built_in or settings["CENTRED"] or settings["size"] != own["a"].sizes[-1]:
         return
     if writers[-1].port is not theirs["y"] or writers[-1].store != Store(view, Result("float")):

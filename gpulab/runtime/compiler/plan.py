@@ -101,7 +101,7 @@ class Plan:
                 ranges = []
                 for binding in step.assembly.bindings:
                     (block, base), (start, stop) = places[binding.view.buffer], binding.view.span
-                    stop = binding.view.end if step.assembly.exact else stop
+                    stop = binding.view.end if binding.exact else stop
                     ranges.append((block, base + start, stop - start))
                 barrier = i == first or step.level != steps[i - 1].level
                 recipe.append((built[i], ranges, step.assembly.grid, step.assembly.push, barrier))
@@ -148,7 +148,7 @@ def _vacancies(nodes: list[Node], states: tuple[int, ...]) -> list[Vacancy]:
     """What a built-in shader overwrites whole in a kept buffer, once, and before anything reads that buffer."""
     first_reads = {view.buffer: node.level for node in reversed(nodes) for view in node.reads()}
     writes = [
-        (store.view, node, port.fusible and node.call.shader.glued and not node.call.shader.checked)
+        (store.view, node, port.fusible and node.call.shader.built_in)
         for node in nodes
         for port in node.ports
         for store in port.stores

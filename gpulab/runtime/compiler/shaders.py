@@ -1,79 +1,78 @@
-"""Reads the GLSL files: their includes, and the operands and constants that each declares.
-
-A built-in shader declares its interface in three kinds of line, which `glue` turns into plain GLSL:
-
-    constant uint rows, columns;
-    input float x[rows][columns];
-    output float y[rows][columns];
-"""
+"""Reads the GLSL files, with their includes, and holds the record of a shader that can be launched."""
 
 from __future__ import annotations
 
 import functools
-import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpulab.errors import ShaderError
+from gpulab.runtime.compiler import scanning
+from gpulab.runtime.compiler.declarations import Declarations, parse
+from gpulab.runtime.compiler.lowering import Slot, lower
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel holds the shaders inside the package; a checkout, beside it.
 ROOT = _PACKAGE / "shaders_glsl" if (_PACKAGE / "shaders_glsl").is_dir() else _PACKAGE.parent / "shaders_glsl"
 
 _INCLUDE = re.compile(r'^[ \t]*#include\s+"([^"]+)".*$', re.MULTILINE)
-_CONSTANTS = re.compile(r"^constant (uint|int|float|bool) ([\w, ]+);", re.MULTILINE)
-_SLOT = re.compile(r"^(input|output|inout)((?: (?:reused|raw|coherent))*) (\w+) (\w+)((?:\[[\w *]+\])*);", re.MULTILINE)
-_FUNCTION = re.compile(r"^\w+ op_(\w+)\(", re.MULTILINE)
+_FUNCTION = re.compile(r"^(?:#pragma op ([\w ]+)\n)?(\w+) op_(\w+)\(", re.MULTILINE)
 
 INT64_FILE = "functions/int64.glsl"  # the type, and its form of every function that takes integers
 
 _overrides: dict[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Slot:
-    """An operand of a shader."""
+class Function(NamedTuple):
+    """An element-wise function `op_<name>`. Its signature, and a `#pragma op` above it, say what fusion must know."""
 
-    name: str
-    access: str  # input, output (every element is stored exactly once) or inout
-    kind: str  # float, int, int64 or bool, or the name of a define that says which
-    dims: tuple[tuple[str, ...], ...]  # each size is a product of constants, defines and numbers
-    qualifiers: frozenset[str]  # reused: loaded many times; raw: the shader indexes memory itself; coherent
-
-    def sizes(self, values: Mapping[str, Any]) -> tuple[int, ...]:
-        return tuple(math.prod(int(values.get(factor, factor)) for factor in dim) for dim in self.dims)
+    file: str
+    on_vec4: bool  # it takes and gives four neighbours at once, as a 2 x 2 pooling does
+    costly: bool  # it is never computed twice
+    selects: bool  # it gives a value of its first argument, or zero
 
 
 @dataclass(frozen=True, eq=False)
 class Shader:
-    """GLSL with its includes expanded.
+    """GLSL with its includes expanded and its declarations lowered.
 
-    One that is not `glued` is complete as it stands: its slots are its bindings in order, and its constants are
-    its push constants, one word each. A `checked` shader keeps the device's bounds checks.
+    One with nothing `declared` is complete as it stands: its slots are its bindings in order, and its constants are
+    its push constants, one word each. A `checked` shader keeps its indices inside their arrays.
     """
 
     name: str
     text: str
     slots: tuple[Slot, ...]
     constants: tuple[tuple[str, str], ...]  # name and type
-    glued: bool = True
+    declared: Declarations | None = None
+    built_in: bool = False
     checked: bool = False
-    spirv: bytes | None = None  # of a complete shader, if it is compiled already
+    # Of a user's kernel:
+    subgroup_size: int = 0  # that its pipeline must have
+    specialisation: tuple[tuple[str, Any], ...] = ()
+    spirv: bytes | None = None  # if it is complete
+
+    @functools.cached_property
+    def glued(self) -> bool:
+        """Whether codegen writes its accessors, so that neighbours can be fused into it."""
+        return self.declared is not None
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
-        """Every identifier in the code, so that the glue defines only what is used."""
-        code = re.sub(r"//.*", "", self.text)
-        pasted = [prefix + slot.name for prefix in re.findall(r"(\w+_)##", code) for slot in self.slots]
+        """Every identifier in the code, so that codegen defines only what is used."""
+        code = scanning.without_comments(self.text)
+        pasted = [prefix + slot.name for prefix in re.findall(r"\b(\w+_)##", code) for slot in self.slots]
         return frozenset(re.findall(r"\w+", code) + pasted)
 
     @functools.cached_property
     def functions(self) -> frozenset[str]:
-        """The element-wise functions that the code calls, whose files the glue includes."""
-        return frozenset(name for name in function_files() if f"op_{name}" in self.words)
+        """The element-wise functions that the code calls and does not define, whose files codegen includes."""
+        called = (name for name in functions() if f"op_{name}" in self.words)
+        return frozenset(
+            name for name in called if not re.search(rf"(float|int|bool|vec4|#define) +op_{name}\b", self.text)
+        )
 
 
 def names() -> list[str]:
@@ -99,6 +98,7 @@ def override(file: str, text: str | None) -> None:
     else:
         _overrides[file] = text
     load.cache_clear()
+    functions.cache_clear()
     function_files.cache_clear()
 
 
@@ -129,23 +129,30 @@ def expand(text: str, file: str, seen: set[str]) -> str:
 @functools.cache
 def load(name: str) -> Shader:
     """The built-in shader at `shaders_glsl/<name>.comp`."""
-    text = expand(read(f"{name}.comp"), f"{name}.comp", {f"{name}.comp"})
-    constants = [(word.strip(), kind) for kind, words in _CONSTANTS.findall(text) for word in words.split(",")]
-    slots = [
-        Slot(slot, access, kind, _parse_dims(dims), frozenset(qualifiers.split()))
-        for access, qualifiers, kind, slot, dims in _SLOT.findall(text)
-    ]
-    text = _SLOT.sub(r"// \g<0>", _CONSTANTS.sub(r"// \g<0>", text))
-    return Shader(name, text, tuple(slots), tuple(constants))
+    declared, text, slots = _parsed(expand(read(f"{name}.comp"), f"{name}.comp", {f"{name}.comp"}))
+    return Shader(name, text, slots, tuple(declared.all_constants().items()), declared, built_in=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(text: str) -> tuple[Declarations, str, tuple[Slot, ...]]:
+    """Remembered, since a swap of one file loads all shaders again."""
+    declared = parse(text, callers_define=True)
+    return declared, *lower(declared, {}, built_in=True)
+
+
+@functools.cache
+def functions() -> dict[str, Function]:
+    """Those in the files of `functions/`, by name."""
+    files = [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.glob("functions/*.glsl"))]
+    files.remove(INT64_FILE)  # it answers only for what no other file has
+    return {
+        name: Function(file, "vec4" in result, "costly" in traits.split(), "selects" in traits.split())
+        for file in [INT64_FILE, *files]
+        for traits, result, name in _FUNCTION.findall(read(file))
+    }
 
 
 @functools.cache
 def function_files() -> dict[str, str]:
-    """For each element-wise function `op_<name>`, the file in `functions/` that defines it."""
-    files = [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.glob("functions/*.glsl"))]
-    files.remove(INT64_FILE)  # it answers only for what no other file has
-    return {function: file for file in [INT64_FILE, *files] for function in _FUNCTION.findall(read(file))}
-
-
-def _parse_dims(text: str) -> tuple[tuple[str, ...], ...]:
-    return tuple(tuple(factor.strip() for factor in dim.split("*")) for dim in re.findall(r"\[(.*?)\]", text))
+    """For each element-wise function, the file that defines it."""
+    return {name: function.file for name, function in functions().items()}

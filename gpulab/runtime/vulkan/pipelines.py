@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from collections import OrderedDict
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 
 from gpulab.errors import ShaderError
@@ -16,6 +17,8 @@ from gpulab.runtime.compiler.shaders import Shader, is_edited
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.memory.pool import ALIGNMENT
 from gpulab.runtime.spirv.bounds import confine
+from gpulab.runtime.spirv.module import Module
+from gpulab.runtime.spirv.specialization import specialise
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 log = logging.getLogger("gpulab")
@@ -36,17 +39,20 @@ def compile_glsl(source: str, lines: bool = False) -> bytes:
 
 
 def _is_checked(shader: Shader, assembly: Assembly) -> bool:
-    return shader.checked or (shader.glued and is_edited(assembly.source))
+    return shader.checked or (shader.built_in and is_edited(assembly.source))
 
 
 class Pipelines:
     def __init__(self, device: _native.Device, info: DeviceInfo, counters: Counters) -> None:
         self.device, self.info, self.counters = device, info, counters
         self._placeholder = device.slab(ALIGNMENT, False, 0)  # Kompute wants tensors before it builds a pipeline
-        self._built: OrderedDict[tuple[str | bytes, bool], _native.Pipeline] = OrderedDict()
+        self._built: OrderedDict[Hashable, _native.Pipeline] = OrderedDict()
 
     def get(self, wanted: list[tuple[Shader, Assembly]]) -> list[_native.Pipeline]:
-        keys = [(shader.spirv or assembly.source, _is_checked(shader, assembly)) for shader, assembly in wanted]
+        keys: list[Hashable] = [
+            (shader.spirv or assembly.source, shader.specialisation, _is_checked(shader, assembly))
+            for shader, assembly in wanted
+        ]
         missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in self._built}
         if missing:
             started = time.perf_counter()
@@ -69,6 +75,9 @@ class Pipelines:
         unchecked = not checked and "pipeline_robustness" in self.info.features
         sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size
         code = shader.spirv or compile_glsl(assembly.source)
+        if shader.specialisation:
+            specialise(module := Module(code), dict(shader.specialisation))
+            code = module.assemble()
         if checked:
             code = confine(code, self.info)
         try:
