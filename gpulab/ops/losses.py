@@ -141,14 +141,14 @@ def cross_entropy(
             return _report(losses / count, reduction, count, labelled)
         return _reduce("cross_entropy", losses, reduction, labelled)
     counted = target != ignore_index
-    shares = weight[target.clamp(0, classes - 1)].float().where(counted, 0.0)
-    losses = (1 - label_smoothing) * shares * _from_labels(logits, target, ignore_index, 0.0)
+    label_weights = weight[target.clamp(0, classes - 1)].float().where(counted, 0.0)
+    losses = (1 - label_smoothing) * label_weights * _from_labels(logits, target, ignore_index, 0.0)
     if label_smoothing:
         # Ignored rows may hold anything, so they are replaced: NaN times zero would be NaN, forward and backward.
         smoothed = _against(logits.where(counted.unsqueeze(-1), 0.0), label_smoothing / classes, weight)
         losses = losses + smoothed.where(counted, 0.0)
     if reduction == "mean":
-        total = shares.sum()
+        total = label_weights.sum()
         return _report(losses.sum() / total, reduction, total, labelled)
     return _reduce("cross_entropy", losses, reduction, labelled)
 

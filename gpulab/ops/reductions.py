@@ -24,7 +24,7 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, expanded,
 Dim = int | Sequence[int] | None
 
 _OPERATIONS = {"sum": 0, "amax": 1, "amin": 2}
-_MOST_TURNS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
+_MOST_ITERATIONS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
 
 
 class Extremes(NamedTuple):
@@ -45,7 +45,7 @@ def kept_shape(shape: Shape, axes: Sequence[int], keepdim: bool = True) -> Shape
 
 
 def reduce(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: str | None = None) -> Tensor:
-    """Fills `out` with the sum, amax or amin of x over some axes, with no history."""
+    """Fills `out` with the sum, amax or amin of x over some axes, outside the autograd graph."""
     _reduce(operation, x, tuple(axes), out, name or operation)
     return out
 
@@ -77,23 +77,25 @@ def _reduce_whole(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, n
     )
     if innermost in axes:
         groups, defines = team_launch(count, size, each=32)
-        shader, x, per_turn = "reduce/rows", permuted(x, others + reduced), 4 * defines["TEAM"]
+        shader, x, per_iteration = "reduce/rows", permuted(x, others + reduced), 4 * defines["TEAM"]
         defines["rows"] = count
     else:
-        threads, quads = builtins.min(256, info.threads), ceil_div(count, 4)
-        lines = builtins.min(power_of_two_above(ceil_div(size, 4)), 1 if info.is_software else 32)
-        while lines > 1 and quads * lines > info.cores * 4096:
-            lines //= 2
-        across = builtins.min(threads // lines, power_of_two_above(quads))
-        shader, x, per_turn = "reduce/columns", permuted(x, reduced + others), threads // across
-        groups, defines = ceil_div(quads, across), {"THREADS": threads, "ACROSS": across, "columns": count}
+        threads, vectors = builtins.min(256, info.threads), ceil_div(count, 4)
+        threads_y = builtins.min(power_of_two_above(ceil_div(size, 4)), 1 if info.is_software else 32)
+        while threads_y > 1 and vectors * threads_y > info.cores * 4096:
+            threads_y //= 2
+        threads_x = builtins.min(threads // threads_y, power_of_two_above(vectors))
+        shader, x, per_iteration = "reduce/columns", permuted(x, reduced + others), threads // threads_x
+        groups, defines = ceil_div(vectors, threads_x), {"THREADS": threads, "THREADS_X": threads_x, "columns": count}
 
-    turns = ceil_div(size, per_turn)
-    parts = builtins.max(builtins.min(turns // 16, ceil_div(8 * info.cores, groups)), ceil_div(turns, _MOST_TURNS))
+    iterations = ceil_div(size, per_iteration)
+    parts = builtins.max(
+        builtins.min(iterations // 16, ceil_div(8 * info.cores, groups)), ceil_div(iterations, _MOST_ITERATIONS)
+    )
     if parts > 1:  # there is a second pass anyway, so the first may as well fill the device
-        parts = builtins.max(parts, builtins.min(turns // 4, ceil_div(2 * info.cores, groups)))
-    span = ceil_div(turns, parts) * per_turn
-    parts = ceil_div(size, span)
+        parts = builtins.max(parts, builtins.min(iterations // 4, ceil_div(2 * info.cores, groups)))
+    part_size = ceil_div(iterations, parts) * per_iteration
+    parts = ceil_div(size, part_size)
     partial = out if parts == 1 else allocate((count, parts) if innermost in axes else (parts, count), exact)
     launch(
         shader,
@@ -104,10 +106,10 @@ def _reduce_whole(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, n
         y=partial,
         size=size,
         parts=parts,
-        span=span,
+        part_size=part_size,
         **value_defines(exact),
         OPERATION=_OPERATIONS[operation],
-        UNROLL=4 if turns > 1 and not info.is_software else 1,
+        UNROLL=4 if iterations > 1 and not info.is_software else 1,
         **defines,
     )
     return out if parts == 1 else reduce(operation, partial, [int(innermost in axes)], out, name)

@@ -65,7 +65,7 @@ def _new_table(frequencies: Sequence[float], tokens: int, dtype: DType, offset: 
 
 
 def rotated(x: Tensor, angles: Tensor, direction: float = 1.0, name: str = "rope") -> Tensor:
-    """x, of shape [batch, heads, tokens, dim], turned by a table of angles, with no history."""
+    """x, of shape [batch, heads, tokens, dim], turned by a table of angles, outside the autograd graph."""
     y = allocate(x.shape, x.dtype, dense_strides(x.shape, x.strides))
     order = (0, 2, 1, 3) if x.strides[2] > x.strides[1] else (0, 1, 2, 3)
     _rotate([permuted(each, order) for each in (x, expanded(angles, x.shape), y)], direction, name)

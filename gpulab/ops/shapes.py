@@ -31,7 +31,7 @@ from gpulab.tensors.tensor import (
 
 
 def as_view(name: str, x: Tensor, view: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
-    """Gives a view of x its history. It remembers its base, so that a change in place of either reaches the other."""
+    """Enters a view of x in the autograd graph. It remembers its base, so a change in place of either reaches both."""
     return _link(x, record(name, view, (x,), lambda g: (backward(g),)))
 
 
@@ -88,7 +88,7 @@ def _new_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
-    """`reshape` with no checks and no history."""
+    """`reshape` with no checks, outside the autograd graph."""
     strides = _new_strides(x.shape, x.strides, shape)
     return strided(copy(x), shape, contiguous_strides(shape)) if strides is None else strided(x, shape, strides)
 
@@ -178,7 +178,7 @@ def expand(x: Tensor, *sizes: Any) -> Tensor:
 
 
 def sliced(x: Tensor, cut: Callable[[Tensor], Tensor]) -> Tensor:
-    """The part of x that `cut`, a function without history, views."""
+    """The part of x that `cut`, a function that autograd does not record, views."""
     shape = x.shape
 
     def backward(g: Tensor) -> Tensor:
@@ -199,7 +199,7 @@ def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 def concatenated(parts: Sequence[Tensor | None], sizes: Sequence[int], axis: int, out: Tensor) -> Tensor:
-    """Fills `out` with the parts along an axis, with no history. None stands for zeros."""
+    """Fills `out` with the parts along an axis, outside the autograd graph. None stands for zeros."""
     for part, size, end in zip(parts, sizes, itertools.accumulate(sizes), strict=True):
         target = narrowed(out, axis, end - size, size)
         apply("copy", 0 if part is None else part, dtype=out.dtype, out=target, name="cat")

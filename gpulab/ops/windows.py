@@ -15,7 +15,7 @@ Sizes = int | Sequence[int]
 
 
 class Axis(NamedTuple):
-    """How windows slide along one axis: window i reads `start + i * stride + spot * dilation` for each spot."""
+    """How windows slide along one axis: window i reads `start + i * stride + tap * dilation` for each tap."""
 
     kernel: int = 1
     stride: int = 1

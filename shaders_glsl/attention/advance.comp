@@ -1,4 +1,4 @@
-// Counts new tokens into a cache: filled += tokens, or each sequence's `lengths`. One thread takes one sequence.
+// Counts new tokens into a KV cache: filled += tokens, or each sequence's `lengths`. One thread takes one sequence.
 //
 // The count lives on the device, so one captured step serves every position. A full cache is reported as a fault.
 layout(local_size_x = THREADS) in;

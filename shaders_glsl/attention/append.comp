@@ -1,4 +1,4 @@
-// Writes new keys and values into a cache, after the `starts` tokens that each sequence has there already.
+// Writes new keys and values into a KV cache, after the `starts` tokens that each sequence has there already.
 //
 // One thread copies four channels of one token. Padding, and whatever would not fit, is left out.
 layout(local_size_x = THREADS) in;

@@ -13,7 +13,7 @@ input reused MASK mask[batches][heads][queries][keys];
 input reused int starts[batches];
 input reused int lengths[batches];
 
-#define group (heads / kv_heads)
+uint group_size() { return heads / kv_heads; }  // of grouped-query attention
 
 // A row's running maximum starts here rather than at -inf, so a row that sees no key gives zeros and not NaN.
 const float LOWEST = -3.4028234e38;
@@ -30,11 +30,12 @@ void enter_sequence(uint index) {
 float with_mask(float score, bool keep) { return keep ? score * scale : -INFINITY; }
 float with_mask(float score, float bias) { return fma(score, scale, bias); }
 
-// Takes q . k. Without a mask the scale is left for the exponential, where it costs nothing: the softmax is taken
-// of exp2(score * to_exponent).
-#define to_exponent ((has_mask ? 1.0 : scale) * 1.44269504089)
-float masked(float product, uint head, uint query, uint key) {
+// The softmax is taken of exp2(score * log2_scale()). Without a mask, `scale` is left for there, where it costs nothing.
+float log2_scale() { return (has_mask ? 1.0 : scale) * 1.44269504089; }
+
+// The score, from q . k.
+float masked(float dot_product, uint head, uint query, uint key) {
   if (key >= real_keys || (CAUSAL != 0 && key > start + query)) return -INFINITY;
-  if (!has_mask) return product;
-  return query < queries ? with_mask(product, load_mask(batch, head, query, key)) : -INFINITY;
+  if (!has_mask) return dot_product;
+  return query < queries ? with_mask(dot_product, load_mask(batch, head, query, key)) : -INFINITY;
 }

@@ -1,6 +1,6 @@
-// The products of tiled.comp, on images that lie as [image, y, x, channel].
+// The implicit GEMMs of tiled.comp, on images that lie as [image, y, x, channel] (NHWC).
 //
-// A line of the patch matrix is then (spot, channel). Neighbouring lines are neighbours in memory and are all on the
+// An element of a patch is then (tap, channel). Neighbouring elements are neighbours in memory and are all on the
 // image or all on the padding, so one address and one load serve four floats or eight halves.
 #define PACKED_FETCH
 #include "matmul/gemm.glsl"
@@ -9,22 +9,22 @@
 
 input reused float x[images][height][width][batches][channels];
 
-// Whether a line of a pixel's patch is on the image, and its image, y and x there.
-bool locate(uint pixel, uint line, out uvec3 at) {
+// Whether an element of a pixel's patch is on the image, and its image, y and x there.
+bool locate(uint pixel, uint element, out uvec3 at) {
   Window window = window_of(pixel);
-  at = uvec3(window.image, ivec2(window.y, window.x) + offset_of(line / channels));
+  at = uvec3(window.image, ivec2(window.y, window.x) + offset_of(element / channels));
   return all(lessThan(at, uvec3(images, height, width)));
 }
 
-vec4 fetch_b(uint group, uint pixel, uint line) {
+vec4 fetch_b(uint group, uint pixel, uint element) {
   uvec3 at;
-  return locate(pixel, line, at) ? load4_x(at.x, at.y, at.z, group, line % channels) : vec4(0);
+  return locate(pixel, element, at) ? load4_x(at.x, at.y, at.z, group, element % channels) : vec4(0);
 }
 
 #if COOPERATIVE_MATRIX
-uvec4 fetch8_a(uint group, uint row, uint k) { return load8_a(group, row, k); }
-uvec4 fetch8_b(uint group, uint pixel, uint line) {
+uvec4 fetch8_a(uint group, uint m, uint k) { return load8_a(group, m, k); }
+uvec4 fetch8_b(uint group, uint pixel, uint element) {
   uvec3 at;
-  return locate(pixel, line, at) ? load8_x(at.x, at.y, at.z, group, line % channels) : uvec4(0);
+  return locate(pixel, element, at) ? load8_x(at.x, at.y, at.z, group, element % channels) : uvec4(0);
 }
 #endif

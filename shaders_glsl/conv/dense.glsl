@@ -1,4 +1,4 @@
-// The plain sides of a convolution's product, for matmul/gemm.glsl: the left operand and the results.
+// The plain sides of an implicit GEMM, for matmul/gemm.glsl: the left operand and the results.
 input reused float a[batches][M][K];
 output float c[split_k][batches][M][N];
 output float row_sums[split_k][batches][M];

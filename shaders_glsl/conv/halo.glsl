@@ -1,28 +1,30 @@
-// Convolutions of stride 1 on matrix units. A tile of the input, with the halo that its windows reach, is brought
-// into shared memory once, channels innermost. Every spot of the kernel then reads the same tile at its own offset.
+// Convolutions of stride 1 on cooperative matrices (tensor cores). A tile of the input, with the halo that its windows
+// reach, is stored to shared memory once, channels innermost. Each filter tap is then a GEMM on that tile, at an offset.
 //
 // The images are stacked, one every `period` lines, with their padding between them. A tile is tile_h x tile_w
-// outputs of that stack, and its `places` count along lines of `pitch`. The places that are no output are computed
-// all the same, which keeps the offsets fixed, and are then dropped.
+// outputs of that stack, and its PLACES count along lines of `pitch`; with the halo there are STAGED. The places that
+// are no output are computed all the same, which keeps the offsets fixed, and are then dropped.
 #include "matrix_types.glsl"
 layout(local_size_x = THREADS) in;
 
 #include "conv/sizes.glsl"
 
-constant uint batches, rows, period, tile_h, tile_w, pitch;
+constant uint batches, M, period, tile_h, tile_w, pitch;
 input reused float x[images][batches * channels][height * width];
 
 const uint SUBGROUPS = THREADS / SUBGROUP_SIZE;
 
-// A negative dilation walks the window backwards.
-uint along(uint spot, uint kernel, int dilation) { return (dilation < 0 ? kernel - 1 - spot : spot) * abs(dilation); }
-uint offset_of(uint down, uint across) { return along(down, KERNEL_H, DILATION_H) * pitch + along(across, KERNEL_W, DILATION_W); }
+// A negative dilation flips the filter.
+uint along(uint tap, uint kernel, int dilation) { return (dilation < 0 ? kernel - 1 - tap : tap) * abs(dilation); }
+uint offset_of(uint dy, uint dx) {
+  return along(dy, KERNEL_H, DILATION_H) * pitch + along(dx, KERNEL_W, DILATION_W);
+}
 
-struct Pixel { uint image, y, x; bool exists; };
+struct Pixel { uint image, y, x; bool in_bounds; };
 
-Pixel in_stack(uint tile, uint down, uint across, ivec2 shift, uvec2 size) {
-  uint strips = ceil_div(out_width, tile_w), line = tile / strips * tile_h + down;
-  uvec3 at = uvec3(line / period, line % period + shift.x, tile % strips * tile_w + across + shift.y);
+Pixel in_stack(uint tile, uint dy, uint dx, ivec2 shift, uvec2 size) {
+  uint strips = ceil_div(out_width, tile_w), line = tile / strips * tile_h + dy;
+  uvec3 at = uvec3(line / period, line % period + shift.x, tile % strips * tile_w + dx + shift.y);
   return Pixel(at.x, at.y, at.z, all(lessThan(at, uvec3(images, size))));
 }
 
@@ -30,9 +32,9 @@ Pixel input_at(uint tile, uint place) {
   return in_stack(tile, place / pitch, place % pitch, ivec2(top, left), uvec2(height, width));
 }
 
-Pixel output_at(uint tile, uint down, uint across) {
-  Pixel pixel = in_stack(tile, down, across, ivec2(0), uvec2(out_height, out_width));
-  pixel.exists = all(bvec3(pixel.exists, down < tile_h, across < tile_w));
+Pixel output_at(uint tile, uint dy, uint dx) {
+  Pixel pixel = in_stack(tile, dy, dx, ivec2(0), uvec2(out_height, out_width));
+  pixel.in_bounds = all(bvec3(pixel.in_bounds, dy < tile_h, dx < tile_w));
   return pixel;
 }
 
@@ -41,8 +43,8 @@ uint pair(float low, float high) {
   return IS_BFLOAT16 != 0 ? floatBitsToUint(low) >> 16 | floatBitsToUint(high) : packHalf2x16(vec2(low, high));
 }
 
-// Defines a function that brings COUNT places of a tile into `tiles`, each as PACKS packs of eight channels. A thread
-// takes as many packs of one place at once as there are too few threads. An odd PITCH spreads them over the banks.
+// Defines a function that brings COUNT places of a tile into `tiles`, each as PACKS packs of eight channels. With few
+// threads, each takes several packs of one place at once. An odd PITCH avoids bank conflicts.
 #define STAGING(name, load, count, line_width, pixel_at, COUNT, PACKS, START, PITCH)              \
   void name(uint tile, uint first_channel) {                                                      \
     const uint EACH = min(PACKS, COUNT * PACKS <= THREADS ? 1 : COUNT * PACKS <= 2 * THREADS ? 2 : 4); \
@@ -51,7 +53,7 @@ uint pair(float low, float high) {
       Pixel pixel = pixel_at(tile, place);                                                        \
       float v[8 * EACH];                                                                          \
       [[unroll]] for (uint e = 0; e < 8 * EACH; e++) v[e] = 0;                                    \
-      if (pixel.exists && first < count)                                                          \
+      if (pixel.in_bounds && first < count)                                                       \
         [[unroll]] for (uint e = 0; e < 8 * EACH; e++)                                            \
           if (count % (8 * EACH) == 0 || first + e < count)                                       \
             v[e] = load(pixel.image, workgroup.z * count + first + e, pixel.y * line_width + pixel.x); \

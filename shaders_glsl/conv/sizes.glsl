@@ -4,7 +4,7 @@ constant uint images, channels, height, width, out_height, out_width;  // `chann
 constant uint block_rows, block_columns;  // half the output's sizes, rounded up
 constant int top, left;  // where the first window starts
 
-const uint SPOTS = KERNEL_H * KERNEL_W;  // the positions of a window
+const uint TAPS = KERNEL_H * KERNEL_W;  // the filter taps: the positions of a window
 
 struct Block { uint image, row, column; };
 

@@ -1,5 +1,5 @@
 // Where a convolution's windows lie. A `pixel` counts the outputs of all images, row by row or with BLOCKS block by
-// block, and a `spot` counts the positions of a window. The input's gradient walks them with a negative dilation.
+// block, and a filter `tap` counts the positions of a window. The input's gradient flips them, by a negative dilation.
 #include "conv/sizes.glsl"
 
 struct Window { uint image; int y, x; };
@@ -22,4 +22,4 @@ Window window_after(Window window, uint count) {
   return Window(window.image + uint(image_ends), image_ends ? top : row_ends ? y : window.y, row_ends ? left : x);
 }
 
-ivec2 offset_of(uint spot) { return ivec2(spot / KERNEL_W, spot % KERNEL_W) * ivec2(DILATION_H, DILATION_W); }
+ivec2 offset_of(uint tap) { return ivec2(tap / KERNEL_W, tap % KERNEL_W) * ivec2(DILATION_H, DILATION_W); }

@@ -1,6 +1,6 @@
 // The gradients of q, k, b and g. Once both scans have run, chunks and channels are independent.
 //
-// Matrix products have already summed over the value columns, with S on entry to the chunk and dS on leaving it:
+// Matmuls have already summed over the value columns, with S on entry to the chunk and dS on leaving it:
 //
 //   pairs_q = dO R^T    pairs_e = dR R^T    state_q = dO S^T    state_e = dR S^T    state_k = R dS^T    kept = S . dS
 //
@@ -14,7 +14,7 @@
 // next, it gains those that start there, k dk, and loses those that end there, q dq + e de. The pair (i, i) meets no
 // decay and is kept out of both: its rounding would drown the tiny gradient of a strong decay.
 //
-// A workgroup owns a chunk and LANES quads of channels; a thread owns BLOCK tokens of one quad.
+// A workgroup owns a chunk and LANES vec4s of channels; a thread owns BLOCK tokens of one vec4.
 layout(local_size_x = LANES, local_size_y = CHUNK / BLOCK) in;
 
 #include "delta/tokens.glsl"

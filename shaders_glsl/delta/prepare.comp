@@ -10,7 +10,7 @@
 //   REVERSE       T^T Aqk^T   T^T K      -E
 //
 // Every decay is a running product of factors of at most 1: nothing overflows, and no large sums of g are subtracted.
-// A team shares a block, and each member keeps four channels of all its tokens in registers.
+// TEAM threads share a block, and each lane keeps four channels of all its tokens in registers.
 layout(local_size_x = THREADS) in;
 
 #include "delta/tokens.glsl"
@@ -24,26 +24,26 @@ output float queries[heads][blocks][BLOCK][keys];
 output float decays[heads][blocks][keys];
 
 #define FOR_EACH_TOKEN(i) UNROLLED for (uint i = 0; i < BLOCK; i++)
-#define member (thread % TEAM)
-#define team (workgroup.x * (THREADS / TEAM) + thread / TEAM)
-#define own_pairs pairs[thread / TEAM]
-#define own_shares shares[thread / TEAM]
 
-shared float pairs[THREADS / TEAM][BLOCK][2 * BLOCK];      // Akk and Aqk, interleaved
-shared float shares[THREADS / TEAM][2 * BLOCK][TEAM + 1];  // each member's part of one row of those; + 1 spreads the banks
+uint slot() { return thread / TEAM; }  // which of the workgroup's blocks this thread works on
+uint lane() { return thread % TEAM; }
+
+shared float pairs[THREADS / TEAM][BLOCK][2 * BLOCK];  // Akk and Aqk, interleaved
+// Each lane's part of one row of those. The + 1 avoids bank conflicts.
+shared float partials[THREADS / TEAM][2 * BLOCK][TEAM + 1];
 vec4 rows[BLOCK];
 
-float weight(uint i, uint j) { return own_pairs[i][2 * j]; }
-float score(uint i, uint j) { return j <= i ? own_pairs[i][2 * j + 1] : 0; }
+float weight(uint i, uint j) { return pairs[slot()][i][2 * j]; }
+float score(uint i, uint j) { return j <= i ? pairs[slot()][i][2 * j + 1] : 0; }
 
-// Every member adds up other elements of the row, which is far cheaper than a reduction for each.
-void sum_shares(uint i) {
+// Every lane adds up other elements of the row, which is far cheaper than a reduction for each.
+void sum_partials(uint i) {
   barrier();
   UNROLLED for (uint base = 0; base < 2 * BLOCK; base += TEAM) {
-    if (base + member >= 2 * (i + 1)) continue;
+    if (base + lane() >= 2 * (i + 1)) continue;
     float sum = 0;
-    UNROLLED for (uint other = 0; other < TEAM; other++) sum += own_shares[base + member][other];
-    own_pairs[i][base + member] = sum;
+    UNROLLED for (uint other = 0; other < TEAM; other++) sum += partials[slot()][base + lane()][other];
+    pairs[slot()][i][base + lane()] = sum;
   }
   barrier();
 }
@@ -58,9 +58,10 @@ void substitute() {
 }
 
 void main() {
-  uint place = min(team, heads * blocks - 1);  // spare teams repeat the last block, because all must reach the barriers
-  uint head = place / blocks, block = place % blocks, channel = 4 * member;
-  bool stores = team == place && channel < keys;
+  uint wanted = workgroup.x * (THREADS / TEAM) + slot();
+  uint place = min(wanted, heads * blocks - 1);  // clamped, because all must reach the barriers
+  uint head = place / blocks, block = place % blocks, channel = 4 * lane();
+  bool stores = wanted == place && channel < keys;
 
   vec4 decayed[BLOCK], decay = vec4(1);  // each earlier key, and the state, as token i finds them
   Token ahead[AHEAD];                    // loads in flight
@@ -73,15 +74,15 @@ void main() {
     FOR_EACH_TOKEN(j) {
       if (j > i) continue;
       if (j < i) decayed[j] *= token.decay;
-      own_shares[2 * j][member] = -dot(token.erase, decayed[j]);
-      own_shares[2 * j + 1][member] = dot(token.query, decayed[j]);
+      partials[slot()][2 * j][lane()] = -dot(token.erase, decayed[j]);
+      partials[slot()][2 * j + 1][lane()] = dot(token.query, decayed[j]);
     }
-    sum_shares(i);
+    sum_partials(i);
     if (stores) store4_queries(head, block, i, channel, token.query * decay);
     if (REVERSE == 0) rows[i] = -token.erase * decay;
     else if (stores) store4_writing(head, block, i, channel, -token.erase * decay);
   }
-  if (team != place) return;
+  if (wanted != place) return;
 
   if (stores) {
     store4_decays(head, block, channel, decay);
@@ -92,7 +93,7 @@ void main() {
     substitute();
     FOR_EACH_TOKEN(i) store4_reading(head, block, i, channel, rows[i]);
   }
-  for (uint j = 4 * member; j < BLOCK; j += 4 * TEAM) {
+  for (uint j = 4 * lane(); j < BLOCK; j += 4 * TEAM) {
     FOR_EACH_TOKEN(i) {
       if (REVERSE != 0) rows[i] = vec4(score(j, i), score(j + 1, i), score(j + 2, i), score(j + 3, i));
       else rows[i] = vec4(equal(uvec4(i), j + uvec4(0, 1, 2, 3)));

@@ -4,8 +4,8 @@
 //
 // With TRANSPOSED it is x = (I - A^T)^-1 y, from the last row up, which is the gradient.
 //
-// A workgroup owns LANES quads of columns of one system, and each thread four rows of one quad. In each step the
-// owners of the next four rows finish them, and the owners of all later rows add their share of those.
+// A workgroup owns LANES vec4s of columns of one system, and each thread four rows of one vec4. In each step the
+// owners of the next four rows finish them, and the owners of all later rows add their terms for those.
 layout(local_size_x = LANES, local_size_y = STEPS) in;
 
 constant uint systems, size, columns;
@@ -13,7 +13,7 @@ input reused float a[systems][size][size];
 input float y[systems][size][columns];
 output float x[systems][size][columns];
 
-shared mat4 finished[2][LANES];  // two places in turn, so that one barrier a step is enough
+shared mat4 finished[2][LANES];  // double buffering, so that one barrier a step is enough
 
 // Element [i][j] is the weight of row 4 * from + j in row 4 * to + i.
 mat4 weights(uint to, uint from) {

@@ -1,5 +1,5 @@
-// Cooperative matrices: a subgroup multiplies an MMA_M x MMA_K by an MMA_K x MMA_N matrix of halves in one
-// instruction, and adds the product to float32 sums. HALF is float16 or bfloat16.
+// Cooperative matrices (tensor cores): a subgroup multiplies an MMA_M x MMA_K by an MMA_K x MMA_N matrix of halves in
+// one instruction, and adds the result to float32 accumulators. HALF is float16 or bfloat16.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #if IS_BFLOAT16

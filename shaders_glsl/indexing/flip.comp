@@ -7,8 +7,8 @@ input VALUE x[outer][rows][inner][columns];
 output VALUE y[outer][rows][inner][columns];
 
 void main() {
-  uint quads = ceil_div(columns, 4), n = workgroup.x * THREADS + thread, column = n % quads * 4;
-  uint b = n / quads % inner, row = n / quads / inner % rows, a = n / quads / inner / rows, mirror = rows - 1 - row;
+  uint vectors = ceil_div(columns, 4), n = workgroup.x * THREADS + thread, column = n % vectors * 4;
+  uint b = n / vectors % inner, row = n / vectors / inner % rows, a = n / vectors / inner / rows, mirror = rows - 1 - row;
   if (a >= outer) return;
   VALUE4 value;
   if (FLIP_COLUMNS == 0) {

@@ -2,8 +2,8 @@
 // gradient of take.comp. With OVERWRITE the last such source replaces the base instead.
 //
 // Atomics would add in an order that varies. So the indices were sorted: order[starts[row]] up to
-// order[starts[row + 1]] are a row's sources. ACROSS threads share a row's columns, four each, and TURNS sets of them
-// take turns at its sources. Where one row could have very many, `blocks` holds the sum of each `block` sorted sources.
+// order[starts[row + 1]] are a row's sources. THREADS_X threads share a row's columns, a vec4 each, and THREADS_Y sets of
+// them share its sources. Where a row could have very many, `blocks` holds the sum of each `block` sorted sources.
 layout(local_size_x = THREADS) in;
 
 constant uint lines, count, rows, bounds, width, block, block_count;
@@ -16,13 +16,13 @@ output VALUE y[lines][rows][width];
 
 #include "values.glsl"
 
-shared VALUE4 partial[TURNS > 1 ? THREADS : 1];
+shared VALUE4 partial[THREADS_Y > 1 ? THREADS : 1];
 
 VALUE4 sum_sources(uint line, uint first, uint end, uint column) {
   VALUE4 total = ZERO4;
-  for (; first < end; first += TURNS * UNROLL) {
+  for (; first < end; first += THREADS_Y * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
-      uint i = first + ahead * TURNS;
+      uint i = first + ahead * THREADS_Y;
       total = add4(total, mix(ZERO4, load4_source(line, load_order(line, min(i, end - 1)), column), bvec4(i < end)));
     }
   }
@@ -30,27 +30,28 @@ VALUE4 sum_sources(uint line, uint first, uint end, uint column) {
 }
 
 void main() {
-  uint n = workgroup.x * (THREADS / (ACROSS * TURNS)) + thread / (ACROSS * TURNS), line = n / rows, row = n % rows;
-  uint column = 4 * (workgroup.y * ACROSS + thread % ACROSS), turn = thread / ACROSS % TURNS;
-  bool exists = line < lines && column < width;
-  uint first = exists ? load_starts(line, row) : 0, end = exists ? load_starts(line, row + 1) : 0;
+  uint n = workgroup.x * (THREADS / (THREADS_X * THREADS_Y)) + thread / (THREADS_X * THREADS_Y);
+  uint line = n / rows, row = n % rows;
+  uint column = 4 * (workgroup.y * THREADS_X + thread % THREADS_X), thread_y = thread / THREADS_X % THREADS_Y;
+  bool in_bounds = line < lines && column < width;
+  uint first = in_bounds ? load_starts(line, row) : 0, end = in_bounds ? load_starts(line, row + 1) : 0;
   if (OVERWRITE != 0) {
-    if (exists) store4_y(line, row, column, first < end ? load4_source(line, load_order(line, end - 1), column)
-                                                        : load4_base(line, row, column));
+    if (in_bounds) store4_y(line, row, column, first < end ? load4_source(line, load_order(line, end - 1), column)
+                                                           : load4_base(line, row, column));
     return;
   }
   VALUE4 total = ZERO4;
   if (has_blocks && ceil_div(first, block) < end / block) {
-    for (uint b = ceil_div(first, block) + turn; b < end / block; b += TURNS)
+    for (uint b = ceil_div(first, block) + thread_y; b < end / block; b += THREADS_Y)
       total = add4(total, load4_blocks(line, b, column));
-    total = add4(total, sum_sources(line, end / block * block + turn, end, column));
+    total = add4(total, sum_sources(line, end / block * block + thread_y, end, column));
     end = ceil_div(first, block) * block;
   }
-  total = add4(total, sum_sources(line, first + turn, end, column));
-  [[unroll]] for (uint gap = TURNS / 2; gap > 0; gap /= 2) {
-    if (turn >= gap && turn < 2 * gap) partial[thread] = total;
+  total = add4(total, sum_sources(line, first + thread_y, end, column));
+  [[unroll]] for (uint gap = THREADS_Y / 2; gap > 0; gap /= 2) {
+    if (thread_y >= gap && thread_y < 2 * gap) partial[thread] = total;
     barrier();
-    if (turn < gap) total = add4(total, partial[thread + gap * ACROSS]);
+    if (thread_y < gap) total = add4(total, partial[thread + gap * THREADS_X]);
   }
-  if (exists && turn == 0) store4_y(line, row, column, add4(load4_base(line, row, column), total));
+  if (in_bounds && thread_y == 0) store4_y(line, row, column, add4(load4_base(line, row, column), total));
 }

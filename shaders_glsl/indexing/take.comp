@@ -14,8 +14,8 @@ output VALUE y[lines][count][width];
 #include "values.glsl"
 
 void main() {
-  uint quads = ceil_div(width, 4), n = workgroup.x * THREADS + thread;
-  uint column = n % quads * 4, pick = n / quads;
+  uint vectors = ceil_div(width, 4), n = workgroup.x * THREADS + thread;
+  uint column = n % vectors * 4, pick = n / vectors;
   uint i = LINES_FIRST != 0 ? pick / lines : pick % count, line = LINES_FIRST != 0 ? pick % lines : pick / count;
   if (line >= lines || i >= count) return;
   int index = load_indices(line, i);

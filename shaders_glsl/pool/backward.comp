@@ -19,11 +19,11 @@ float gathered(uint plane, ivec2 at) {
 #endif
   for (uint n = 0; n < COVER_H * COVER_W; n++) {
     ivec2 window = last - ivec2(n / COVER_W, n % COVER_W);
-    bool counts = within(window, out_size);
+    bool counts = within(window, out_size());
     uint index = counts ? window.x * out_width + window.y : 0;
-    float share = load_g(plane, index);
-    if (MAXIMUM != 0) total += all(bvec2(counts, load_indices(plane, index) == at.x * width + at.y)) ? share : 0;
-    else total += counts && within(at, window_end(window)) ? share / divisor(window) : 0;
+    float gradient = load_g(plane, index);
+    if (MAXIMUM != 0) total += all(bvec2(counts, load_indices(plane, index) == at.x * width + at.y)) ? gradient : 0;
+    else total += counts && within(at, window_end(window)) ? gradient / divisor(window) : 0;
   }
   return total;
 }

@@ -26,7 +26,7 @@ void main() {
   [[unroll]] for (uint repeat = 0; repeat < REPEATS; repeat++) {  // several windows keep more loads in flight
     uint n = min((workgroup.x * REPEATS + repeat) * (THREADS / TEAM) + thread / TEAM, count - 1), line = n / out_width;
     ivec2 window = ivec2(line % out_height, n % out_width), start = window_start(window);
-    ivec2 end = min(window_end(window), size);
+    ivec2 end = min(window_end(window), image_size());
     float result = MAXIMUM != 0 ? -INFINITY : 0;
     int winner = -1;
 #if KERNEL_H * KERNEL_W <= 16 * TEAM

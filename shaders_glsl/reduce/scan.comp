@@ -1,10 +1,10 @@
-// y[line, i] = x[line, 0] + ... + x[line, i].
+// An inclusive prefix sum (scan): y[line, i] = x[line, 0] + ... + x[line, i].
 //
-// A line is cut into parts of `span`. A first pass gives each part's total, and a second starts each part from the
-// running total of those before it. LANES threads of a subgroup walk a part together, four elements each at a time.
+// A line is cut into parts of `part_size`. A first pass gives each part's total, and a second starts each part from the
+// running total of those before it. LANES threads of a subgroup scan a part together, a vec4 each at a time.
 layout(local_size_x = THREADS) in;
 
-constant uint lines, size, parts, span;
+constant uint lines, size, parts, part_size;
 input VALUE x[lines][size];
 input VALUE running[lines][parts];
 output VALUE y[lines][size];
@@ -16,7 +16,7 @@ void main() {
   uint n = (workgroup.x * THREADS + thread) / LANES, lane = thread % LANES, line = n % lines, part = n / lines;
   if (part >= parts) return;
   VALUE carry = part > 0 ? load_running(line, part - 1) : VALUE(0);
-  for (uint first = part * span; first < min(size, (part + 1) * span); first += 4 * LANES) {
+  for (uint first = part * part_size; first < min(size, (part + 1) * part_size); first += 4 * LANES) {
     uint i = first + 4 * lane;
     VALUE4 v = i < size ? load4_x(line, i) : ZERO4;
     v.y = op_add(v.y, v.x);

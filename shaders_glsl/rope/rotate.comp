@@ -13,8 +13,8 @@ input reused float angles[batches][outer][inner][2][pairs];
 output float y[batches][outer][inner][2][pairs];
 
 void main() {
-  uint n = workgroup.x * THREADS + thread, quads = ceil_div(pairs, 4);
-  uint pair = n % quads * 4, j = n / quads % inner, i = n / quads / inner % outer, batch = n / quads / inner / outer;
+  uint n = workgroup.x * THREADS + thread, vectors = ceil_div(pairs, 4);
+  uint pair = n % vectors * 4, j = n / vectors % inner, i = n / vectors / inner % outer, batch = n / vectors / inner / outer;
   if (batch >= batches) return;
   vec4 low = load4_x(batch, i, j, 0, pair), high = load4_x(batch, i, j, 1, pair);
   vec4 cosines = load4_angles(batch, i, j, 0, pair), sines = direction * load4_angles(batch, i, j, 1, pair);

@@ -4,7 +4,7 @@
 //
 // top-k and top-p both keep the tokens at or above some logit. That floor is found two bits at a time, by weighing
 // what lies above three candidates: a token weighs 1 for top-k, and its probability for top-p. The settings come in a
-// buffer, so they can change under capture. A workgroup takes one row. A row that has NaN, or no finite top, gives -1.
+// buffer, so they can change under capture. A workgroup takes one row. A row that has NaN, or no finite maximum, gives -1.
 layout(local_size_x = THREADS) in;
 
 #include "team.glsl"
@@ -37,13 +37,14 @@ float ranked(uint r) { return uintBitsToFloat(r >> 31 != 0 ? r & ~(1u << 31) : ~
     }                                                                     \
   }
 
-// The highest rank at or above which lie `wanted` tokens or, with `by_probability`, that share of what `least` keeps.
-uint floor_for(bool by_probability, float wanted, uint least, float top, float temperature) {
+// The highest rank at or above which lie `wanted` tokens or, with `by_probability`, that fraction of what `least` keeps.
+uint floor_for(bool by_probability, float wanted, uint least, float max_logit, float temperature) {
   uint found = 0;
   [[dont_unroll]] for (int shift = 30; shift >= 0; shift -= 2) {
     uvec4 candidates = max(found + (uvec4(0, 1, 2, 3) << shift), least);
     vec4 above = vec4(0);
-    EACH_LOGIT(candidates.x, above += vec4(greaterThanEqual(uvec4(rank(logit)), candidates)) * (by_probability ? exp((logit - top) / temperature) : 1))
+    EACH_LOGIT(candidates.x, above += vec4(greaterThanEqual(uvec4(rank(logit)), candidates))
+                                      * (by_probability ? exp((logit - max_logit) / temperature) : 1))
     above = team_sum4(above);
     if (by_probability && shift == 30) wanted *= above.x;
     found += uint(above.w >= wanted ? 3 : above.z >= wanted ? 2 : above.y >= wanted ? 1 : 0) << shift;
@@ -60,14 +61,16 @@ void main() {
   uvec2 best = uvec2(0);
   EACH_LOGIT(0, best = better(best, uvec2(rank(logit), ~token)))
   best = team_best(best);
-  float top = ranked(best.x);
-  if (temperature > 0 && is_finite(top)) {
+  float max_logit = ranked(best.x);
+  if (temperature > 0 && is_finite(max_logit)) {
     uint least = 0;
     [[dont_unroll]] for (uint pass = 0; pass < 2; pass++)
-      if (pass == 0 ? top_k < size : top_p < 1) least = floor_for(pass == 1, pass == 0 ? top_k : top_p, least, top, temperature);
+      if (pass == 0 ? top_k < size : top_p < 1)
+        least = floor_for(pass == 1, pass == 0 ? top_k : top_p, least, max_logit, temperature);
     best = uvec2(0);
-    EACH_LOGIT(least, if (rank(logit) >= least) best = better(best, uvec2(rank((logit - top) / temperature + gumbel(token)), ~token)))
+    EACH_LOGIT(least, if (rank(logit) >= least)
+                        best = better(best, uvec2(rank((logit - max_logit) / temperature + gumbel(token)), ~token)))
     best = team_best(best);
   }
-  if (thread == 0) store_tokens(workgroup.x, is_finite(top) ? int(~best.y) : -1);
+  if (thread == 0) store_tokens(workgroup.x, is_finite(max_logit) ? int(~best.y) : -1);
 }

@@ -1,7 +1,7 @@
 // A later pass of a stable sort: merges each WAYS neighbouring sorted runs of `run` keys, and keeps the first `kept`.
 //
 // One thread takes one key. Its place is the number of keys that come before it, found in each of the other runs by
-// bisection. Those searches do not depend on each other, so their loads overlap.
+// binary search. Those searches do not depend on each other, so their loads overlap.
 layout(local_size_x = THREADS) in;
 
 constant uint lines, size, run, kept, merged_size;

@@ -12,15 +12,15 @@ output int positions[lines][sorted_size];
 
 const uint RUN = 1 << RUN_BITS, OWN = 1 << OWN_BITS, TILE = THREADS * OWN;
 shared ivec2 entries[TILE + TILE / 16];  // a key and its position
-#define entry(place) entries[(place) + (place) / 16]  // the gaps spread a subgroup over all banks
+uint padded(uint place) { return place + place / 16; }  // the gaps avoid bank conflicts
 
-// The steps for bits `top` - 1 down to `low`, of the stage that makes sorted stretches of 2^stage.
-void make_steps(int stage, int top, int low) {
+// The steps for bits `high` - 1 down to `low`, of the stage that makes sorted stretches of 2^stage.
+void make_steps(int stage, int high, int low) {
   uint first = (thread >> low << (low + OWN_BITS)) + (thread & ((1u << low) - 1));
   ivec2 own[OWN];
-  [[unroll]] for (uint i = 0; i < OWN; i++) own[i] = entry(first + (i << low));
+  [[unroll]] for (uint i = 0; i < OWN; i++) own[i] = entries[padded(first + (i << low))];
   [[unroll]] for (int bit = OWN_BITS - 1; bit >= 0; bit--) {
-    if (low + bit >= top) continue;
+    if (low + bit >= high) continue;
     [[unroll]] for (uint pair = 0; pair < OWN / 2; pair++) {
       uint i = pair + (pair >> bit << bit), j = i + (1u << bit);
       ivec2 a = own[i], b = own[j];
@@ -30,7 +30,7 @@ void make_steps(int stage, int top, int low) {
       own[j] = mix(b, a, swap);
     }
   }
-  [[unroll]] for (uint i = 0; i < OWN; i++) entry(first + (i << low)) = own[i];
+  [[unroll]] for (uint i = 0; i < OWN; i++) entries[padded(first + (i << low))] = own[i];
 }
 
 void main() {
@@ -38,18 +38,18 @@ void main() {
     uint place = i * THREADS + thread, run = workgroup.x * (TILE / RUN) + place / RUN;
     uint line = run / runs, position = run % runs * RUN + place % RUN;
     int key = load_keys(min(line, lines - 1), min(position, size - 1));
-    entry(place) = ivec2(position < size ? key : 0x7FFFFFFF, position);
+    entries[padded(place)] = ivec2(position < size ? key : 0x7FFFFFFF, position);
   }
   barrier();
   UNROLLED for (int stage = 1; stage <= RUN_BITS; stage++) {
-    UNROLLED for (int top = stage; top > 0; top -= OWN_BITS) {
-      make_steps(stage, top, max(top - OWN_BITS, 0));
+    UNROLLED for (int high = stage; high > 0; high -= OWN_BITS) {
+      make_steps(stage, high, max(high - OWN_BITS, 0));
       barrier();
     }
   }
   UNROLLED for (uint i = 0; i < OWN; i++) {
     uint place = i * THREADS + thread, run = workgroup.x * (TILE / RUN) + place / RUN;
-    ivec2 sorted = entry(place);
+    ivec2 sorted = entries[padded(place)];
     if (run / runs >= lines || place % RUN >= kept || sorted.y >= size) continue;
     store_sorted_keys(run / runs, run % runs * kept + place % RUN, sorted.x);
     store_positions(run / runs, run % runs * kept + place % RUN, sorted.y);

@@ -1,4 +1,4 @@
-// starts[line, value] = how many of the line's sorted keys are below `first + value`. One thread bisects for one value.
+// starts[line, value] = how many of the line's sorted keys are below `first + value`. One thread searches for one value.
 layout(local_size_x = THREADS) in;
 
 constant uint lines, size, values;

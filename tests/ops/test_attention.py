@@ -93,7 +93,7 @@ def test_one_query_shares_a_long_row_among_workgroups():
     assert {"attention_decode", "attention_merge"} <= {step.name for step in steps}
 
 
-def test_half_precision_runs_on_matrix_units_where_there_are_some():
+def test_half_precision_runs_on_cooperative_matrices_where_there_are_some():
     with recorded_steps() as steps:
         compare(*[(2, 3, 37, 12)] * 3, dtype=gl.float16, is_causal=True)
     (step,) = (step for step in steps if step.name == "attention")

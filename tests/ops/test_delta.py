@@ -82,7 +82,7 @@ def test_strong_decays(mode, decays):
     check(arrays, mode=mode, chunk_size=64)
 
 
-def test_strong_decays_on_matrix_units():
+def test_strong_decays_on_cooperative_matrices():
     arrays = problem(37, 20, 40, batch=1, group=1)
     arrays[3] = np.random.default_rng(0).choice(np.float32([-30, -1.5, -0.01]), arrays[3].shape)
     check(arrays, gl.float16, mode="chunk")

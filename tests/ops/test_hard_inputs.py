@@ -138,7 +138,7 @@ EVERY_SHAPE = {
     "shapes": lambda lib, x: lib.stack([x, x], -1).flatten().unsqueeze(0),
 }
 WITH_AXES = {
-    "products": lambda lib, x: (x @ x.T, x.T @ x),
+    "matmuls": lambda lib, x: (x @ x.T, x.T @ x),
     "linear": lambda lib, x: lib.F.linear(x, x, x.sum(1)),
     "norm": lambda lib, x: lib.F.layer_norm(x, x.shape[1:]),
     "sort": lambda lib, x: (*x.sort(), x.flip(0), lib.cat([x, x]), x.tril(), lib.F.pad(x, (1, 1))),

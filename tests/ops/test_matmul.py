@@ -62,7 +62,7 @@ def test_tiles_with_as_many_slices_add_in_the_same_order(dtype):
     assert len(tiles) > len(first)
 
 
-def test_sums_of_matrix_units_round_to_the_nearest_even_bfloat16():
+def test_sums_of_cooperative_matrices_round_to_the_nearest_even_bfloat16():
     rng = np.random.default_rng(0)
     terms = np.zeros((512, 16), np.float16)
     terms[:, 0] = rng.integers(128, 256, 512)  # bfloat16 has whole numbers here

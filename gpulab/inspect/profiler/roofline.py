@@ -121,8 +121,8 @@ def _cooperative_matrices(info: DeviceInfo) -> float | None:
     down, across = (1, 2) if info.is_software else (2, 4)
     flops = 2 * math.prod(shape) * down * across * _THREADS // info.subgroup_size
     sizes = dict(zip(("MMA_M", "MMA_N", "MMA_K"), shape, strict=True))
-    sizes |= {"DOWN": down, "ACROSS": across}
-    return _peak_rate("roofline/matrix_units", flops, info, IS_BFLOAT16=False, **sizes)
+    sizes |= {"FRAGMENTS_M": down, "FRAGMENTS_N": across}
+    return _peak_rate("roofline/cooperative_matrices", flops, info, IS_BFLOAT16=False, **sizes)
 
 
 def _bandwidth(info: DeviceInfo) -> float:

@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
     batch, heads = (leading[:-1], leading[-1]) if leading else ((), 1)
     queries, keys = query.shape[-2], key.shape[-2]
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-    if not scale > 0:  # the shaders take the largest product for the largest score
+    if not scale > 0:  # the shaders take the largest q . k for the largest score
         query, scale = query * scale, 1.0
     mask = None if attn_mask is None else checked_mask(_OP, attn_mask, (*leading, queries, keys))
 
@@ -90,10 +90,10 @@ def checked_mask(op: str, mask: Any, scores: Shape) -> Tensor:
     return mask.expand(scores)
 
 
-def checked_dropout(op: str, share: float) -> float:
-    if not 0 <= share <= 1:
-        raise ValueError(f"{op}: the dropout probability must be between 0 and 1, got {share}")
-    return float(share)
+def checked_dropout(op: str, probability: float) -> float:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"{op}: the dropout probability must be between 0 and 1, got {probability}")
+    return float(probability)
 
 
 def dropout_seeds(q: Tensor, options: Options) -> Tensor | None:

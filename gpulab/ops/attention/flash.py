@@ -1,4 +1,4 @@
-"""Launches the attention shaders. Nothing here records history."""
+"""Launches the attention shaders. Nothing here enters the autograd graph."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from gpulab.tuning.tile import Tile
 LARGEST_HEAD = 256
 _CACHED_BYTES = 16 << 20  # of the keys and values that the running workgroups share
 _LONGEST_WHOLE_ROW = 1024  # keys, which one workgroup reads sooner than a second dispatch could start
-_SHORTEST_SPAN = 256
+_FEWEST_KEYS_PER_SPLIT = 256
 _FOLDED_SCORES = 1 << 15  # for each core
 
 # Tensors by their names in the shaders. Their axes begin with the batch and the heads, or 1 where all share them.
@@ -68,9 +68,9 @@ def forward(operands: Operands, options: Options, variant: Variant) -> None:
     """Fills `result`, and `softmax` if it is there. With `angles`, q and k are rotated on the way."""
     for part in parts(operands):
         q, tile = part["q"], variant.tile(backward=False)
-        blocks = ceil_div(q.shape[2], tile.m)
+        tile_count = ceil_div(q.shape[2], tile.m)
         rope = part.get("angles") is not None
-        _launch_tiled("forward", "attention", part, options, variant, tile, q.shape[1], blocks, ROPE=rope)
+        _launch_tiled("forward", "attention", part, options, variant, tile, q.shape[1], tile_count, ROPE=rope)
 
 
 def backward(operands: Operands, options: Options, variant: Variant, rotates: bool) -> None:
@@ -81,14 +81,14 @@ def backward(operands: Operands, options: Options, variant: Variant, rotates: bo
     if not fold:
         out, grad = operands["result"], operands["out_grad"]
         assert out is not None and grad is not None
-        products = apply("mul", grad, out, dtype=dtypes.float32, name="attention_deltas")
-        deltas = reduce("sum", products, [3], allocate(out.shape[:3], dtypes.float32), "attention_deltas")
+        terms = apply("mul", grad, out, dtype=dtypes.float32, name="attention_deltas")
+        deltas = reduce("sum", terms, [3], allocate(out.shape[:3], dtypes.float32), "attention_deltas")
         operands = operands | {"deltas": deltas, "result": None}
     for part in parts(operands):
         (_, heads, queries, _), (_, kv_heads, keys, _) = part["q"].shape, part["k"].shape
-        blocks = ceil_div(keys, tile.m) + heads // kv_heads * ceil_div(queries, tile.m)
+        tile_count = ceil_div(keys, tile.m) + heads // kv_heads * ceil_div(queries, tile.m)
         defines = {"ROPE": rotates, "FOLD_DELTAS": fold}
-        _launch_tiled("backward", "attention_grad", part, options, variant, tile, kv_heads, blocks, **defines)
+        _launch_tiled("backward", "attention_grad", part, options, variant, tile, kv_heads, tile_count, **defines)
 
 
 def _launch_tiled(
@@ -99,7 +99,7 @@ def _launch_tiled(
     variant: Variant,
     tile: Tile,
     heads: int,
-    blocks: int,
+    tile_count: int,
     **defines: bool,
 ) -> None:
     info = runtime.current().info
@@ -107,23 +107,23 @@ def _launch_tiled(
     ragged = "starts" in part or "lengths" in part
     whole = queries == keys and not (ragged or keys % tile.m or keys % tiles.streamed_tokens(tile))
     each_head = (part["k"].nbytes + part["v"].nbytes) // (batches * heads)
-    bands = ceil_div(batches * heads, max(_CACHED_BYTES // max(each_head, 1), 1))
-    band = ceil_div(batches * heads, bands)
+    swizzle_groups = ceil_div(batches * heads, max(_CACHED_BYTES // max(each_head, 1), 1))
+    swizzle = ceil_div(batches * heads, swizzle_groups)
     flops = _flops(part, options) * (5 if shader == "backward" else 2) // 2
     launch(
         f"attention/{shader}",
         name,
-        (band, blocks, bands),
+        (swizzle, tile_count, swizzle_groups),
         flops,
         **part,
         **_sizes(part, options),
         **defines,
         **(variant.matrix or {}),
-        band=band,
+        swizzle=swizzle,
         dropout=options.dropout,
         DROPOUT=options.dropout > 0,
         COOPERATIVE_MATRIX=variant.matrix is not None,
-        WIDTH=variant.width,
+        PADDED_DIM=variant.width,
         **tiles.defines(tile, info),
         WHOLE_TILES=whole,
         PREFETCH=not info.is_software,
@@ -136,46 +136,48 @@ def decode(operands: Operands, options: Options) -> None:
     for part in parts(operands):
         (batches, heads, _, dim), (_, _, keys, v_dim) = part["q"].shape, part["v"].shape
         packs = ceil_div(max(dim, v_dim), 4)
-        team = min(power_of_two_above(ceil_div(packs, 2)), info.subgroup_size)
-        quads = ceil_div(packs, team)
+        threads_per_key = min(power_of_two_above(ceil_div(packs, 2)), info.subgroup_size)
+        vectors = ceil_div(packs, threads_per_key)
         threads = max(info.subgroup_size, 16) if info.is_software else min(256, info.threads)
-        while threads * quads * 24 > info.shared_bytes:
+        while threads * vectors * 24 > info.shared_bytes:
             threads //= 2
         rows = batches * heads
-        splits = max(1, min(keys // _SHORTEST_SPAN, 4 * info.cores // rows)) if keys > _LONGEST_WHOLE_ROW else 1
+        split_k = (
+            max(1, min(keys // _FEWEST_KEYS_PER_SPLIT, 4 * info.cores // rows)) if keys > _LONGEST_WHOLE_ROW else 1
+        )
         outputs = {"result": part.pop("result"), "softmax": part.pop("softmax", None)}
-        spans = outputs
-        if splits > 1:
-            spans = {"result": allocate((splits, rows, v_dim), dtypes.float32)}
-            spans["softmax"] = allocate((splits, rows, 2), dtypes.float32)
+        partials = outputs
+        if split_k > 1:
+            partials = {"result": allocate((split_k, rows, v_dim), dtypes.float32)}
+            partials["softmax"] = allocate((split_k, rows, 2), dtypes.float32)
         launch(
             "attention/decode",
             "attention_decode",
-            (splits, heads, batches),
+            (split_k, heads, batches),
             _flops(part, options),
             **part,
-            **spans,
+            **partials,
             **_sizes(part, options),
-            splits=splits,
+            split_k=split_k,
             THREADS=threads,
-            TEAM=team,
-            QUADS=quads,
+            TEAM=threads_per_key,
+            VECTORS=vectors,
             UNROLL=1 if info.is_software else 4,
         )
-        if splits > 1:
+        if split_k > 1:
             launch(
                 "attention/merge",
                 "attention_merge",
                 (rows,),
-                2 * spans["result"].numel(),
-                parts=spans["result"],
-                part_softmax=spans["softmax"],
+                2 * partials["result"].numel(),
+                parts=partials["result"],
+                part_softmax=partials["softmax"],
                 **outputs,
-                splits=splits,
+                split_k=split_k,
                 rows=rows,
                 channels=v_dim,
                 THREADS=64,
-                unit=(options.scale if part.get("mask") is None else 1.0) * math.log2(math.e),
+                log2_scale=(options.scale if part.get("mask") is None else 1.0) * math.log2(math.e),
             )
 
 
@@ -209,7 +211,7 @@ def _sizes(part: dict[str, Any], options: Options) -> dict[str, Any]:
 
 
 def _flops(part: dict[str, Any], options: Options) -> int:
-    """Of the two products, over the scores that the causal mask leaves."""
+    """Of the two matmuls, over the scores that the causal mask leaves."""
     (batches, heads, queries, dim), (_, _, keys, v_dim) = part["q"].shape, part["v"].shape
     hidden = min(queries, keys) * (2 * keys - min(queries, keys) - 1) // 2
     scores = queries * keys - (hidden if options.causal and part.get("starts") is None else 0)

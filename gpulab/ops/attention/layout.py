@@ -20,7 +20,7 @@ _MOST = 8  # elements in a lane: their indices must fit one word of hexadecimal 
 
 
 def matrix_defines(dtype: DType) -> dict[str, Any] | None:
-    """What `attention/matrix_units.glsl` needs to know, or None if this type's matrices are absent or will not do."""
+    """What `attention/subgroup_tiles.glsl` needs to know, or None if this type's matrices are absent or will not do."""
     info = runtime.current().info
     shape = info.matrix_shape(dtype.name)
     if shape is None or len(set(shape)) > 1:

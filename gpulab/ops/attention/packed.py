@@ -1,4 +1,4 @@
-"""Self-attention on the result of one q, k, v product, with no copy on the way in or out.
+"""Self-attention on the result of one q, k, v projection, with no copy on the way in or out.
 
 `qkv` is [batch, tokens, heads + 2 * kv_heads, dim], and the result is [batch, tokens, heads, dim].
 """
@@ -21,7 +21,7 @@ def by_head(x: Tensor) -> Tensor:
 
 
 def parts_of(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of q, k and v as [batch, heads, tokens, dim], with no history."""
+    """Views of q, k and v as [batch, heads, tokens, dim], outside the autograd graph."""
     whole, kv_heads = by_head(qkv), (qkv.shape[2] - heads) // 2
     return (
         narrowed(whole, 1, 0, heads),
@@ -31,14 +31,14 @@ def parts_of(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def rotated_together(qkv: Tensor, heads: int, angles: Tensor) -> tuple[Tensor, Tensor]:
-    """q and k after RoPE, from one dispatch, with no history."""
+    """q and k after RoPE, from one dispatch, outside the autograd graph."""
     kv_heads = (qkv.shape[2] - heads) // 2
     both = rotated(narrowed(by_head(qkv), 1, 0, heads + kv_heads), angles)
     return narrowed(both, 1, 0, heads), narrowed(both, 1, heads, kv_heads)
 
 
 def unpacked(qkv: Tensor, heads: int, frequencies: Sequence[float] | None, offset: int | Tensor = 0) -> list[Tensor]:
-    """q and k after RoPE, and v, from plain ops that record their history."""
+    """q and k after RoPE, and v, from plain ops that autograd records."""
     kv_heads = (qkv.shape[2] - heads) // 2
     q, k, v = qkv.transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
     return [x if frequencies is None else rope(x, offset=offset, frequencies=frequencies) for x in (q, k)] + [v]

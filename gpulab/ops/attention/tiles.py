@@ -1,4 +1,4 @@
-"""How flash attention is cut into tiles. See `shaders_glsl/attention/tiles.glsl`.
+"""How flash attention is cut into tiles. See `shaders_glsl/attention/flash.glsl`.
 
 A workgroup owns `m` tokens of one side, and the other side streams past it, `n` tokens at a time for each slice.
 """
@@ -35,13 +35,13 @@ def _by_threads(m: int, n: int, thread: tuple[int, int], slices: int = 1, stages
     return Tile(m, n, thread=thread, slices=slices, stages=stages).having(**options)
 
 
-# For each regime, the tiles of the forward and of the backward pass, best first. A stage of shared memory holds VISITS
-# tiles for each slice, and the rows of the forward pass's result leave in PARTS.
+# For each regime, the tiles of the forward and of the backward pass, best first. A stage of shared memory holds
+# TILES_PER_STAGE tiles for each slice, and the rows of the forward pass's result leave in PARTS.
 _GENERAL = [_by_subgroups(64, 32), _by_subgroups(32, 32), _by_subgroups(16, 16)]
 SUBGROUP_TILES = {
     "general": (_GENERAL, _GENERAL),
-    "long": ([_by_subgroups(128, 64), _by_subgroups(128, 32, PARTS=2)], [_by_subgroups(128, 32, VISITS=2)]),
-    "few": ([_by_subgroups(64, 32, slices=2)], [_by_subgroups(64, 32, slices=2, stages=1, VISITS=2)]),
+    "long": ([_by_subgroups(128, 64), _by_subgroups(128, 32, PARTS=2)], [_by_subgroups(128, 32, TILES_PER_STAGE=2)]),
+    "few": ([_by_subgroups(64, 32, slices=2)], [_by_subgroups(64, 32, slices=2, stages=1, TILES_PER_STAGE=2)]),
 }
 # Thread tiles need 128 threads or more to hide latency, and then as many rows as shared memory holds.
 _SMALL = [_by_threads(32, 32, (2, 4), slices=2), _by_threads(32, 16, (2, 2), slices=2), _by_threads(32, 32, (2, 4))]
@@ -63,16 +63,16 @@ THREAD_TILES = {
 }
 # On a CPU a lane keeps a row to itself, so that all lanes read the same streamed value.
 SOFTWARE_THREAD_TILES = [
-    _by_threads(32, 8, (1, 8), stages=1, VISITS=2),
+    _by_threads(32, 8, (1, 8), stages=1, TILES_PER_STAGE=2),
     _by_threads(16, 8, (1, 8), stages=1),
     _by_threads(8, 4, (1, 1), stages=1),
     _by_threads(2, 4, (1, 1), stages=1),
 ]
-SOFTWARE_SUBGROUP_TILES = [_by_subgroups(16, 8, 8, stages=1, VISITS=2), _by_subgroups(8, 8, 8, stages=1)]
+SOFTWARE_SUBGROUP_TILES = [_by_subgroups(16, 8, 8, stages=1, TILES_PER_STAGE=2), _by_subgroups(8, 8, 8, stages=1)]
 
 
 def threads_per_row(tile: Tile) -> int:
-    """That share a row of scores in thread tiles; 0 on cooperative matrices."""
+    """The threads that share a row of scores, with thread tiles; 0 on cooperative matrices."""
     return tile.n // tile.thread[1] if tile.thread else 0
 
 
@@ -82,14 +82,13 @@ def padded_width(problem: Problem, info: DeviceInfo) -> int:
 
 
 def streamed_tokens(tile: Tile) -> int:
-    """In one stage."""
-    return tile.option("VISITS", 1) * tile.slices * tile.n
+    """The tokens in one stage of shared memory."""
+    return tile.option("TILES_PER_STAGE", 1) * tile.slices * tile.n
 
 
 def defines(tile: Tile, info: DeviceInfo) -> dict[str, Any]:
     threads = tile.slices * max(tile.threads(info) // tile.slices, info.subgroup_size)  # a slice is whole subgroups
-    shape = {"ROWS": tile.m, "COLUMNS": tile.n, "TEAM": threads_per_row(tile), "VISITS": 1, "PARTS": 1}
-    return {"THREADS": threads, **shape, "SLICES": tile.slices, "STAGES": tile.stages, **dict(tile.options)}
+    return {"TILES_PER_STAGE": 1, "PARTS": 1} | tile.defines(info) | {"THREADS": threads, "TEAM": threads_per_row(tile)}
 
 
 class _AttentionTiles(Tunable[Problem, Tile]):

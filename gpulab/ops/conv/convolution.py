@@ -113,7 +113,7 @@ def _convolve_images(
 ) -> Tensor:
     filters, kernel = weight.shape[0], [axis.kernel for axis in axes]
     if mode.autocast and weight.dtype.is_floating_point and is_thin(filters // groups, math.prod(weight.shape[1:])):
-        inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no matrix unit would gain from casts
+        inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no tensor core would gain from casts
     else:
         inputs, weights = product_operands(op, x, weight)
         dtype = inputs.dtype
@@ -142,9 +142,9 @@ def _convolve_images(
 def _input_gradient(
     op: str, g: Tensor, weight: Tensor, shape: Shape, dtype: DType, groups: int, axes: Sequence[Axis]
 ) -> Tensor:
-    """Another convolution: of g, with the kernel walked backwards, and with channels and filters exchanged.
+    """Another convolution: of g, with the kernel flipped, and with channels and filters exchanged.
 
-    With a stride s, input position i * s + phase meets only every s-th spot of the kernel. So each phase is a filter
+    With a stride s, input position i * s + phase meets only every s-th tap of the kernel. So each phase is a filter
     of its own, on a kernel s times smaller, and no time goes into multiplying the zeros between g's elements.
     """
     images, planes, height, width = shape

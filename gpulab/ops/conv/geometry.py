@@ -1,4 +1,4 @@
-"""The sizes of one convolution, and what its methods share. Tensors here have no history, and images four axes."""
+"""The sizes of one convolution, and what its methods share. Autograd sees none of it; images have four axes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gpulab.tuning.chooser import Choice, Tunable
 
 
 class Geometry(NamedTuple):
-    """`channels` and `filters` are those of one group. `half` is the operands' type if matrix units take it."""
+    """`channels` and `filters` are those of one group. `half` is the operands' type if cooperative matrices take it."""
 
     images: int
     groups: int
@@ -34,18 +34,18 @@ class Geometry(NamedTuple):
     def of(
         cls, x: Tensor, other: Tensor, filters: int, out_size: Sequence[int], groups: int, axes: Sequence[Axis]
     ) -> Geometry:
-        """For a product of the images x with another operand, and `filters` in all."""
+        """For a GEMM of the images x with another operand, and `filters` in all."""
         counts = x.shape[0], groups, x.shape[1] // groups, filters // groups
         return cls(*counts, x.shape[2:], tuple(out_size), tuple(axes), matrix_type(x, other))
 
     @property
-    def spots(self) -> int:
+    def taps(self) -> int:
         return self.axes[0].kernel * self.axes[1].kernel
 
     @property
-    def lines(self) -> int:
-        """The weights of one filter."""
-        return self.channels * self.spots
+    def patch_size(self) -> int:
+        """The weights of one filter, and so the rows of the im2col matrix."""
+        return self.channels * self.taps
 
     @property
     def pixels(self) -> int:
@@ -53,7 +53,7 @@ class Geometry(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return 2 * self.groups * self.filters * self.lines * self.pixels
+        return 2 * self.groups * self.filters * self.patch_size * self.pixels
 
     @property
     def is_even(self) -> bool:
@@ -64,7 +64,7 @@ class Geometry(NamedTuple):
         (height, width), (out_height, out_width) = self.size, self.out_size
         return {
             "batches": self.groups,
-            "rows": self.filters,
+            "M": self.filters,
             "images": self.images,
             "channels": self.channels,
             "height": height,
@@ -77,11 +77,11 @@ class Geometry(NamedTuple):
         }
 
     def window_corner(self) -> dict[str, int]:
-        """The top left of the first window, whichever way it is walked."""
+        """The top left of the first window, even if the filter is flipped."""
         top, left = (axis.start + min(0, (axis.kernel - 1) * axis.dilation) for axis in self.axes)
         return {"top": top, "left": left}
 
-    def patches(self, blocks: bool) -> dict[str, Any]:
+    def im2col(self, blocks: bool) -> dict[str, Any]:
         """The arguments of a shader that includes `conv/windows.glsl`."""
         return self.sizes() | {"RUN": math.gcd(self.out_size[1], 4), "BLOCKS": blocks}
 
@@ -116,11 +116,11 @@ def channels_inside(weight: Tensor) -> Tensor:
     return permuted(weight, (*range(last - 2), last - 1, last, last - 2))
 
 
-def split_evenly(count: int, wanted: int, step: int, result: Tensor) -> tuple[int, int]:
-    """Cuts a sum of `count` terms into about `wanted` splits: how many, and their span, a multiple of `step`."""
+def split_evenly(k: int, wanted: int, step: int, result: Tensor) -> tuple[int, int]:
+    """Split-K, about `wanted` ways: the number of splits, and `k_per_split`, which is a multiple of `step`."""
     most = runtime.current().info.binding_bytes // 2 // (4 * result.numel())
-    span = ceil_div(count, max(1, min(wanted, most)) * step) * step
-    return ceil_div(count, span), span
+    k_per_split = ceil_div(k, max(1, min(wanted, most)) * step) * step
+    return ceil_div(k, k_per_split), k_per_split
 
 
 @contextmanager

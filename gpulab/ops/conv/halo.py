@@ -1,4 +1,4 @@
-"""Convolutions of stride 1 on matrix units, from a tile of the input that every spot of the kernel shares."""
+"""Convolutions of stride 1 on cooperative matrices, from a tile of the input that all filter taps share."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from gpulab.tuning.chooser import Needs
 from gpulab.tuning.tile import Tile
 
 _PARTIAL_SUMS = 512  # what storing and adding a split's sums costs, counted in places
-_FEWEST_STEPS = 3  # of a split, to be worth the dispatch that adds the splits
-_LONGEST_SPAN = 256  # tiles: it bounds rounding error, and old lavapipe ends loops after 65,535 turns
+_FEWEST_K_TILES = 3  # of a split, to be worth the dispatch that adds them up
+_MOST_TILES_PER_SPLIT = 256  # it bounds rounding error, and old lavapipe ends loops after 65,535 iterations
 
 
 class Layout(NamedTuple):
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 def _weight_tile(m: int, n: int, k: int, subgroup: tuple[int, int], taps: int) -> Tile:
-    return Tile(m, n, k, subgroup=subgroup).having(TAPS=taps)
+    return Tile(m, n, k, subgroup=subgroup).having(SUBGROUP_TAPS=taps)
 
 
 # With each tile, its speed relative to the others. M is filters, N places and K channels.
@@ -91,18 +91,18 @@ def _layout_for(tile: Tile, problem: Problem) -> Layout | None:
     return _layout(geometry, _places_and_channels(tile, problem)[0], geometry.is_even and not for_weights)
 
 
-def _spots(geometry: Geometry, tile: Tile) -> tuple[int, int]:
-    """The spots of a workgroup and of a subgroup, for the weight's gradient."""
-    shared = ceil_div(geometry.spots, ceil_div(geometry.spots, 9))
-    each = min(shared, tile.option("TAPS"))
+def _tile_taps(geometry: Geometry, tile: Tile) -> tuple[int, int]:
+    """The taps of a workgroup and of a subgroup, for the weight's gradient."""
+    shared = ceil_div(geometry.taps, ceil_div(geometry.taps, 9))
+    each = min(shared, tile.option("SUBGROUP_TAPS"))
     return round_up(shared, each), each
 
 
-def _sharers(tile: Tile, problem: Problem) -> int:
+def _workgroups_per_tile(tile: Tile, problem: Problem) -> int:
     """The workgroups that read one tile of the input."""
     geometry, count = problem.geometry, ceil_div(problem.geometry.filters, tile.m)
     if problem.for_weights:
-        count *= ceil_div(geometry.channels, tile.n) * ceil_div(geometry.spots, _spots(geometry, tile)[0])
+        count *= ceil_div(geometry.channels, tile.n) * ceil_div(geometry.taps, _tile_taps(geometry, tile)[0])
     return count
 
 
@@ -119,17 +119,17 @@ class _HaloTiles(ConvolutionTunable[Tile]):
         assert layout is not None
         packs, accumulators = layout.staged * (channels // 8 | 1), math.prod(tile.inner) // info.subgroup_size
         if problem.for_weights:
-            shared, each = _spots(problem.geometry, tile)
+            shared, each = _tile_taps(problem.geometry, tile)
             packs += places * (tile.m // 8 | 1)
             return Needs(tile.threads(info) * (shared // each), 16 * packs, accumulators * each)
-        packs += tile.m * (problem.geometry.spots * channels // 8 | 1)
+        packs += tile.m * (problem.geometry.taps * channels // 8 | 1)
         sums = 16 * (tile.m // tile.inner[0]) * (places // 4 + 2)
         return Needs(tile.threads(info), 16 * max(packs, sums), accumulators)
 
     def estimate(self, tile: Tile, problem: Problem, info: DeviceInfo) -> float:
         (places, channels), layout = _places_and_channels(tile, problem), _layout_for(tile, problem)
         assert layout is not None
-        waves = ceil_div(problem.geometry.groups * _sharers(tile, problem) * layout.tiles, info.cores)
+        waves = ceil_div(problem.geometry.groups * _workgroups_per_tile(tile, problem) * layout.tiles, info.cores)
         channels = channels if problem.for_weights else round_up(problem.geometry.channels, channels)
         work = (waves * places + problem.for_weights * _PARTIAL_SUMS) * tile.m * channels
         return work / self._speeds(problem, info)[tile]
@@ -139,7 +139,7 @@ HALO = _HaloTiles("halo", "conv/halo", "conv/halo_weights")
 
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
-    slides = geometry.spots > 1 and all(axis.stride == 1 for axis in geometry.axes)
+    slides = geometry.taps > 1 and all(axis.stride == 1 for axis in geometry.axes)
     if not slides or geometry.half is None:
         return False
     return bool(chooser.ranked(HALO, Problem(geometry, for_weights), runtime.current().info))
@@ -154,39 +154,44 @@ def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dic
     arguments = geometry.sizes() | geometry.window_corner() | tile.defines(info) | matrix_defines(geometry.half, info)
     arguments |= {"period": layout.period, "tile_h": layout.tile_h, "tile_w": layout.tile_w, "pitch": layout.pitch}
     arguments |= {"THREADS": HALO.needs(tile, problem, info).threads, "STAGED": layout.staged}
-    return tile, layout, _sharers(tile, problem), arguments | {"PLACES": _places_and_channels(tile, problem)[0]}
+    return (
+        tile,
+        layout,
+        _workgroups_per_tile(tile, problem),
+        arguments | {"PLACES": _places_and_channels(tile, problem)[0]},
+    )
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=False)
-    steps, rows = ceil_div(geometry.channels, tile.k), workgroups * tile.m
-    filters = allocate((geometry.groups, steps, rows * geometry.spots * tile.k), weight.dtype)
-    arguments |= (sizes := {"steps": steps, "padded_rows": rows, "TILE_K": tile.k})
+    k_tiles, padded_m = ceil_div(geometry.channels, tile.k), workgroups * tile.m
+    filters = allocate((geometry.groups, k_tiles, padded_m * geometry.taps * tile.k), weight.dtype)
+    arguments |= (sizes := {"k_tiles": k_tiles, "padded_m": padded_m, "TILE_K": tile.k})
     launch(
         "conv/halo_filters",
         f"{name}_filters",
-        (ceil_div(steps * filters.shape[2], 256), geometry.groups),
+        (ceil_div(k_tiles * filters.shape[2], 256), geometry.groups),
         w=channels_inside(weight),
         a=filters,
         batches=geometry.groups,
-        rows=geometry.filters,
+        M=geometry.filters,
         channels=geometry.channels,
-        SPOTS=geometry.spots,
+        TAPS=geometry.taps,
         THREADS=64,
         **sizes,
     )
     idle = runtime.current().info.cores // (workgroups * layout.tiles * geometry.groups)
-    splits, span = split_evenly(steps, min(idle, steps // _FEWEST_STEPS), 1, out)
-    with summed(name, splits, by_filter(out, geometry.is_even)) as (terms,):
+    split_k, tiles_per_split = split_evenly(k_tiles, min(idle, k_tiles // _FEWEST_K_TILES), 1, out)
+    with summed(name, split_k, by_filter(out, geometry.is_even)) as (terms,):
         launch(
             "conv/halo",
             name,
-            (workgroups * layout.tiles, splits, geometry.groups),
+            (workgroups * layout.tiles, split_k, geometry.groups),
             geometry.flops,
             x=x,
             a=filters,
-            splits=splits,
-            span=span,
+            split_k=split_k,
+            tiles_per_split=tiles_per_split,
             **{"blocks" if geometry.is_even else "pixels": terms},
             **arguments,
         )
@@ -196,23 +201,22 @@ def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, 
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=True)
     wanted = max(
         runtime.current().info.cores // (workgroups * geometry.groups),
-        ceil_div(layout.tiles, _LONGEST_SPAN),
+        ceil_div(layout.tiles, _MOST_TILES_PER_SPLIT),
     )
-    (splits, span), (shared, each) = split_evenly(layout.tiles, wanted, 1, out), _spots(geometry, tile)
-    with summed(name, splits, channels_inside(out), bias_out) as (terms, biases):
+    (split_k, tiles_per_split), (shared, each) = split_evenly(layout.tiles, wanted, 1, out), _tile_taps(geometry, tile)
+    with summed(name, split_k, channels_inside(out), bias_out) as (terms, biases):
         launch(
             "conv/halo_weights",
             name,
-            (workgroups, splits, geometry.groups),
+            (workgroups, split_k, geometry.groups),
             geometry.flops,
             x=x,
             g=g,
             c=terms,
             row_sums=biases,
-            splits=splits,
-            span=span,
+            split_k=split_k,
+            tiles_per_split=tiles_per_split,
             tile_count=layout.tiles,
-            TILE_SPOTS=shared,
-            EACH_SPOTS=each,
-            **arguments,
+            TILE_TAPS=shared,
+            **arguments | {"SUBGROUP_TAPS": each},
         )

@@ -1,4 +1,4 @@
-"""1 x 1 convolutions, which are plain matrix products: [filter, channel] by [channel, pixel]."""
+"""1 x 1 convolutions, which are plain GEMMs: [filter, channel] by [channel, pixel]."""
 
 from __future__ import annotations
 

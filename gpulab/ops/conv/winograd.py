@@ -1,4 +1,4 @@
-"""3 x 3 convolutions of stride 1 without matrix units, in 16 multiplications for every 36."""
+"""3 x 3 convolutions of stride 1 without cooperative matrices, in 16 multiplications for every 36."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ from gpulab.tuning.tile import Tile
 _LEAST_PLANES = 12  # channels or filters: with fewer, the transforms cost more than they save
 _WORTH_COMPILING = 1 << 25  # FLOPs, below which a CPU does better with shorter shaders
 _SHORT_FLOPS_A_CORE = 1 << 24
-_DEEPEST_SPAN = 4096  # it bounds rounding error, and old lavapipe ends loops after 65,535 turns
+_MOST_K_PER_SPLIT = 4096  # it bounds rounding error, and old lavapipe ends loops after 65,535 iterations
 
 
-# A workgroup's share of each of the sixteen GEMMs, best first. A set of threads of its own works on each of them.
+# A workgroup's tile of each of the sixteen GEMMs, best first. A set of threads of its own works on each of them.
 TILES = [Tile(32, 32, 8, thread=(8, 8)), Tile(32, 32, 4, thread=(8, 8)), Tile(32, 16, 4, thread=(8, 8))]
 
 
@@ -47,12 +47,12 @@ def _gemm_sizes(problem: Problem) -> tuple[int, int, int]:
 class _WinogradTiles(ConvolutionTunable[Tile]):
     def candidates(self, problem: Problem, info: DeviceInfo) -> Iterator[Tile]:
         (m, n, k), geometry = _gemm_sizes(problem), problem.geometry
-        # A weight's gradient runs beside the input's. While both are short, half the device each beats more splits.
+        # A weight's gradient runs beside the input's. While both are short, half the device each beats more split-K.
         is_short = problem.for_weights and geometry.flops < _SHORT_FLOPS_A_CORE * info.cores and not info.is_software
         cores = info.cores // (1 + is_short)
         for tile, filled in itertools.product(TILES, (cores, 2 * cores, cores // 2)):
             workgroups = geometry.groups * ceil_div(m, tile.m) * ceil_div(n, tile.n)
-            yield tile._replace(split_k=max(min(filled // workgroups, k // 32), ceil_div(k, _DEEPEST_SPAN)))
+            yield tile._replace(split_k=max(min(filled // workgroups, k // 32), ceil_div(k, _MOST_K_PER_SPLIT)))
 
     def needs(self, tile: Tile, problem: Problem, info: DeviceInfo) -> Needs:
         threads = 16 * tile.threads(info)
@@ -85,11 +85,11 @@ def _launch(
 ) -> None:
     info = runtime.current().info
     arguments["x"] = x if x.is_contiguous() else copy(x)
-    workgroups = ceil_div(geometry.filters, tile.m) * ceil_div(arguments["columns"], tile.n)
+    workgroups = ceil_div(geometry.filters, tile.m) * ceil_div(arguments["N"], tile.n)
     launch(
         shader,
         name,
-        (workgroups, arguments["splits"], geometry.groups),
+        (workgroups, arguments["split_k"], geometry.groups),
         geometry.flops,
         **tile.defines(info) | {"THREADS": 16 * tile.threads(info)},
         **{"blocks" if geometry.is_even else "pixels": by_pixel},
@@ -99,11 +99,11 @@ def _launch(
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
-    groups, rows, channels, columns = geometry.groups, geometry.filters, geometry.channels, _block_count(geometry)
+    groups, m, channels, n = geometry.groups, geometry.filters, geometry.channels, _block_count(geometry)
     tile = _choose(geometry, for_weights=False)
-    splits, span = split_evenly(channels, tile.split_k, tile.k, out)
-    padded = {"padded_rows": round_up(rows, tile.m), "padded_channels": round_up(channels, tile.k)}
-    filters = allocate((groups, padded["padded_channels"], 16, padded["padded_rows"]), dtypes.float32)
+    split_k, k_per_split = split_evenly(channels, tile.split_k, tile.k, out)
+    padded = {"padded_m": round_up(m, tile.m), "padded_k": round_up(channels, tile.k)}
+    filters = allocate((groups, padded["padded_k"], 16, padded["padded_m"]), dtypes.float32)
     launch(
         "conv/winograd_filters",
         f"{name}_filters",
@@ -111,21 +111,21 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
         w=weight,
         u=filters,
         batches=groups,
-        rows=rows,
+        M=m,
         channels=channels,
         THREADS=64,
         FLIPPED=geometry.axes[0].dilation < 0,
         **padded,
     )
-    with summed(name, splits, by_filter(out, geometry.is_even)) as (terms,):
-        sizes = {"columns": columns, "depth": channels, "splits": splits, "span": span}
+    with summed(name, split_k, by_filter(out, geometry.is_even)) as (terms,):
+        sizes = {"N": n, "K": channels, "split_k": split_k, "k_per_split": k_per_split}
         _launch("conv/winograd", name, geometry, tile, x, terms, u=filters, **sizes, **padded)
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
-    depth = _block_count(geometry)
+    k = _block_count(geometry)
     tile = _choose(geometry, for_weights=True)
-    splits, span = split_evenly(depth, tile.split_k, tile.k, out)
-    g, sizes = by_filter(g, geometry.is_even), {"columns": geometry.channels, "depth": depth, "span": span}
-    with summed(name, splits, channels_inside(out), bias_out) as (terms, biases):
-        _launch("conv/winograd_weights", name, geometry, tile, x, g, c=terms, row_sums=biases, splits=splits, **sizes)
+    split_k, k_per_split = split_evenly(k, tile.split_k, tile.k, out)
+    g, sizes = by_filter(g, geometry.is_even), {"N": geometry.channels, "K": k, "k_per_split": k_per_split}
+    with summed(name, split_k, channels_inside(out), bias_out) as (terms, biases):
+        _launch("conv/winograd_weights", name, geometry, tile, x, g, c=terms, row_sums=biases, split_k=split_k, **sizes)

@@ -33,12 +33,12 @@ def short_convolution(
         return cat([short_convolution(part, weight, *rest) for part, *rest in parts])  # type: ignore[arg-type]
     if not x.numel():
         return x.clone()
-    # Long spans read fewer tokens twice and leave fewer shares to add; short ones fill a device sooner.
-    span = 16 if x.numel() >= runtime.current().info.cores * 16384 else min(4, tokens)
-    spans = math.ceil(tokens / span)
-    grid = (math.ceil(batch * spans * math.ceil(channels / 4) / _THREADS),)
-    sizes = {"batch": batch, "tokens": tokens, "channels": channels, "spans": spans}
-    sizes |= {"THREADS": _THREADS, "SPAN": span, "TAPS": taps, "HISTORY": taps - 1}
+    # Long segments read fewer tokens twice and leave fewer partial sums; short ones fill a device sooner.
+    segment = 16 if x.numel() >= runtime.current().info.cores * 16384 else min(4, tokens)
+    segments = math.ceil(tokens / segment)
+    grid = (math.ceil(batch * segments * math.ceil(channels / 4) / _THREADS),)
+    sizes = {"batch": batch, "tokens": tokens, "channels": channels, "segments": segments}
+    sizes |= {"THREADS": _THREADS, "SEGMENT": segment, "TAPS": taps, "HISTORY": taps - 1}
 
     y = allocate(x.shape, x.dtype)
     latest = None if history is None else allocate(history.shape, history.dtype)
@@ -60,7 +60,7 @@ def short_convolution(
         copy(latest, out=history, name="short_convolution_history")
 
     def backward(g: Tensor, x: Tensor, weight: Tensor, before: Tensor | None) -> tuple[Any, ...]:
-        dx, shares = allocate(x.shape, x.dtype), allocate((batch * spans, taps, channels), dtypes.float32)
+        dx, partials = allocate(x.shape, x.dtype), allocate((batch * segments, taps, channels), dtypes.float32)
         launch(
             "delta/short_convolution_grad",
             "short_convolution_grad",
@@ -71,11 +71,11 @@ def short_convolution(
             weight=permuted(weight, (1, 0)),
             dy=g,
             dx=dx,
-            shares=shares,
+            partial_dweight=partials,
             **sizes,
         )
         total = allocate(weight.shape, dtypes.float32)
-        reduce("sum", shares, [0], permuted(total, (1, 0)), "short_convolution_grad_weight")
+        reduce("sum", partials, [0], permuted(total, (1, 0)), "short_convolution_grad_weight")
         return dx, total
 
     return record("short_convolution", y, (x, weight), backward, (x, weight, before))

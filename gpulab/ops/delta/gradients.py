@@ -43,10 +43,10 @@ def allocate_like(x: Tensor, dtype: DType | None = None) -> Tensor:
 def key_gradients(
     problem: Problem, by_key: dict[str, Tensor], output_grad: Tensor, forward: Trail, reverse: Trail
 ) -> dict[str, Tensor]:
-    """The gradients of q, k, g and b, by name. The names of the products are those of gradients.comp."""
+    """The gradients of q, k, g and b, by name. The names of the matmuls are those of gradients.comp."""
     heads, _, keys, values, _, chunk, dtype = problem
     output_grad = _in_chunks(problem, output_grad)
-    # A product may pass float16's range on its way to a gradient that does not.
+    # A matmul may pass float16's range on its way to a gradient that does not.
     sums = dtypes.float32 if dtype is dtypes.float16 else dtype
     factors = {
         "pairs_q": (output_grad, forward.written),
@@ -55,12 +55,12 @@ def key_gradients(
         "state_e": (reverse.written, forward.borders),
         "state_k": (forward.written, reverse.borders),
     }
-    products = {
+    matmuls = {
         name: multiply(left, swapped(right), dtypes.float32 if name.startswith("pairs") else sums, f"delta_{name}")
         for name, (left, right) in factors.items()
     }
     kept = allocate(forward.borders.shape[:4], dtypes.float32)
-    groups, team = team_launch(kept.numel(), values)
+    groups, defines = team_launch(kept.numel(), values)
     launch(
         "delta/kept",
         "delta_kept",
@@ -71,19 +71,19 @@ def key_gradients(
         kept=kept,
         rows=kept.numel(),
         values=values,
-        **team,
+        **defines,
     )
 
     info = runtime.current().info
-    key_quads = math.ceil(keys / 4)
-    lanes = min(power_of_two_above(key_quads), 32)
+    key_vectors = math.ceil(keys / 4)
+    lanes = min(power_of_two_above(key_vectors), 32)
     while lanes * chunk // _BLOCK > min(256, info.threads):
         lanes //= 2
     gradients = {name: allocate_like(x) for name, x in by_key.items()}
     launch(
         "delta/gradients",
         "delta_gradients",
-        (math.ceil(key_quads / lanes), problem.chunks, heads),
+        (math.ceil(key_vectors / lanes), problem.chunks, heads),
         4 * heads * problem.tokens * chunk * keys,
         chunks=problem.chunks,
         CHUNK=chunk,
@@ -92,7 +92,7 @@ def key_gradients(
         kept=kept,
         **problem.token_constants,
         **by_key,
-        **products,
+        **matmuls,
         **{f"d{name}": x for name, x in gradients.items()},
     )
     return gradients

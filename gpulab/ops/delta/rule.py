@@ -21,7 +21,7 @@ from gpulab.tensors.tensor import Tensor, allocate, expanded, narrowed, permuted
 
 MOST_KEYS = 256
 _LONGEST_CHUNK = 256
-_LONGEST_SOFTWARE_SCAN = 2048  # old lavapipe ends a thread's loops after 65,535 turns
+_LONGEST_SOFTWARE_SCAN = 2048  # old lavapipe ends a thread's loops after 65,535 iterations
 
 
 def gated_delta_rule(
@@ -44,7 +44,7 @@ def gated_delta_rule(
     write gate w are [batch, value heads, tokens, V]; each key head serves a run of value heads. The state is
     [batch, value heads, K, V] in float32, and starts at zero unless given. `scale` is K^-0.5 by default.
 
-    `mode` is "recurrent" (token by token), "chunk" (blocks of tokens, on matrix units for half-precision inputs or
+    `mode` is "recurrent" (token by token), "chunk" (blocks of tokens, on tensor cores for half-precision inputs or
     under autocast) or "auto", the faster. Backward keeps one state for every `chunk_size` tokens, which is rounded up
     to a multiple of 16.
     """

@@ -54,7 +54,7 @@ class Scan(NamedTuple):
 
 
 def chunks_are_faster(problem: Problem) -> bool:
-    """The chunked form does about as much arithmetic as the recurrent one, so it wins only on real matrix units."""
+    """The chunked form does about as much arithmetic as the recurrent one, so it wins only on real tensor cores."""
     info = runtime.current().info
     if info.is_software or problem.tokens < LONGEST_BLOCK:
         return False
@@ -106,16 +106,16 @@ def _prepare(
     widths |= {} if reverse else {"scores": block}
     matrices = {name: allocate((heads, blocks, block, width), dtype) for name, width in widths.items()}
     matrices["decays"] = allocate((heads, blocks, keys), dtypes.float32)
-    team = max(power_of_two_above(math.ceil(keys / 4)), info.subgroup_size // 4)  # few teams share the memory
-    threads = max(team, info.subgroup_size)
+    lanes = max(power_of_two_above(math.ceil(keys / 4)), info.subgroup_size // 4)  # few blocks to a workgroup
+    threads = max(lanes, info.subgroup_size)
     launch(
         "delta/prepare",
         "delta_prepare",
-        (math.ceil(heads * blocks * team / threads),),
+        (math.ceil(heads * blocks * lanes / threads),),
         4 * heads * blocks * block * block * keys,
         blocks=blocks,
         THREADS=threads,
-        TEAM=team,
+        TEAM=lanes,
         BLOCK=block,
         AHEAD=1 if info.is_software else 4,
         REVERSE=reverse,
@@ -140,7 +140,7 @@ class _ScanTiles(Tunable[Scan, Tile]):
             subgroups = tile.n // block
             stage = 2 * block * (3 * (tile.m + 8) + (subgroups + 2) * block + 24) + 4 * tile.m
             shared_bytes = tile.stages * stage + subgroups * block * (6 * block + 16)
-        else:  # four vectors and three rows of columns a token, the small matrices and a team's sums
+        else:  # four vectors and three rows of columns a token, the small matrices and the lanes' sums
             shared_bytes = block * (16 * tile.m + 12 * tile.n + 8 * block) + 32 * threads
             if block == _shortest_block(scan):  # that bound is loose, and this block fits the least device
                 shared_bytes = min(shared_bytes, info.shared_bytes)
@@ -150,7 +150,7 @@ class _ScanTiles(Tunable[Scan, Tile]):
         return 7 * math.prod(scan.problem[:4])
 
 
-SCAN = _ScanTiles("delta_scan", "delta/recurrent", "delta/blocks_in_registers", "delta/blocks_on_matrix_units")
+SCAN = _ScanTiles("delta_scan", "delta/recurrent", "delta/blocks_in_registers", "delta/blocks_on_cooperative_matrices")
 
 
 def _shortest_block(scan: Scan) -> int:
@@ -169,11 +169,11 @@ def _thread_tiles(scan: Scan, info: DeviceInfo) -> Iterator[Tile]:
     most_threads, longest = (32, 8) if info.is_software else (128, LONGEST_BLOCK)
     longest = longest if scan.chunked else min(longest, power_of_two_above(problem.tokens))
     for vectors in dict.fromkeys(sizes):
-        team = key_vectors // vectors
-        threads = max(team, info.subgroup_size, min(most_threads, power_of_two_above(team * value_vectors)))
+        lanes = key_vectors // vectors
+        threads = max(lanes, info.subgroup_size, min(most_threads, power_of_two_above(lanes * value_vectors)))
         for block in (16, 8, 4, 2, 1):
             if _shortest_block(scan) <= block <= longest:
-                yield Tile(4 * key_vectors, 4 * threads // team, block, thread=(4 * vectors, 4))
+                yield Tile(4 * key_vectors, 4 * threads // lanes, block, thread=(4 * vectors, 4))
 
 
 def _subgroup_tiles(problem: Problem, info: DeviceInfo) -> Iterator[Tile]:
@@ -186,12 +186,11 @@ def _subgroup_tiles(problem: Problem, info: DeviceInfo) -> Iterator[Tile]:
 
 
 def _shader_for(tile: Tile, scan: Scan, info: DeviceInfo) -> tuple[str, dict[str, Any]]:
-    defines: dict[str, Any] = {"THREADS": tile.threads(info), "BLOCK": tile.k}
+    defines = tile.defines(info) | {"BLOCK": tile.k}
     if tile.subgroup:
-        defines |= {"KEY_TILES": tile.m // tile.k, "STAGES": tile.stages}
         defines |= {"CONVERTS": "cooperative_matrix2" in info.features, **matrix_defines(scan.problem.dtype, info)}
-        return "delta/blocks_on_matrix_units", defines
-    defines |= {"TEAM": tile.m // tile.inner[0], "QUADS": tile.inner[0] // 4}
+        return "delta/blocks_on_cooperative_matrices", defines
+    defines["TEAM"] = tile.m // tile.inner[0]
     if scan.chunked:
         return "delta/blocks_in_registers", defines
-    return "delta/recurrent", defines | {"TURN": 1 if info.is_software else min(tile.k, 4)}
+    return "delta/recurrent", defines | {"UNROLL": 1 if info.is_software else min(tile.k, 4)}

@@ -56,14 +56,14 @@ def _solve(a: Tensor, y: Tensor, x: Tensor, transposed: bool) -> Tensor:
             _solve(narrowed(a, axis, *place), narrowed(y, axis, *place), narrowed(x, axis, *place), transposed)
     elif x.numel():
         systems, size, columns = math.prod(y.shape[:-2]), *y.shape[-2:]
-        steps, quads = math.ceil(size / 4), math.ceil(columns / 4)
-        lanes = min(32, power_of_two_above(quads))
+        steps, vectors = math.ceil(size / 4), math.ceil(columns / 4)
+        lanes = min(32, power_of_two_above(vectors))
         while lanes > 1 and lanes * steps > min(256, runtime.current().info.threads):
             lanes //= 2
         launch(
             "delta/substitution",
             "chunk_substitution" + "_grad" * transposed,
-            (math.ceil(quads / lanes), systems),
+            (math.ceil(vectors / lanes), systems),
             x.numel() * size,
             a=a,
             y=y,

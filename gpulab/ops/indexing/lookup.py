@@ -94,14 +94,14 @@ def _sum_sources(op: str, source: Tensor, order: Tensor, starts: Tensor, out: Te
             )
         return out
     overwrite, software = options["OVERWRITE"], runtime.current().info.is_software
-    across = min(power_of_two_above(ceil_div(width, 4)), 32)
-    turns = 1 if overwrite or software else min(power_of_two_above(count // rows // 4), 32)
-    across = min(across, THREADS // turns)
+    threads_x = min(power_of_two_above(ceil_div(width, 4)), 32)
+    threads_y = 1 if overwrite or software else min(power_of_two_above(count // rows // 4), 32)
+    threads_x = min(threads_x, THREADS // threads_y)
     lines = math.prod(out.shape[:-2])
     launch(
         "indexing/put",
         op,
-        (ceil_div(lines * rows * across * turns, THREADS), ceil_div(width, 4 * across)),
+        (ceil_div(lines * rows * threads_x * threads_y, THREADS), ceil_div(width, 4 * threads_x)),
         source.numel(),
         source=source,
         order=order,
@@ -113,8 +113,8 @@ def _sum_sources(op: str, source: Tensor, order: Tensor, starts: Tensor, out: Te
         bounds=rows + 1,
         width=width,
         THREADS=THREADS,
-        ACROSS=across,
-        TURNS=turns,
+        THREADS_X=threads_x,
+        THREADS_Y=threads_y,
         UNROLL=4 if count > rows and not software else 1,
         **value_defines(out.dtype),
         **({"block": 1, "block_count": 0} | options),
@@ -140,12 +140,12 @@ def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out:
 
     info, count, rows, last = runtime.current().info, indices.shape[-1], out.shape[-2], out.ndim - 2
     lines, parts = math.prod(out.shape[:-2]), ceil_div(rows, _cells())
-    span = ceil_div(rows, 4 * parts) * 4
-    together = max(min(_cells() // max(span, count), lines // info.cores), 1)
+    tile_rows = ceil_div(rows, 4 * parts) * 4
+    tile_lines = max(min(_cells() // max(tile_rows, count), lines // info.cores), 1)
     launch(
         "indexing/scatter",
         op,
-        (ceil_div(lines, together) * parts,),
+        (ceil_div(lines, tile_lines) * parts,),
         source.numel(),
         source=along_memory(source),
         indices=along_memory(indices),
@@ -156,8 +156,8 @@ def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out:
         rows=rows,
         parts=parts,
         THREADS=min(256, info.threads),
-        LINES=together,
-        SPAN=span,
+        TILE_LINES=tile_lines,
+        TILE_ROWS=tile_rows,
         **value_defines(out.dtype),
         **defines,
     )

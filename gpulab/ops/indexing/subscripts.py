@@ -22,7 +22,7 @@ def is_basic(entry: Any) -> bool:
 
 
 def cut(x: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """The view for a key of basic entries, with no history."""
+    """The view for a key of basic entries, outside the autograd graph."""
     named = sum(entry is not None and entry is not Ellipsis for entry in key)
     if named > x.ndim or key.count(Ellipsis) > 1:
         raise IndexError(f"index: {key} has too many entries for shape {x.shape}")

@@ -42,9 +42,9 @@ def batch_norm(
             mean = total(x, "batch_norm_mean") / max(count, 1)
             squares = total(apply("squared_deviation", x, mean, dtype=dtypes.float32), "batch_norm_variance")
             variance = squares / max(count, 1)
-            for average, value, share in ((running_mean, mean, 1), (running_var, squares, count - 1)):
+            for average, value, divisor in ((running_mean, mean, 1), (running_var, squares, count - 1)):
                 if average is not None and count:
-                    value = reshaped(value, average.shape) / share
+                    value = reshaped(value, average.shape) / divisor
                     apply("move_towards", average, value, momentum, dtype=average.dtype, out=average)
         else:
             assert running_mean is not None and running_var is not None

@@ -1,4 +1,4 @@
-"""Stable sorting and running sums along the last axis, with no history. Indexing is built on them."""
+"""Stable sorting and running sums along the last axis, outside the autograd graph. Indexing is built on them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ THREADS = 128
 _SHORTEST_RUN, _WAYS = 64, 4
 _ENTRY_BYTES = 9  # of shared memory for a key, its position and their share of the gaps
 _FEW_KEYS_RUN = 256  # short, so that an embedding's sort hides behind the layers that run beside it
-_SCAN_TURNS = 16
+_SCAN_ITERATIONS = 16
 
 
 def launch_threads(shader: str, name: str, threads: int, **arguments: Any) -> None:
@@ -117,9 +117,9 @@ def scan_lines(x: Tensor, out: Tensor) -> Tensor:
     along_memory = x.strides[-1] <= 1 and "subgroups" in info.features
     lanes = min(info.subgroup_size, power_of_two_above(ceil_div(size, 4))) if along_memory else 1
     busy = lines * lanes >= info.cores * 512
-    span = 4 * lanes * _SCAN_TURNS * (16 if busy else 1)
-    parts = ceil_div(size, span)
-    settings = {"x": x, "lines": lines, "size": size, "parts": parts, "span": span, "LANES": lanes}
+    part_size = 4 * lanes * _SCAN_ITERATIONS * (16 if busy else 1)
+    parts = ceil_div(size, part_size)
+    settings = {"x": x, "lines": lines, "size": size, "parts": parts, "part_size": part_size, "LANES": lanes}
     settings |= value_defines(out.dtype)
     running = None
     if parts > 1:
