@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
@@ -65,7 +66,7 @@ def matching_files(name: str) -> list[str]:
 def _files_of_op(name: str) -> list[str]:
     """The shaders behind a name in a profile."""
     functions = shaders.function_files()
-    calls = _recent_calls() if runtime.current_if_open() else []
+    calls = recent_calls() if runtime.current_if_open() else []
     return sorted(
         {functions.get(call.function or "", f"{call.shader.name}.comp") for call in calls if call.name == name}
     )
@@ -141,20 +142,20 @@ def _interface() -> dict[str, object]:
     return parts
 
 
-def _recent_calls() -> list[Call]:
-    """One of each kind that ran lately, with the shaders as they are now."""
-    kinds: dict[object, Call] = {}
-    for signature in runtime.current().stream.recent_signatures():
-        for call, _ in signature.calls:
-            if call.shader.built_in:
-                defines = tuple(pair for pair in call.values if pair[0].isupper())
-                kinds.setdefault((call.name, call.shader.name, call.function, call.kinds, defines), call)
+def recent_calls() -> list[Call]:
+    """The last of each kind that ran lately, newest first, with the shaders as they are now."""
+    stream, kinds = runtime.current().stream, dict[object, Call]()
+    planned = (call for signature in stream.recent_signatures() for call, _ in reversed(signature.calls))
+    for call in itertools.chain((each.call for each in reversed(stream.pending)), planned):
+        if call.shader.built_in:
+            defines = tuple(pair for pair in call.values if pair[0].isupper())
+            kinds.setdefault((call.name, call.shader.name, call.function, call.kinds, defines), call)
     return list(map(_renewed, kinds.values()))
 
 
 def _compile_uses(file: str, listing: Listing) -> int:
     info, count = runtime.current().info, 0
-    for call in _recent_calls():
+    for call in recent_calls():
         buffers = tuple(range(sum(isinstance(operand, View) for operand in call.operands)))
         try:
             source = assemble(make_node(0, call, buffers), info, specialise=False).source

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from gpulab.errors import ShaderError
-from gpulab.runtime.compiler import shaders
+from gpulab.runtime.compiler import frame, scanning, shaders
 from gpulab.runtime.compiler.declarations import DeclarationError, Declarations, parse
 from gpulab.runtime.compiler.frame import PRELUDE
 
@@ -97,7 +97,11 @@ class Listing:
 
     def parse(self, name: str) -> Declarations:
         try:
-            return parse(shaders.expand(self.text, self.mark, {PRELUDE}))
+            code, seen = scanning.without_comments(shaders.expand(self.text, self.mark, {PRELUDE})), {PRELUDE}
+            # Codegen puts the files of the functions that it calls before it, and none may come twice.
+            called = shaders.called_functions(code, set(re.findall(r"op_\w+", code)))
+            frame.included(frame.function_files(called, False), seen)
+            return parse(shaders.expand(self.text, self.mark, seen))
         except DeclarationError as error:
             raise self.error_at(name, error.file, error.line, error.message) from None
         except ShaderError as error:

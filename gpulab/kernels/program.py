@@ -24,7 +24,7 @@ from gpulab.runtime.compiler.declarations import ONE_AXIS, THREAD_COUNT, Declara
 from gpulab.runtime.compiler.dispatch import Call, make_node
 from gpulab.runtime.compiler.expressions import scalar
 from gpulab.runtime.compiler.lowering import Slot, lower
-from gpulab.runtime.compiler.scanning import locate
+from gpulab.runtime.compiler.scanning import locate, without_comments
 from gpulab.runtime.compiler.shaders import Shader
 from gpulab.runtime.compiler.sizes import Grid
 from gpulab.runtime.compiler.views import View, collapse
@@ -81,7 +81,7 @@ class Program:
     def _compile(self, fold: Grid | None) -> Shader:
         name, listing, declared, build = self.name, self.listing, self.declared, self.build
         try:
-            with_prelude = bool(declared.operands) or "#include" in listing.text
+            with_prelude = bool(declared.operands) or "#include" in without_comments(listing.text)
             glsl = codegen.standalone(self._arrays, self.info, fold, build.watch, with_prelude)
             module = Module(compile_glsl(glsl, lines=build.watch))
         except ShaderError as error:

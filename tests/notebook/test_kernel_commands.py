@@ -147,6 +147,14 @@ def test_an_op_in_a_block_follows_its_cells_and_is_exported(shell, tmp_path):
     assert_close(runpy.run_path(str(tmp_path / "exported.py"))["load"]()(x).detach(), step())
 
 
+def test_a_built_in_shader_is_copied_into_a_kernel_cell(shell):
+    x = gl.randn(5, 9)
+    wanted = x.softmax(-1)
+    shell.run("%gpulab shader norm/softmax --copy")
+    shell.run(shell.rl_next_input)
+    assert gl.allclose(shell.user_ns["my_softmax"](x), wanted)
+
+
 def test_a_built_in_shader_is_shown_edited_and_put_back(shell):
     assert "norm/softmax.comp" in shown(shell, "%gpulab shader")[0]
     shell.run("x = gl.zeros(1, 4)\nstep = gl.capture(lambda: x.softmax(-1))\nstep()")

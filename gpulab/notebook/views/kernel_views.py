@@ -245,6 +245,7 @@ def shader_panel(file: str) -> Markup:
     """A built-in shader's text."""
     is_swapped = file in editing.swapped_shaders()
     advice = f"%gpulab shader {file} " + ("--restore puts it back" if is_swapped else "--edit loads it into a cell")
+    advice += ", and --copy makes it a kernel of your own" * file.endswith(".comp")
     head = theme.heading(theme.join([file, _swapped_mark(is_swapped)]), advice)
     return _panel(head, tag("pre", Markup(highlight(editing.shader_source(file))), class_="gl-glsl"))
 

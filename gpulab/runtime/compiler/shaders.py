@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ _PACKAGE = Path(__file__).parents[2]
 # A wheel holds the shaders inside the package; a checkout, beside it.
 ROOT = _PACKAGE / "shaders_glsl" if (_PACKAGE / "shaders_glsl").is_dir() else _PACKAGE.parent / "shaders_glsl"
 
-_INCLUDE = re.compile(r'^[ \t]*#include\s+"([^"]+)".*$', re.MULTILINE)
+INCLUDE = re.compile(r'^[ \t]*#include\s+"([^"]+)".*$', re.MULTILINE)
 _FUNCTION = re.compile(r"^(?:#pragma op ([\w ]+)\n)?(\w+) op_(\w+)\(", re.MULTILINE)
 
 INT64_FILE = "functions/int64.glsl"  # the type, and its form of every function that takes integers
@@ -69,10 +70,12 @@ class Shader:
     @functools.cached_property
     def functions(self) -> frozenset[str]:
         """The element-wise functions that the code calls and does not define, whose files codegen includes."""
-        called = (name for name in functions() if f"op_{name}" in self.words)
-        return frozenset(
-            name for name in called if not re.search(rf"(float|int|bool|vec4|#define) +op_{name}\b", self.text)
-        )
+        return called_functions(self.text, self.words)
+
+
+def called_functions(text: str, words: Collection[str]) -> frozenset[str]:
+    called = (name for name in functions() if f"op_{name}" in words)
+    return frozenset(name for name in called if not re.search(rf"(float|int|bool|vec4|#define) +op_{name}\b", text))
 
 
 def names() -> list[str]:
@@ -112,18 +115,22 @@ def is_edited(source: str) -> bool:
     return any(f'"{file}"' in source for file in _overrides)
 
 
+def path_of(included: str) -> str:
+    return included if "/" in included else f"include/{included}"
+
+
 def expand(text: str, file: str, seen: set[str]) -> str:
     """Replaces each `#include`, once, leaving `#line` marks so that errors name the right file and line."""
 
     def include(match: re.Match[str]) -> str:
-        name = match[1] if "/" in match[1] else f"include/{match[1]}"
+        name = path_of(match[1])
         if name in seen:
             return ""
         seen.add(name)
         next_line = text.count("\n", 0, match.start()) + 2
         return f'{expand(read(name), name, seen)}\n#line {next_line} "{file}"'
 
-    return f'#line 1 "{file}"\n{_INCLUDE.sub(include, text)}'
+    return f'#line 1 "{file}"\n{INCLUDE.sub(include, text)}'
 
 
 @functools.cache

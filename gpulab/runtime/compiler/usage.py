@@ -37,7 +37,11 @@ class Usage:
             ],
         )
         pasted = (
-            [prefix + name for prefix in re.findall(r"\b(\w+_)##", code) for name in declared.operands]
+            [
+                prefix + name
+                for prefix in re.findall(r"\b(\w+_)##", code)
+                for name in [*declared.operands, *(each.name for each in declared.absent)]
+            ]
             if "##" in code
             else []
         )

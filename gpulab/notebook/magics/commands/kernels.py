@@ -8,6 +8,7 @@ import itertools
 import keyword
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -164,15 +165,16 @@ def _configure_shader(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", help=about)
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--edit", action="store_true", help="load it into a new cell; running that cell swaps it in")
+    action.add_argument("--copy", action="store_true", help="load it into a new cell as a kernel of your own")
     action.add_argument("--restore", action="store_true", help="put the original back; without a name, all of them")
 
 
 def _shader(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     name = arguments.name
-    if (cell is not None or arguments.edit) and not name:
+    if (cell is not None or arguments.edit or arguments.copy) and not name:
         raise UsageError("shader: needs a name; %gpulab shader lists them")
-    if cell is not None and (arguments.edit or arguments.restore):
-        raise UsageError("shader: --edit and --restore take one line, with a single %")
+    if cell is not None and (arguments.edit or arguments.copy or arguments.restore):
+        raise UsageError("shader: --edit, --copy and --restore take one line, with a single %")
     with _briefly():
         if cell is not None:
             file, uses = editing.find_file(name), kernels.swap_shader(name, _listing(cell))
@@ -181,6 +183,9 @@ def _shader(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None
         elif arguments.restore:
             restored = kernels.restore_shader(name)
             print(f"Put back {', '.join(restored)}." if restored else "Nothing was swapped.")
+        elif arguments.copy:
+            variable = "my_" + re.sub(r"\W", "_", PurePosixPath(name).stem)
+            shell.set_next_input(f"%%gpulab kernel {variable}\n{kernels.copy_shader(name).rstrip()}")
         elif arguments.edit:
             shell.set_next_input(f"%%gpulab shader {editing.find_file(name)}\n{kernels.shader_source(name).rstrip()}")
         elif len(files := editing.matching_files(name) if name else kernels.shader_files()) > 1:
@@ -198,5 +203,5 @@ COMMANDS = [
     Command("check", "a kernel against a reference at awkward sizes, and where it is wrong", _check, _configure_check),
     Command("bench", "time kernels side by side, on the roofline", _bench, _configure_bench),
     Command("tune", "find and remember the fastest constants or tiles", _tune, _configure_tune),
-    Command("shader", "read a built-in shader, or edit it live", _shader, _configure_shader, "either", _shader_names),
+    Command("shader", "read, edit or copy a built-in shader", _shader, _configure_shader, "either", _shader_names),
 ]
