@@ -35,7 +35,7 @@ def copy_shader(name: str) -> str:
         if _needs_a_caller(declared):
             raise ShaderError(f"{file} takes its defines and its grid from the op that launches it; run that op first")
         return text
-    values, words = dict(call.values), set(re.findall(r"\w+", declared.code))
+    values, words = dict(call.values), set(re.findall(r"\w+", shaders.expand(text, file, set())))
     head = [f"// A copy of {file}, set up for the sizes of its last dispatch, in {call.name}."]
     head += [
         f"#define {key} {int(value) if isinstance(value, bool) else value}"

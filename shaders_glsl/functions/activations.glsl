@@ -1,8 +1,10 @@
 // Activations. Each `_grad` takes the result's gradient g, then the input x or the result y. NaN passes through all.
 #include "math.glsl"
 
+#pragma op selects
 float op_relu(float x) { return x > 0 || is_nan(x) ? x : 0; }
 int op_relu(int x) { return max(x, 0); }
+#pragma op selects
 float op_relu_grad(float g, float y) { return y <= 0 ? 0 : g; }
 
 float op_leaky_relu(float x, float slope) { return x > 0 ? x : slope * x; }

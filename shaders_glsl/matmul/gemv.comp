@@ -13,6 +13,9 @@ input float b[batches][N][K];
 input reused float norm_weight[K];
 input reused float norm_eps;
 output float c[batches][M][N];
+groups ceil_div(N * TEAM, THREADS), batches;
+flops 2 * batches * M * N * K;
+#pragma fusion takes_rms_norm(input = a, weight = norm_weight, eps = norm_eps, enabled = TAKES_NORM)
 
 #include "team.glsl"
 

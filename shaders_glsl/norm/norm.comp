@@ -16,6 +16,8 @@ output float y[rows][size];
 output float total[rows][size];  // x + residual
 output float means[rows];        // these two are for the gradient
 output float rstds[rows];
+groups ceil_div(rows * TEAM, THREADS);
+#pragma fusion norm(result = y, input = x, residual = residual, weight = weight, eps = eps, centred = CENTRED)
 
 #include "row.glsl"
 

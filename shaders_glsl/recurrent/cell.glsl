@@ -7,7 +7,7 @@
 // lie together for each unit, so that one vec4 is all a cell needs. A plain RNN has one gate.
 
 constant uint times, slots, samples, units;
-constant uint varying_step;  // the first step of this dispatch
+constant pushed uint first_step;  // of this dispatch; pushed, so that all steps share a pipeline
 
 // Time t lies between the slots t and t + 1.
 uint time_of(uint step) { return DESCENDING != 0 ? times - 1 - step : step; }

@@ -27,8 +27,8 @@ shared vec4 rows[TILE_M * PITCH], partial[TILE_M * THREADS];
 uint first_row() { return workgroup.y * TILE_M; }
 uint spins_left = 1 << 20;
 
-uint half_of(uint step) { return (step - varying_step) % 2; }
-int signal_of(uint step) { return int(1 - (step - varying_step) / 2 % 2); }
+uint half_of(uint step) { return (step - first_step) % 2; }
+int signal_of(uint step) { return int(1 - (step - first_step) / 2 % 2); }
 
 void carry(uint step, uint row, uint unit, Carried value) {
 #if CARRIED_PER_UNIT == 4
@@ -78,16 +78,16 @@ void main() {
   [[unroll]] for (uint l = 0; l < LOADS; l++) {
     uvec2 at = position(l);
     if (at.x < TILE_M) rows[thread + l * THREADS] =
-      in_bounds(at) ? load4_carried(slot_before(varying_step), first_row() + at.x, at.y) : vec4(0);
+      in_bounds(at) ? load4_carried(slot_before(first_step), first_row() + at.x, at.y) : vec4(0);
   }
 
   // The first TILE_M * CELLS threads also run one cell each, the same one at every step.
   uint row = first_row() + thread / CELLS, unit = workgroup.x * CELLS + thread % CELLS;
   bool has_cell = thread < TILE_M * CELLS && row < samples && unit < units;
-  float state = has_cell ? state_before(varying_step, row, unit) : 0;
+  float state = has_cell ? state_before(first_step, row, unit) : 0;
 
-  [[dont_unroll]] for (uint step = varying_step; step < varying_step + steps; step++) {
-    if (WAITS != 0 && step != varying_step) receive(step - 1);
+  [[dont_unroll]] for (uint step = first_step; step < first_step + steps; step++) {
+    if (WAITS != 0 && step != first_step) receive(step - 1);
     Inputs own;
     if (has_cell) own = load_inputs(step, row, unit);  // these loads overlap the GEMM
     barrier();

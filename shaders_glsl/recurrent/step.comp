@@ -8,10 +8,10 @@
 input reused float weights[K][N];
 inout float carried[slots][samples][K];
 
-vec4 fetch_a(uint batch, uint m, uint k) { return load4_carried(slot_before(varying_step), m, k); }
+vec4 fetch_a(uint batch, uint m, uint k) { return load4_carried(slot_before(first_step), m, k); }
 vec4 fetch_b(uint batch, uint k, uint n) { return load4_weights(k, n); }
 #if COOPERATIVE_MATRIX
-uvec4 fetch8_a(uint batch, uint m, uint k) { return load8_carried(slot_before(varying_step), m, k); }
+uvec4 fetch8_a(uint batch, uint m, uint k) { return load8_carried(slot_before(first_step), m, k); }
 uvec4 fetch8_b(uint batch, uint k, uint n) { return load8_weights(k, n); }
 #endif
 
@@ -27,12 +27,12 @@ void emit(uint batch, uint split, uint m, uint n, vec4 sums) {
   float states[COUNT];
   UNROLLED for (uint e = 0; e < COUNT; e++) {
     uint unit = min(n / SUMS_PER_UNIT + e, units - 1);
-    inputs[e] = load_inputs(varying_step, m, unit), states[e] = state_before(varying_step, m, unit);
+    inputs[e] = load_inputs(first_step, m, unit), states[e] = state_before(first_step, m, unit);
   }
 #if SUMS_PER_UNIT == 4
-  run_cell(varying_step, m, n / 4, inputs[0], sums, states[0]);
+  run_cell(first_step, m, n / 4, inputs[0], sums, states[0]);
 #else
   UNROLLED for (uint e = 0; e < 4; e++)
-    if (n + e < units) run_cell(varying_step, m, n + e, inputs[e], sums[e], states[e]);
+    if (n + e < units) run_cell(first_step, m, n + e, inputs[e], sums[e], states[e]);
 #endif
 }

@@ -46,7 +46,7 @@ def test_an_op_fuses_both_ways():
     snake = gl.differentiable(gl.Kernel(SNAKE, "snake"), gl.Kernel(SNAKE_BACKWARD, "snake_backward"))
     x, alpha, seed = gl.randn(6, 5, requires_grad=True), gl.randn(5), gl.randn(6, 5)
     _, names = ran(lambda: (snake(x * 2, alpha) * 3).backward(seed))
-    assert sorted(names) == ["mul", "snake", "snake_backward"]  # backward reads x * 2, and runs beside forward
+    assert sorted(names) == ["snake", "snake_backward"]
     a = alpha.numpy()
     assert_close(x.grad, 6 * seed.numpy() * (1 + a * np.sin(4 * a * x.detach().numpy())))
 

@@ -75,26 +75,11 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
         _multiply_halves(a, b, out, name)
     elif few_rows:
         _, defines = team_launch(batches * n, k)
-        groups = ceil_div(n * defines["TEAM"], defines["THREADS"])
         info = runtime.current().info
         unroll = 1 if info.is_software else min(4, ceil_div(k, 4 * defines["TEAM"]))
         # Every column repeats a folded norm's work, which pays only while that costs less than a barrier.
         defines["TAKES_NORM"] = out.numel() * k <= info.cores << 16
-        launch(
-            "matmul/gemv",
-            name,
-            (groups, batches),
-            2 * out.numel() * k,
-            a=a,
-            b=swapped(b),
-            c=out,
-            batches=batches,
-            M=m,
-            N=n,
-            K=k,
-            UNROLL=unroll,
-            **defines,
-        )
+        launch("matmul/gemv", name, a=a, b=swapped(b), c=out, batches=batches, M=m, N=n, K=k, UNROLL=unroll, **defines)
     elif few_columns:
         multiply_into(swapped(b), swapped(a), swapped(out), name)
     else:  # a weighted sum of a matrix's lines, which runs at the speed of reading it

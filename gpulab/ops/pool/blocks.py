@@ -20,7 +20,7 @@ def _spread(x: Tensor) -> Tensor:
 def average_blocks(op: str, x: Tensor) -> Tensor:
     shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
     out = allocate(blocks.shape[:4], dtype)
-    apply("quad_mean", blocks, dtype=dtype, out=_spread(out), name=op)
+    apply("block_mean", blocks, dtype=dtype, out=_spread(out), name=op)
 
     def backward(g: Tensor) -> tuple[Tensor]:
         dx = allocate(shape, dtype)
@@ -34,13 +34,13 @@ def max_blocks(op: str, x: Tensor, indices: Tensor | None) -> Tensor:
     """Also fills `indices`, if given, with each maximum's position in its image."""
     shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
     out = allocate(blocks.shape[:4], dtype)
-    apply("quad_max", blocks, dtype=dtype, out=_spread(out), name=op)
+    apply("block_max", blocks, dtype=dtype, out=_spread(out), name=op)
     places = positions(blocks.shape, (0, 0, 2 * shape[3], 2, shape[3], 1))
     if indices is None and needs_gradient(x):  # backward needs only the place in the block, which fits a small type
         indices, places = allocate(out.shape, dtypes.float16), positions(blocks.shape, (0, 0, 0, 0, 2, 1))
     if indices is not None:
         into: dict[str, Any] = {"dtype": indices.dtype, "out": _spread(indices), "name": op}
-        apply("quad_winner", blocks, _spread(out), places, kinds=("float", "float", "int", "int"), **into)
+        apply("block_winner", blocks, _spread(out), places, kinds=("float", "float", "int", "int"), **into)
     after_relu = x.node is not None and x.node.name == "relu" and needs_gradient(x)
     announce = _spare_relu_output(x.node, out.detach()) if x.node and after_relu else None
 

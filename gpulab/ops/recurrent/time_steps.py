@@ -112,7 +112,7 @@ def run(
         else:
             gemm = Gemm("recurrent/step", 1, samples, n, k, matrix_type(weights, weights), True, False)
             for step in range(count):
-                launch_gemm(name, gemm, None, carried=part, varying_step=step, **operands)
+                launch_gemm(name, gemm, None, carried=part, first_step=step, **operands)
         cell.pop("final_dh", None)  # it enters at the very first step only
     return carried
 
@@ -129,7 +129,7 @@ def _run_resident(name: str, problem: Recurrence, tile: Tile, carried: Tensor, o
             grid,
             2 * steps * samples * k * n,
             carried=carried,
-            varying_step=first,
+            first_step=first,
             steps=steps,
             K=k,
             N=n,

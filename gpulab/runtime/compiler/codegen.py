@@ -204,7 +204,7 @@ class _Generator:
             components = (self.unnamed(_as_scalar(each, COMPONENTS[kind[0]])) for each in value)
             self.own_names.append(f"{kind} {name} = {kind}({', '.join(components)});")
         elif self.shader.built_in:
-            self._constant(name, scalar(value, kind), name in self.declared.pushed or name.startswith("varying_"))
+            self._constant(name, scalar(value, kind), name in self.declared.pushed)
         else:  # not `const`: code that compiles for all sizes must compile for each, as with own[n - 1]
             source = self._constant(
                 f"c{len(self.pushed) + len(self.fixed)}_", _as_scalar(value, kind), name in self.declared.pushed

@@ -1,4 +1,4 @@
-"""Element-wise formulas: what fusion moves between dispatches and the glue turns into GLSL."""
+"""Element-wise formulas: what fusion moves between dispatches and codegen turns into GLSL."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from gpulab.dtypes import DType
+from gpulab.runtime.compiler.shaders import functions
 from gpulab.runtime.compiler.views import View
 
 
@@ -36,7 +37,6 @@ class Apply:
 Expression: TypeAlias = View | Scalar | Result | Apply  # a View stands for the element loaded from it
 
 _FLOAT, _WORD = struct.Struct("f"), struct.Struct("I")
-_SELECTING = {"relu", "relu_grad", "quad_max", "to_winner"}  # each gives a value of its first argument, or zero
 _FLOAT_OVERFLOW = float.fromhex("0x1.ffffffp127")
 
 
@@ -85,7 +85,7 @@ def as_stored(expression: Expression, dtype: DType) -> Expression:
 
 
 def _is_rounded(expression: Expression, dtype: DType) -> bool:
-    while isinstance(expression, Apply) and expression.function in _SELECTING:
+    while isinstance(expression, Apply) and functions()[expression.function].selects:
         expression = expression.arguments[0]
     if isinstance(expression, Apply):
         return expression.function == f"round_{dtype.name}"
@@ -113,11 +113,11 @@ def loads(roots: Iterable[Expression]) -> list[View]:
 
 
 def mixes_neighbours(function: str) -> bool:
-    """A function named `quad_...` takes and gives four neighbouring elements at once, as a 2 x 2 pooling does."""
-    return function.startswith("quad_")
+    """Whether it takes and gives four neighbouring elements at once, as a 2 x 2 pooling does."""
+    return function in functions() and functions()[function].on_vec4
 
 
-def needs_quads(roots: Iterable[Expression]) -> bool:
+def needs_vec4(roots: Iterable[Expression]) -> bool:
     """Whether the expressions hold only for elements taken four at a time, in their present order."""
     return any(isinstance(term, Apply) and mixes_neighbours(term.function) for term in terms(roots))
 

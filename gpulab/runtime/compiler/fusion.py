@@ -11,10 +11,10 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from gpulab.runtime.compiler.dispatch import Node, Port, Store
-from gpulab.runtime.compiler.expressions import Apply, Expression, as_stored, loads, needs_quads, substitute, terms
+from gpulab.runtime.compiler.expressions import Apply, Expression, as_stored, loads, needs_vec4, substitute, terms
 from gpulab.runtime.compiler.hazards import Access, Hazards
 from gpulab.runtime.compiler.norm_folding import fold_norm
-from gpulab.runtime.compiler.shaders import function_files
+from gpulab.runtime.compiler.shaders import functions
 from gpulab.runtime.compiler.views import POSITIONS, View, positions_within, regroup, select
 
 FLOPS_PER_BYTE = 16  # what a byte of memory traffic is worth
@@ -121,7 +121,7 @@ class _Scheduler:
         order = None if own_read == host.view else positions_within(host.view, own_read)
         if order is None and own_read != host.view:
             return False
-        if needs_quads(guest.expressions()) and not _stores_quads(host, order):
+        if needs_vec4(guest.expressions()) and not _stores_vec4(host, order):
             return False
         moved = _reindex([*guest.reads(), *_position_loads(guest), *node.writes()], order, port.sizes)
         if moved is None:
@@ -172,7 +172,7 @@ class _Scheduler:
         assert access.store is not None
         formula = as_stored(access.store.value, view.dtype)
         inputs = loads([formula])
-        if needs_quads([formula]) or not self._pays(node, port, view, access, formula):
+        if needs_vec4([formula]) or not self._pays(node, port, view, access, formula):
             return
         order = None if view == access.view else positions_within(view, access.view)
         moved = _reindex(inputs, order, port.sizes) if order or view == access.view else None
@@ -216,7 +216,7 @@ class _Scheduler:
         return len(terms(expressions)) <= _MAX_TERMS and len(views) + extra_views <= self.max_views
 
 
-def _stores_quads(host: Access, order: View | None) -> bool:
+def _stores_vec4(host: Access, order: View | None) -> bool:
     """Whether a shader always stores four elements at once, and the same four as a reader whose `order` it changes."""
     port, (size, stride) = host.port, (4, 1) if order is None else order.dims[-1]
     in_fours = (
@@ -234,8 +234,7 @@ def _widens(node: Node) -> bool:
 
 def _cost(term: Expression) -> int:
     """A random number takes a hundred instructions, and two copies of that code may round differently."""
-    is_random = isinstance(term, Apply) and function_files()[term.function].endswith("random.glsl")
-    return 100 if is_random else 1
+    return 100 if isinstance(term, Apply) and functions()[term.function].costly else 1
 
 
 def _position_loads(port: Port) -> list[View]:

@@ -1,10 +1,12 @@
-"""Folds an RMS norm into the product that reads it, which saves two of a decoding block's seven barriers.
+"""Folds an RMS norm into the matmul that reads it, which saves two of a decoding block's seven barriers.
 
-A shader with the define TAKES_NORM has the slots `norm_weight` and `norm_eps`, and then normalises the rows of `a`
-itself. The norm's own dispatch stays, beside the product, only if something else needs one of its results.
+A shader says `#pragma fusion norm(...)` if it is one, and `#pragma fusion takes_rms_norm(...)` if it can normalise the
+rows of an input itself. The norm's own dispatch stays, beside the matmul, only if something else needs its results.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 from gpulab.runtime.compiler.dispatch import Node, Store
 from gpulab.runtime.compiler.expressions import Apply, Result, as_kind, loads, scalar
@@ -12,28 +14,36 @@ from gpulab.runtime.compiler.hazards import Hazards
 from gpulab.runtime.compiler.views import View, regroup
 
 
+def _roles(node: Node, pattern: str) -> dict[str, Any]:
+    """The port or the value that plays each role in a pattern, if the node's shader declares that."""
+    shader = node.call.shader
+    if not (shader.built_in and shader.declared and pattern in shader.declared.patterns):
+        return {}
+    named = dict(node.call.values) | {port.slot.name: port for port in node.ports}
+    return {role: named.get(name) for role, name in shader.declared.patterns[pattern].items()}
+
+
 def fold_norm(node: Node, hazards: Hazards, on_host: set[int], max_views: int) -> None:
-    if ("TAKES_NORM", True) not in node.call.values or not node.call.shader.built_in:
+    own = _roles(node, "takes_rms_norm")
+    if not own.get("enabled"):
         return
-    own = {port.slot.name: port for port in node.ports}
-    view = own["a"].load
+    view = own["input"].load
     if not isinstance(view, View) or not (writers := hazards.writers(view)):
         return
     norm = writers[-1].node
-    settings, theirs = dict(norm.call.values), {port.slot.name: port for port in norm.ports}
-    is_built_in = norm.call.shader.name == "norm/norm" and norm.call.shader.built_in
-    if not is_built_in or settings["CENTRED"] or settings["size"] != own["a"].sizes[-1]:
+    theirs = _roles(norm, "norm")
+    if not theirs or theirs["centred"] or theirs["result"].sizes[-1] != own["input"].sizes[-1]:
         return
-    if writers[-1].port is not theirs["y"] or writers[-1].store != Store(view, Result("float")):
+    if writers[-1].port is not theirs["result"] or writers[-1].store != Store(view, Result("float")):
         return
-    x, residual, weight = (theirs[name].load for name in ("x", "residual", "weight"))
+    x, residual, weight = (theirs[role].load for role in ("input", "residual", "weight"))
     assert x is not None and weight is not None
     x = x if residual is None else Apply("add", (as_kind(x, "float"), as_kind(residual, "float")), "float")
     for load in (inputs := loads([x, weight])):
         changed = any(write.position >= norm.sources[0] for write in hazards.writers(load))
         if changed or load.buffer in on_host or any(load.overlaps(write) for write in node.writes()):
             return
-    reachable = all(regroup(load.dims, own["a"].sizes) is not None for load in loads([x]))
+    reachable = all(regroup(load.dims, own["input"].sizes) is not None for load in loads([x]))
     if reachable and len({*inputs, *node.reads(), *node.writes()}) <= max_views:
-        own["a"].load, own["norm_weight"].load, own["norm_eps"].load = x, weight, scalar(settings["eps"], "float")
+        own["input"].load, own["weight"].load, own["eps"].load = x, weight, scalar(theirs["eps"], "float")
         node.sources += [source for source in norm.sources if source not in node.sources]

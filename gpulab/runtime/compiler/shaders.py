@@ -152,11 +152,13 @@ def functions() -> dict[str, Function]:
     """Those in the files of `functions/`, by name."""
     files = [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.glob("functions/*.glsl"))]
     files.remove(INT64_FILE)  # it answers only for what no other file has
-    return {
-        name: Function(file, "vec4" in result, "costly" in traits.split(), "selects" in traits.split())
-        for file in [INT64_FILE, *files]
-        for traits, result, name in _FUNCTION.findall(read(file))
-    }
+    found: dict[str, Function] = {}
+    for file in [INT64_FILE, *files]:
+        forms = _FUNCTION.findall(read(file))
+        traits = {(name, trait) for words, _, name in forms for trait in words.split()}  # one form speaks for all
+        for _, result, name in forms:
+            found[name] = Function(file, "vec4" in result, (name, "costly") in traits, (name, "selects") in traits)
+    return found
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Picks between ways to run a dispatch that give the same bits, once it is known what runs beside it.
 
-Alone, a small product wants many small tiles, to reach every core. Four side by side are better off with large ones.
+Alone, a small GEMM wants many small tiles, to reach every core. Four side by side are better off with large ones.
 """
 
 from __future__ import annotations
