@@ -52,7 +52,7 @@ def test_a_swap_reaches_a_captured_network_and_can_be_put_back():
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("softmax", "top = team_max(top);", "top = team_max(tip);", r"line \d+ of norm/softmax.comp: 'tip' : undecl"),
+        ("softmax", "team_max(row_max)", "team_max(tip)", r"line \d+ of norm/softmax.comp: 'tip' : undecl"),
         ("softmax", "constant float scale;", "", "relies on the inputs, outputs and constants that norm/softmax"),
         ("relu", "op_silu_grad(float", "other(float", "relies on the function op_silu_grad"),
         ("relu", RELU, RELU.replace(";", ""), "syntax error"),
@@ -74,7 +74,7 @@ def test_too_much_shared_memory_never_reaches_the_device(monkeypatch):
     x.relu().numpy()
     with pytest.raises(gl.LimitError, match=r"activations\.glsl: needs 4\.0 MiB of shared memory"):
         swap_shader("relu", source)
-    monkeypatch.setattr("gpulab.kernels.editing._recent_calls", list)  # as if nothing had used it yet
+    monkeypatch.setattr("gpulab.kernels.editing.recent_calls", list)  # as if nothing had used it yet
     swap_shader("relu", source)
     with pytest.raises(gl.LimitError, match="of shared memory"):
         x.relu().numpy()
@@ -103,8 +103,8 @@ def test_swaps_can_be_handed_on():
 
 @pytest.mark.parametrize("mend", [restore_shader, lambda: swap_shader("softmax", SOFTMAX + "// mended")])
 def test_work_that_waits_for_a_broken_shader_runs_once_it_is_mended(monkeypatch, mend):
-    monkeypatch.setattr("gpulab.kernels.editing._recent_calls", list)  # as if nothing had used it yet
-    swap_shader("softmax", edited("softmax", "team_max(top)", "team_max(tip)"))
+    monkeypatch.setattr("gpulab.kernels.editing.recent_calls", list)  # as if nothing had used it yet
+    swap_shader("softmax", edited("softmax", "team_max(row_max)", "team_max(tip)"))
     waiting = gl.zeros(1, 4).softmax(-1)
     mend()
     assert "tip" not in shader_source("softmax") and waiting.tolist() == [[0.25] * 4]

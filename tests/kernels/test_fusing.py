@@ -66,6 +66,7 @@ def test_an_op_fuses_both_ways():
         ("y[i] += x[i];", False),
         ("y[i] = y[i] + x[i];", False),
         ("for (uint j = 0; j < column; j++) y[i] = x[j];", False),
+        ("float v; UNROLLED for (uint j = 0; j < column; j++) { v = 1; y[i] = v; }", False),
         ("switch (column) { case 0: y[i] = 1; break; default: break; }", False),
         ("y[rows * d - 1 - i] = x[i];", False),
         ("i = rows * d - 1 - i; y[i] = x[0] + i;", False),

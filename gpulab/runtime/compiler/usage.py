@@ -15,6 +15,7 @@ from gpulab.runtime.compiler.declarations import Declarations, Operand
 ACCESSORS = ("load_", "load4_", "load8_", "store_", "store4_", "has_", "data_", "address_")
 _TYPE = r"\b(?:void|float|u?int|int64|bool|[iub]?vec\d|mat\d\w*|\w+_t|(?<!#define )[A-Z]\w*)(?:\[\w*\])?"
 _LOOP = re.compile(r"\b(for|while|do)\b")
+_UNPARSED = re.compile(r"\b(if|else|for|while|do|switch)\b")  # inside a statement, as after a macro
 _KEYWORD = re.compile(r"\s*(?:\[\[\w+\]\]\s*)?(\{|(?:if|for|while|switch)\s*\(|do\b|)")
 
 
@@ -83,7 +84,7 @@ class Usage:
             matches = list(word.finditer(code, start, end))
             indexed = [match for match in matches if code.startswith(("[", "("), match.end())]
             is_macro = code[start:end].lstrip().startswith("#")
-            own = rf"{_TYPE}\s+{name}\b|#define \w+\([^)]*\b{name}\b"
+            own = rf"{_TYPE}\s+{name}\b|,\s*{name}\s*=(?!=)|#define \w+\([^)]*\b{name}\b"
             if matches and re.search(own, code[start:end]):
                 if indexed:
                     return None
@@ -154,6 +155,8 @@ class _Flow:
             return end + 1, state
         if not keyword:
             end = code.find(";", at) + 1 or len(code)
+            if not state and _UNPARSED.search(code, at, end):
+                return end, None
             assignment = self.assignment.match(code, at, end)
             state = self._passing(assignment.end() if assignment else at, end, state)
             return end, True if assignment and state is not None else state
