@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 
+from gpulab.inspect.anomaly.report import AnomalyError
 from gpulab.inspect.profiler.sampling import Sampler, Snapshot
 from gpulab.inspect.profiler.watching import Pace
 from gpulab.inspect.progress_bar import figures_of
@@ -18,6 +19,8 @@ from gpulab.notebook.views.watch_view import LIVE_ROWS, add_step_bars, leave
 from gpulab.notebook.widgets.live import LiveView
 from gpulab.training.callbacks import Callback, Progress
 from gpulab.training.divergence import NonFiniteError
+
+_COLORS = {"finished": theme.GREEN, "stopped early": theme.GREEN, "interrupted": theme.ORANGE, "failed": theme.RED}
 
 
 class Dashboard(Callback):
@@ -51,12 +54,20 @@ class Dashboard(Callback):
             self._view.close()
             raise
         self._recent = [self._first, (time.perf_counter(), progress.step)]
-        timings = _step_only(timings)
-        self._curves.follow(progress.history)
-        self._curves.halted_at = progress.error.step if isinstance(progress.error, NonFiniteError) else None
+        halted_at = _halted_at(progress)
+        has_failed = not isinstance(progress.error, KeyboardInterrupt | None)
+        if has_failed and not halted_at and progress.step == self._earlier_steps:  # the error says all there is
+            self._view.close()
+            return
+        self._curves.follow(progress.history).halted_at = halted_at
         figures = ", ".join(f"{name} {value}" for name, value in self._figures(progress).items())
-        text = f"{self.title}: {_ending(progress)}. {figures}\n{timings.table(10)}"
-        leave(self._view, self._headline(progress, timings, ended=True), self._plot(progress, timings), timings, text)
+        text, timings = f"{self.title}: {_ending(progress)}. {figures}", _step_only(timings)
+        if has_failed or progress.step == self._earlier_steps:  # a table would bury the error, or time no step
+            curves = self._curves.plot(progress.total_steps, continued_at=self._earlier_steps)
+            self._view.finish(self._headline(progress, dataclasses.replace(timings, step=None), True), curves, "", text)
+        else:
+            headline, plot = self._headline(progress, timings, ended=True), self._plot(progress, timings)
+            leave(self._view, headline, plot, timings, f"{text}\n{timings.table(10)}")
 
     def _note(self, progress: Progress) -> None:
         mark = time.perf_counter(), progress.step
@@ -98,21 +109,34 @@ class Dashboard(Callback):
             state = f"{clock}, about {_clock((total - progress.step) / rate)} left" if total and rate else clock
         state += f", continued from step {self._earlier_steps:,}" if self._earlier_steps else ""
         done = progress.step / total if total else progress.epoch / progress.epochs if progress.epochs else float(ended)
-        color = theme.BLUE if not ended else theme.GREEN if progress.error is None else theme.ORANGE
+        color = theme.BLUE if not ended else _COLORS[_ending(progress)]
         filled = theme.tag("i", style=f"width:{100 * done:.1f}%;background:{color}")
         parts = [
             theme.heading(self.title, f"{state}, on {device_label(timings.device)}"),
             theme.tag("div", filled, class_="gl-track", role="progressbar", aria_valuenow=f"{100 * done:.0f}"),
             theme.tiles(self._figures(progress) | step_tiles(timings.step)),
         ]
-        if isinstance(progress.error, NonFiniteError):
+        if isinstance(progress.error, AnomalyError):
+            parts.append(theme.note(f"Stopped by detect_anomaly in step {_halted_at(progress):,}.", kind="bad"))
+        elif isinstance(progress.error, NonFiniteError):
             parts.append(theme.note(f"Stopped: {progress.error}", kind="bad"))
+        elif ended and progress.error is None and not progress.stopped and 0 < progress.step == self._earlier_steps:
+            parts.append(theme.note("This run had reached its end already, so no step was taken.", kind="warning"))
+        elif ended and timings.step and timings.step.serial_us and timings.step.runs < 2:
+            parts.append(theme.note("The step was timed in its first run, which may include the driver's compiling."))
         return theme.panel(STYLE, *parts)
 
 
 def _step_only(timings: Snapshot) -> Snapshot:
     """Without validation, and without what ran once at the start, whose time may be a driver's compiling."""
     return dataclasses.replace(timings, other_rows=[])
+
+
+def _halted_at(progress: Progress) -> int | None:
+    """The step that a NaN or an infinity stopped."""
+    if isinstance(progress.error, NonFiniteError):
+        return progress.error.step
+    return progress.step + 1 if isinstance(progress.error, AnomalyError) else None
 
 
 def _ending(progress: Progress) -> str:

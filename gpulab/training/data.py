@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpulab.tensors.tensor import Tensor
 from gpulab.training import tables
 from gpulab.training.columns import Column, Reader, find_in, in_running_order, takes_floats
 from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
+from gpulab.training.foreign import is_from_pytorch
 from gpulab.training.notes import notes_of
 from gpulab.training.sources import ArraySource, IterableSource, Source
 
@@ -41,6 +43,16 @@ def reader_for(op: str, model: Any) -> Reader:
     return Reader(op, takes_floats(model), names, notes_of(model).target_names)
 
 
+def read_arguments(op: str, model: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """A model's arguments, with arrays and tables read as `fit` reads them. Float tensors keep their autograd graph."""
+    arrays = {place: each for place, each in enumerate(arguments) if _is_array(each) and not np.isscalar(each)}
+    read = dict(zip(arrays, reader_for(op, model).read(list(arrays.values()), False), strict=True))
+    return tuple(
+        each if place not in read or (isinstance(each, Tensor) and each.requires_grad) else read[place].to_device()
+        for place, each in enumerate(arguments)
+    )
+
+
 def make_source(
     reader: Reader, x: Any, y: Any, batch_size: int, drop_last: bool = False, with_targets: bool = True
 ) -> Source:
@@ -50,6 +62,8 @@ def make_source(
         x, y = tables.split_off_target(op, x, y)
     several = isinstance(x, tuple) and bool(x) and all(_is_array(part) or _is_rows(part) for part in x)
     if y is None and not several and not _is_array(x) and not _is_rows(x):
+        if is_from_pytorch(x) and hasattr(x, "__getitem__") and not isinstance(x, Iterable):
+            raise ArgumentTypeError(op, "a Dataset gives single examples; pass DataLoader(dataset, batch_size=...)")
         if isinstance(x, (str, bytes, os.PathLike, Mapping)) or not (isinstance(x, Iterable) or callable(x)):
             raise ArgumentTypeError(op, f"the data must be arrays or an iterable of batches, got a {type(x).__name__}")
         return IterableSource(reader, x, with_targets)

@@ -20,6 +20,7 @@ from gpulab.training.checkpoints import Checkpoint
 from gpulab.training.divergence import NonFiniteError
 from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 from gpulab.training.fingerprints import Describer
+from gpulab.training.foreign import refuse_pytorch
 from gpulab.training.history import History
 from gpulab.training.holdout import hold_out
 from gpulab.training.identity import Identity
@@ -82,6 +83,10 @@ def fit(
     Ctrl-C stops it between two steps. A loss or gradient that is NaN or infinite raises a FloatingPointError, and
     leaves everything as it was before that step. Like any error from training, both have `.history`.
     """
+    refuse_pytorch("fit", "the model", model, "gpulab.nn")
+    refuse_pytorch("fit", "the loss", loss, "gpulab.nn or gpulab.nn.functional")
+    if isinstance(loss, type) and issubclass(loss, Module):
+        raise ArgumentTypeError("fit", f"the loss is a class; pass an instance, {loss.__name__}()")
     if not isinstance(model, Module):
         raise ArgumentTypeError("fit", f"the model must be an nn.Module, got a {type(model).__name__}")
     for name, count, least in [("epochs", epochs, 0), ("steps", steps, 0), ("validate_every", validate_every, 1)]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,3 +24,13 @@ def set_host_states(states: dict[str, Any] | None) -> None:
         np.random.set_state(states["numpy"])
         if "torch" in states and (torch := sys.modules.get("torch")):
             torch.set_rng_state(torch.tensor(states["torch"]))
+
+
+@contextmanager
+def fork_host_states() -> Iterator[None]:
+    """What is drawn inside will be drawn again afterwards."""
+    states = get_host_states()
+    try:
+        yield
+    finally:
+        set_host_states(states)

@@ -12,6 +12,7 @@ from gpulab.optim.algorithms import SGD, Adam, AdamW
 from gpulab.optim.lr_scheduler import ReduceLROnPlateau
 from gpulab.optim.optimizer import Optimizer
 from gpulab.training.errors import ArgumentValueError
+from gpulab.training.foreign import refuse_pytorch
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adamw": AdamW,
@@ -27,6 +28,7 @@ _WARM_UP = 0.05
 
 
 def make_optimizer(model: Module, optimizer: Any, lr: float | None, schedule: Any = None) -> Optimizer:
+    refuse_pytorch("fit", "the optimiser", getattr(optimizer, "func", optimizer), "gpulab.optim")
     if lr is not None and not 0 <= lr < math.inf:
         raise ArgumentValueError("fit", f"lr must be a number of at least 0, got {lr}")
     if hasattr(optimizer, "param_groups"):

@@ -66,6 +66,16 @@ def test_the_watch_follows_a_change_of_device():
     assert watched.latest.counters.downloaded_bytes == 16
 
 
+def test_no_rate_is_taken_over_a_moment(monkeypatch):
+    sampler = sampling.Sampler()
+    for seconds in (1, 2, 2.001):
+        monkeypatch.setattr(sampling.time, "perf_counter", lambda seconds=seconds: sampler.started_at + seconds)
+        readings = sampler.snapshot().readings
+    monkeypatch.undo()
+    sampler.stop()
+    assert [reading.seconds for reading in readings] == pytest.approx([0, 1, 2.001])
+
+
 def test_the_readings_of_a_long_run_are_bounded(monkeypatch):
     clock = iter(np.arange(10_000) * 0.25)
     sampler = sampling.Sampler()

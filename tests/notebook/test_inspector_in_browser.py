@@ -1,3 +1,4 @@
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
@@ -111,3 +112,13 @@ def test_typing_a_range_and_views_that_fall_behind(lab):
     expect(restarted).to_be_hidden()
     lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(restarted).to_be_visible()
+
+
+def test_an_untrusted_notebook_shows_the_heat_map_and_none_of_its_labels_as_text(lab):
+    lab.open(SETUP, "%gpulab inspect net batch")
+    lab.run()
+    lab.open(*nbformat.read(lab.save(), 4).cells)
+    output = lab.output(1)
+    expect(output.get_by_alt_text("The heat map")).to_be_visible()
+    expect(output.locator("style, button:visible")).to_have_count(0)
+    assert " from " not in output.inner_text() and "_Screen" not in output.inner_text()

@@ -91,6 +91,7 @@ def test_a_reload_loses_neither_the_live_view_nor_the_final_one(lab):
         lab.reload()
         expect_a_change(tile(output, counter))
         expect(output.locator(".js-plotly-plot .barlayer .point").first).to_be_attached()
+        expect_a_change(output.locator(".js-plotly-plot .scatterlayer .js-line").first, "d")
         lab.interrupt()
         expect(output).to_contain_text(ending)
         expect(output.locator(".gl-glsl")).not_to_be_empty()

@@ -29,6 +29,13 @@ def test_a_profile_that_fails_leaves_the_earlier_one(shell, show, ending):
     assert [each.name for each in shell.user_ns["before"].dispatches] == ["cos"]
 
 
+def test_a_profile_of_a_first_run_says_that_it_compiled(shell, show):
+    for name in ("first", "second"):
+        show(PROFILE(name, "z = gl.ones(7).sin().tanh().cos().log1p().numpy()"))
+    assert "This run compiled" in str(shell.user_ns["first"])
+    assert not shell.user_ns["second"].caveats
+
+
 def test_an_interrupted_profile_is_kept_where_it_replaces_nothing(shell, show):
     with pytest.raises(KeyboardInterrupt):
         show(PROFILE("part", "z = gl.ones(4)\nraise KeyboardInterrupt"))

@@ -22,7 +22,7 @@ from gpulab.tensors.tensor import Tensor
 
 _HINTS = {
     ("log", "log1p"): "A logarithm is -inf at zero and NaN below. Clamp its argument, or use log_softmax or softplus.",
-    ("sqrt", "rsqrt"): "A root needs an argument above zero. Add a small epsilon inside it.",
+    ("sqrt", "rsqrt"): "A root needs an argument above zero. Clamp it to a small epsilon, or add one.",
     ("sqrt_grad", "rsqrt_grad"): "A root's slope is infinite at zero. Add a small epsilon inside the root.",
     ("div", "reciprocal", "divisor_grad", "log_grad"): "A divisor is zero, or nearly. Add a small epsilon to it.",
     ("exp", "expm1"): "exp overflows above 88.7, and above 11.1 in float16. Subtract the largest value first.",

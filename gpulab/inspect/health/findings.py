@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpulab.inspect.health.layer_health import LayerHealth, ParameterHealth, Sample, UnitHealth
+from gpulab.inspect.model.probe_step import layer_name
 from gpulab.inspect.text import counted
 from gpulab.inspect.values.statistics import Statistics, number, percent
 
@@ -130,7 +131,8 @@ class _Case:
             if source is None:
                 yield Finding("non-finite", (), f"Non-finite values: the batch holds {kinds}.", "Mend the data.")
             else:
-                what = f"Non-finite values: the {part} of layer {source.name} hold {kinds}."
+                owner = "the model itself" if source.name == layer_name("") else f"layer {source.name}"
+                what = f"Non-finite values: the {part} of {owner} hold {kinds}."
                 yield Finding("non-finite", (source.name,), what, advice)
         elif loss_is_broken:
             yield Finding("non-finite", (), f"Non-finite values: the loss is {number(self.now.loss or 0.0)}.", advice)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+
+import numpy as np
 
 from gpulab.nn.module import Module, Parameter
 from gpulab.ops.random import fork_rng
 from gpulab.runtime import device as runtime
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
+from gpulab.training.random_states import fork_host_states
+
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
 
 class _State(threading.local):
@@ -25,11 +32,11 @@ def without_side_effects(model: Module) -> Iterator[None]:
     """Inside it the model may run forward and backward; afterwards all is as it was.
 
     The layers work on copies of their buffers, such as BatchNorm's statistics, and start with no gradients. The random
-    state, each `.grad`, training mode, hooks and every other attribute are put back. It holds the device throughout,
-    so training on another thread never sees the copies. It does not undo an optimiser's step.
+    states, also the host's, each `.grad`, training mode, hooks and every other attribute are put back. It holds the
+    device throughout, so training on another thread never sees the copies. It does not undo an optimiser's step.
     """
     device = runtime.current()
-    with device.lock, fork_rng():
+    with device.lock, fork_rng(), fork_host_states():
         device.stream.refuse_in_capture("looking inside a network")
         attributes = [(module, dict(vars(module))) for module in model.modules()]
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
@@ -39,6 +46,8 @@ def without_side_effects(model: Module) -> Iterator[None]:
             if id(value) not in copies:
                 if type(value) in (list, dict, set):
                     copies[id(value)] = value.copy()  # type: ignore[attr-defined]
+                elif type(value) in _GENERATORS:
+                    copies[id(value)] = deepcopy(value)
                 elif isinstance(value, Tensor) and not (isinstance(value, Parameter) or value.requires_grad):
                     copies[id(value)] = value if value.storage.buffer.error else copy(value)
             return copies.get(id(value), value)

@@ -6,8 +6,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpulab.autograd.engine import grad
 from gpulab.graph import enable_grad
 from gpulab.inspect.model.calls import Call, Follower, Work, named_calls, tensors_in
@@ -16,11 +14,12 @@ from gpulab.inspect.model.restore_state import without_side_effects
 from gpulab.inspect.profiler.profile import profile
 from gpulab.inspect.text import ABSENT, device_label, format_count, format_time, text_table
 from gpulab.nn.module import Module
-from gpulab.ops.creation import ones_like, tensor
+from gpulab.ops.creation import ones_like
 from gpulab.runtime import device as runtime
 from gpulab.runtime.memory.pool import format_bytes
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.tensor import Shape
+from gpulab.training.data import read_arguments
 
 COLUMNS = ("layer", "kind", "output", "parameters", "FLOPs", "memory", "forward", "backward")
 _EXAMPLE_BATCH = 32
@@ -124,7 +123,9 @@ def summary(model: Module, *inputs: Any, depth: int | None = None, timed: bool =
         raise ValueError(f"summary: depth must be at least 1, not {depth}")
     if not inputs and hasattr(model, "example_input"):
         inputs = (model.example_input(_EXAMPLE_BATCH),)
-    inputs = tuple(tensor(x) if isinstance(x, np.ndarray) else x for x in inputs)
+    if len(inputs) == 1 and isinstance(inputs[0], tuple) and {type(size) for size in inputs[0]} == {int}:
+        raise TypeError(f"summary: needs an input, not its shape; pass gl.randn{inputs[0]}")
+    inputs = read_arguments("summary", model, inputs)
     info = runtime.current().info
     if inputs:
         follower = dry_run(model, lambda: Follower(model, inputs))

@@ -17,7 +17,7 @@ from gpulab.inspect.profiler.dispatches import (
 from gpulab.inspect.profiler.observing import attach, detach
 from gpulab.inspect.profiler.timeline import Layout, Timeline
 from gpulab.inspect.profiler.wall_time import WallTime
-from gpulab.inspect.text import device_label, format_time, read_code
+from gpulab.inspect.text import counted, device_label, format_time, read_code
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.plan import Plan
 from gpulab.runtime.counters import Counters
@@ -66,12 +66,21 @@ class Profile(Timeline):
         for name in ("dispatches", "rows", "steps"):
             self.__dict__.pop(name, None)
 
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader of its times must know."""
+        caveats = [f"The last {self.unrecorded:,} dispatches were not recorded."] if self.unrecorded else []
+        if compiled := self.counters.pipelines:
+            first_run = "some drivers finish that inside the timed dispatch. Run it again for true times."
+            caveats.append(f"This run compiled {counted(compiled, 'shader')}, and {first_run}")
+        return caveats
+
     def table(self, limit: int | None = 30) -> str:
         """The profile as text, with the `limit` slowest rows."""
         count = f"{self.counters.dispatches:,} dispatches in {format_time(1e6 * self.wall.total)}"
         lines = [f"{count} on {device_label(self.device)}", str(self.wall)]
         lines += [f"step: {step}" for step in self.steps[:3]]
-        lines += [f"The last {self.unrecorded:,} dispatches were not recorded."] if self.unrecorded else []
+        lines += self.caveats
         return "\n".join([*lines, "", rows_table(self.rows, limit)] if self.rows else lines)
 
     def compare(self, before: Profile) -> Comparison:

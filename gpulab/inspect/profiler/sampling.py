@@ -226,7 +226,7 @@ class Sampler:
                 step = StepTime(round(main.runs), main.dispatches, levels, main.serial_us, main.true_us)
             others = [row for each in rows[1:] for row in each]
             wall = WallTime.of(seconds, counters)
-            snapshot = Snapshot(device.info, wall, counters, self._readings.copy(), step, rows[0], others)
+            snapshot = Snapshot(device.info, wall, counters, self._spaced_readings(), step, rows[0], others)
             if not self._stopped:
                 self._start_burst()
             return snapshot
@@ -244,12 +244,18 @@ class Sampler:
         readings = self._readings
         if len(readings) > 1:
             earlier, latest = readings[-2].seconds, readings[-1].seconds
-            crowded = latest - earlier < max(_SHORTEST_SPAN, reading.seconds / _READINGS)
-            if crowded or (self._stopped and reading.seconds - latest < _SHORTEST_SPAN):
+            if latest - earlier < max(_SHORTEST_SPAN, reading.seconds / _READINGS):
                 readings.pop()
         readings.append(reading)
         if len(readings) > _READINGS:
             del readings[1:-1:2]
+
+    def _spaced_readings(self) -> list[Reading]:
+        """The last two may lie so close together that a rate between them would be a spike."""
+        readings = self._readings.copy()
+        if len(readings) > 2 and readings[-1].seconds - readings[-2].seconds < _SHORTEST_SPAN:
+            del readings[-2]
+        return readings
 
     def _start_burst(self) -> None:
         device = runtime.current_if_open()

@@ -19,6 +19,7 @@ from gpulab.nn.module import Module
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.elementwise.operators import where
 from gpulab.tensors.tensor import Shape, Tensor
+from gpulab.training.columns import Column
 
 _MOST_PRINTED_TILES = 4
 
@@ -257,6 +258,8 @@ def difference(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _tensor(value: Any) -> Tensor:
+    if hasattr(value, "iloc"):  # a table of pandas, or one of its columns
+        return Column.of("inspect", value).to_device()
     try:
         return as_tensor(value)
     except (TypeError, ValueError):

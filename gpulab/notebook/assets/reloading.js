@@ -48,14 +48,17 @@ class Follower {
     const old = cell.outputs.toJSON(), first = old.findIndex(isOfView(request));
     const before = old[first]?.metadata.gpulab.stage;
     if (before === "final") return;
+    const displayed = (data) => ({ output_type: "display_data", data, metadata: { gpulab: { ...request, stage } } });
     if (before === stage && cell.trusted) {
-      return bundles.forEach((data, i) => cell.outputs.get(first + i).setData({ data }));
+      return bundles.forEach((data, i) => {
+        // plotly's output never draws a second figure, so another kind of output must have been there in between.
+        if (FIGURE in data) cell.outputs.set(first + i, displayed({ "text/html": "" }));
+        cell.outputs.set(first + i, displayed(data));
+      });
     }
     // What an earlier run left in the file was cleared when this one began.
     const outputs = old.some(isOfRun(request)) ? old.filter((output) => !isOfView(request)(output)) : [];
-    const metadata = { gpulab: { ...request, stage } };
-    const added = bundles.map((data) => ({ output_type: "display_data", data, metadata }));
-    outputs.splice(holder ? first : outputs.length, 0, ...added);
+    outputs.splice(holder ? first : outputs.length, 0, ...bundles.map(displayed));
     cell.outputs.clear();
     cell.trusted = true; // as running it made it: all that it now holds came from this run
     cell.outputs.fromJSON(outputs);

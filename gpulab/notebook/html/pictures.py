@@ -19,6 +19,7 @@ from gpulab.inspect.values.slicing import Slicing
 from gpulab.inspect.values.statistics import Statistics, number
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.theme import Markup, tag
+from gpulab.notebook.html.trust import if_trusted, if_untrusted
 
 LEFT, TOP = 40, 16  # room for the indices, in pixels
 NUMBER_WIDTH, NUMBER_HEIGHT = 58, 17  # of the smallest cell that shows its value
@@ -146,8 +147,9 @@ def heat_picture(
     padding = (0, -mosaic.tiles % mosaic.across), (0, _GAP), (0, _GAP)
     lines = np.pad(cells, padding, constant_values=_NOTHING).reshape(-1, mosaic.across, *mosaic.pitch[::-1])
     pixels = lines.transpose(0, 2, 1, 3).reshape(height + _GAP, width + _GAP)[:height, :width]
+    png = _png(pixels)
     parts = [
-        tag("image", href=_png(pixels), x=LEFT, y=TOP, width=width, height=height),
+        tag("image", href=png, x=LEFT, y=TOP, width=width, height=height),
         *_indices(slicing, mosaic, block),
     ]
 
@@ -162,7 +164,8 @@ def heat_picture(
     if pointed is not None:
         x, y = mosaic.corner(*pointed)
         parts.append(tag("rect", x=x - 0.5, y=y - 0.5, class_="gl-pointed", **cell))
-    return _svg(LEFT + width + 2, TOP + height + 2, *parts, class_="gl-picture", **attributes)
+    picture = _svg(LEFT + width + 2, TOP + height + 2, *parts, class_="gl-picture", **attributes)
+    return theme.join([picture, if_untrusted(tag("img", src=png, alt="The heat map"))])
 
 
 def _rings(values: np.ndarray, broken: np.ndarray, mosaic: Mosaic) -> Iterator[Markup]:
@@ -238,7 +241,8 @@ def histogram_picture(found: Statistics, scale: Scale, width: int, height: int =
         parts.append(tag("text", "≈", class_="gl-cut", **spike))
     if 56 < (zero := -found.minimum / (found.maximum - found.minimum) * width) < width - 56:
         parts.append(tag("text", 0, x=f"{LEFT + zero:.1f}", y=height + 21, class_="gl-index"))
-    return _svg(LEFT + width, height + 24, *parts, class_="gl-histogram")
+    span = if_untrusted(f"From {number(found.minimum)} to {number(found.maximum)}; blue is below zero, orange above.")
+    return theme.join([_svg(LEFT + width, height + 24, *parts, class_="gl-histogram"), span])
 
 
 def course_picture(course: dict[int, Statistics], color: str, width: int = 64, height: int = 20) -> Markup:
@@ -254,11 +258,11 @@ def course_picture(course: dict[int, Statistics], color: str, width: int = 64, h
     median = tag("polyline", points=" ".join(lines[2]), fill="none", stroke=color, vector_effect="non-scaling-stroke")
     box = {"viewBox": "0 0 99 100", "preserveAspectRatio": "none", "class_": "gl-course"}
     about = tag("title", "The distribution over training, with its median")
-    return tag("svg", about, *bands, median, width=width, height=height, **box)
+    return if_trusted(tag("svg", about, *bands, median, width=width, height=height, **box))
 
 
 def _svg(width: int, height: int, *parts: Markup, **attributes: object) -> Markup:
-    return tag("svg", *parts, width=width, height=height, viewBox=f"0 0 {width} {height}", **attributes)
+    return if_trusted(tag("svg", *parts, width=width, height=height, viewBox=f"0 0 {width} {height}", **attributes))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import numbers
 import pkgutil
 import re
 from typing import Any, NoReturn
@@ -26,6 +27,9 @@ class _HelpShown(Exception):
 
 class _Parser(argparse.ArgumentParser):
     """Reports to the notebook, where a plain parser would exit."""
+
+    def options(self) -> dict[str, argparse.Action]:
+        return {option: action for action in self._actions for option in action.option_strings}
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}\n{self.format_usage().rstrip()}")
@@ -64,9 +68,8 @@ def run(line: str, cell: str | None, shell: Any) -> Any:
         raise UsageError(f"%gpulab {problem}. The commands are: {', '.join(known)}")
     command = known[name]
     try:
-        arguments = _parser(command).parse_intermixed_args(
-            words, argparse.Namespace(line=line.partition(name)[2].strip())
-        )
+        parser, arguments = _parser(command), argparse.Namespace(line=line.partition(name)[2].strip())
+        parser.parse_intermixed_args(_in_parsers_spelling(words, parser, shell), arguments)
     except _HelpShown:
         return None
     except UsageError:
@@ -79,6 +82,20 @@ def run(line: str, cell: str | None, shell: Any) -> Any:
         raise UsageError(f"{name} takes one line: write %gpulab {name}, with a single %")
     with told_briefly(f"{'%' if cell is None else '%%'}gpulab {line.strip()}", shell):
         return command.run(arguments, cell, shell)
+
+
+def _in_parsers_spelling(words: list[str], parser: _Parser, shell: Any) -> list[str]:
+    """As in Python, an option may have underscores, and a number may be given by its variable."""
+    options, spelled = parser.options(), list[str]()
+    for word in words:
+        name, *value = word.partition("=")
+        takes_number = spelled and spelled[-1] in options and options[spelled[-1]].type in (int, float)
+        if takes_number and isinstance(shell.user_ns.get(word), numbers.Real):
+            word = str(shell.user_ns[word])
+        elif "_" in name and (option := name.replace("_", "-")) in options:
+            word = "".join([option, *value])
+        spelled.append(word)
+    return spelled
 
 
 def split_words(line: str) -> list[str]:
@@ -126,7 +143,7 @@ def complete(shell: Any, event: Any) -> list[str]:
     if words[0] not in known:
         return []
     command = known[words[0]]
-    options = {option: action for action in _parser(command)._actions for option in action.option_strings}
+    options = _parser(command).options()
     if event.symbol.startswith("-"):
         return [option for option in options if option.startswith("--")]
     before = options.get(words[-2] if event.symbol and len(words) > 1 else words[-1])

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 import traceback
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from gpulab.building.source import global_names
+from gpulab.nn import functional
 from gpulab.nn.module import Module
 from gpulab.notebook.magics.mistakes import users_frames
+from gpulab.training.foreign import is_from_pytorch
+from gpulab.training.tables import is_table
 
+_KEYWORD = re.compile(r"(\w+)=([^=].*)")
 # Only the name is kept, so that deleting the variable frees the network.
 _current: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -44,8 +50,30 @@ def evaluate(expression: str, shell: Any) -> Any:
     except Exception as error:
         if users_frames(traceback.walk_tb(error.__traceback__)):
             raise  # the mistake is in a function that it called
+        if isinstance(error, SyntaxError) and (keyword := _KEYWORD.fullmatch(expression)):
+            option = f"--{keyword[1].replace('_', '-')} {keyword[2]}"
+            raise UsageError(f"{expression} is no expression; an option is written {option}") from None
         reason = error.msg if isinstance(error, SyntaxError) else error
         raise UsageError(f"cannot evaluate {expression}: {type(error).__name__}: {reason}") from None
+
+
+def evaluate_data(words: Sequence[str], shell: Any) -> list[Any]:
+    """Inputs and targets. After a table, the bare name of one of its columns is that name, unless it is a variable."""
+    values: list[Any] = []
+    for word in words:
+        is_column = values and is_table(values[-1]) and word in values[-1].columns and word not in shell.user_ns
+        values.append(str(word) if is_column else evaluate(word, shell))
+    return values
+
+
+def find_loss(text: str, shell: Any) -> Any:
+    """A variable, an expression, or a function of F by its name."""
+    if not text.isidentifier() or text in shell.user_ns:
+        return evaluate(text, shell)
+    if not hasattr(functional, text):
+        names = ", ".join(name for name in dir(functional) if "loss" in name or "entropy" in name)
+        raise UsageError(f"--loss is one of {names}, or a variable; there is no {text}")
+    return getattr(functional, text)
 
 
 def _is_spaced_expression(text: str, shell: Any) -> bool:
@@ -66,7 +94,14 @@ def find_net(name: str | None, shell: Any) -> Any:
     name = name or current_name(shell)
     if name is None:
         raise UsageError("there is no current network: name one, or start one with %gpulab net NAME --input SHAPE")
-    net = evaluate(str(name), shell)
+    return as_net(evaluate(str(name), shell), name)
+
+
+def as_net(net: Any, name: str) -> Module:
+    if is_from_pytorch(net) and hasattr(net, "forward"):
+        raise UsageError(f"{name} is a PyTorch model; build it with gpulab.nn, which has the same names")
+    if isinstance(net, type) and issubclass(net, Module):
+        raise UsageError(f"{name} is a class; make a network of it first, as in model = {name}(...)")
     if not isinstance(net, Module):
         raise UsageError(f"{name} is a {type(net).__name__}, not a network (an nn.Module)")
     return net

@@ -19,7 +19,7 @@ from gpulab.notebook.views.inspector_view import STYLE, callout, shape_text
 _WIDTH, _HEIGHT = 298, 130
 
 
-def anomaly_view(report: Anomaly) -> Markup:
+def anomaly_view(report: Anomaly, remark: str = "") -> Markup:
     where = {"step": f"{report.step:,}", "phase": report.phase, "layer": report.layer, "op": report.name}
     where |= {"line": report.line, "for example": report.example}
     operands = [_operand(each, "in") for each in report.inputs] + [_operand(report.output, "out")]
@@ -29,6 +29,7 @@ def anomaly_view(report: Anomaly) -> Markup:
         dispatch_table.STYLE,
         STYLE,
         callout(f"{report.headline}.", report.hint, "bad"),
+        theme.note(remark) if remark else "",
         theme.tiles({name: value for name, value in where.items() if value}),
         tag("div", code, glsl, class_="gl-detail"),
         tag("div", *operands, class_="gl-operands"),

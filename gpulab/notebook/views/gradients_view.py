@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from gpulab.inspect.health.layer_health import LayerHealth, Sample
 from gpulab.inspect.text import ABSENT, counted, shorten
 from gpulab.inspect.values import badges
 from gpulab.inspect.values.fingerprint import Fingerprint
-from gpulab.inspect.values.statistics import Statistics
+from gpulab.inspect.values.statistics import Statistics, number
 from gpulab.notebook.html import pictures, theme
 from gpulab.notebook.html.plots import title
 from gpulab.notebook.html.theme import Markup, tag
@@ -59,7 +60,7 @@ def gradients_parts(report: GradientReport) -> list[go.Figure | str]:
     """The outputs that show a report, top to bottom."""
     now = report.samples[-1]
     remarks = ["on one batch" if now.step is None else f"after {counted(now.step, 'step')}, on one batch"]
-    remarks += [] if now.loss is None else [f"loss {now.loss:.4g}"]
+    remarks += [] if now.loss is None else [f"loss {number(now.loss)}"]
     remarks += [] if now.gradient_norm is None else [f"gradient norm {figure(now.gradient_norm)}"]
     verdict = [callout(each.what, each.advice, "bad" if each.is_severe else "warning") for each in report.findings]
     verdict = verdict or [callout(report.all_clear, "", "undecided" if report.not_made else "good")]
@@ -71,14 +72,14 @@ def gradients_parts(report: GradientReport) -> list[go.Figure | str]:
 def _checks(report: GradientReport) -> Markup:
     def marked(check: Check) -> Markup:
         mark, kind = _MARKS[check.outcome]
-        return tag("span", tag("b", mark, class_=f"gl-{kind}"), f" {check.name}", title=check.outcome)
+        return tag("span", tag("b", mark, class_=f"gl-{kind}"), f" {check.name} ", title=check.outcome)
 
     plain = [check for check in report.checks if check.outcome == "failed" or not check.remark]
-    explained = [
-        theme.note(marked(check), f" ({check.outcome}): {check.remark}.", kind="plain")
-        for check in report.checks
-        if check not in plain
-    ]
+    alike: dict[str, list[Check]] = defaultdict(list)  # one cause may keep every test from being made
+    for check in report.checks:
+        if check not in plain:
+            alike[f"({check.outcome}): {check.remark}."].append(check)
+    explained = [theme.note(*map(marked, checks), reason, kind="plain") for reason, checks in alike.items()]
     return theme.join([tag("div", *map(marked, plain), class_="gl-checks"), *explained])
 
 
@@ -98,7 +99,8 @@ def _table(report: GradientReport) -> Markup:
         if found is None:
             return [ABSENT, ""]
         course = {step: each for step, own in moments.items() if (each := getattr(own.get(layer.name), side, None))}
-        return [figure(found.rms), theme.join([_histogram(found, color), pictures.course_picture(course, color)])]
+        rms = next(iter(found.alarms())) if found.is_broken else figure(found.rms)  # which is of the finite values
+        return [rms, theme.join([_histogram(found, color), pictures.course_picture(course, color)])]
 
     rows = []
     for layer in (layer for layer in report.layers if layer.name in shown):
@@ -124,9 +126,9 @@ def gradients_figure(report: GradientReport) -> go.Figure:
     recorded = len(report.samples) > 1
     legend = {"y": -0.17, "yanchor": "top", "font": {"size": 11}}
     fig = theme.figure(height=500 if recorded else 230, legend=legend, showlegend=recorded, margin={"t": 28})
-    for number, side in enumerate(_SIDES):
+    for column, side in enumerate(_SIDES):
         name, color = _SIDES[side]
-        axes = _panel(fig, number + 1, f"<b>{name}</b> rms by layer", _columns(2)[number], [0.62 * recorded, 1])
+        axes = _panel(fig, column + 1, f"<b>{name}</b> rms by layer", _columns(2)[column], [0.62 * recorded, 1])
         _draw_depth(fig, report.samples, side, color, axes)
     if recorded:
         measures: dict[str, Measure] = {
@@ -135,9 +137,9 @@ def gradients_figure(report: GradientReport) -> go.Figure:
             "<b>Idle units</b>": lambda layer: layer.saturated if layer.dead is None else layer.dead,
         }
         measures = {name: m for name, m in measures.items() if any(m(layer) is not None for layer in report.layers)}
-        for number, (name, measure) in enumerate(measures.items()):
-            axes = _panel(fig, number + 3, name, _columns(len(measures))[number], [0, 0.42], "Idle" not in name)
-            fig.layout[f"xaxis{number + 3}"].update(title="step", nticks=4, tickangle=0)
+        for column, (name, measure) in enumerate(measures.items()):
+            axes = _panel(fig, column + 3, name, _columns(len(measures))[column], [0, 0.42], "Idle" not in name)
+            fig.layout[f"xaxis{column + 3}"].update(title="step", nticks=4, tickangle=0)
             _draw_course(fig, report, measure, axes)
     fig.for_each_yaxis(lambda axis: _in_whole_decades(fig, axis), {"type": "log"})
     return fig
@@ -158,9 +160,9 @@ def _columns(count: int, gap: float = 0.12) -> list[list[float]]:
 
 
 def _panel(
-    fig: go.Figure, number: int, name: str, across: list[float], up: list[float], logarithmic: bool = True
+    fig: go.Figure, axis: int, name: str, across: list[float], up: list[float], logarithmic: bool = True
 ) -> dict[str, str]:
-    suffix = str(number) * (number > 1)
+    suffix = str(axis) * (axis > 1)
     scale: dict[str, object] = {"type": "log", "exponentformat": "e"}
     scale = scale if logarithmic else {"tickformat": ".0%", "range": [-0.03, 1.03], "dtick": 0.25}
     fig.layout[f"xaxis{suffix}"] = {"domain": across, "anchor": f"y{suffix}", "zeroline": False}

@@ -15,6 +15,7 @@ from gpulab.inspect.values.statistics import Statistics
 from gpulab.notebook.html import pictures, theme
 from gpulab.notebook.html.pictures import Mosaic, Scale
 from gpulab.notebook.html.theme import Markup, tag
+from gpulab.notebook.html.trust import if_trusted
 
 STYLE = theme.style_sheet("values.css")
 SUMMARIES = ("extreme", "mean")
@@ -142,7 +143,8 @@ def _glance(found: Statistics, with_histogram: bool) -> Markup:
 
 def notice(what: str, remark: str, can_refresh: bool = False, locks: bool = False) -> Markup:
     """Says that the view is out of date. One that `locks` turns the other controls off."""
-    button = tag("span", tag("button", "Refresh", data_do="refresh"), class_="gl-buttons") if can_refresh else ""
+    refresh = tag("span", tag("button", "Refresh", data_do="refresh"), class_="gl-buttons")
+    button = if_trusted(refresh) if can_refresh else ""
     return tag("div", callout(what, theme.join([remark, " ", button]), "warning"), class_="gl-locks" if locks else None)
 
 
@@ -225,5 +227,5 @@ def skeleton(parts: dict[str, Markup], class_: str, is_live: bool = False) -> Ma
 
     unheard = [tag("div", notice(*words), class_=name) for name, words in _UNHEARD.items() if is_live]
     main = tag("div", part("controls"), part("panes"), part("status"), class_="gl-main")
-    body = tag("div", part("listing"), main, class_="gl-body")
-    return theme.panel(STYLE, *unheard, part("notice"), part("tabs"), body, class_=class_)
+    body = tag("div", if_trusted(part("listing")), main, class_="gl-body")
+    return theme.panel(STYLE, *unheard, part("notice"), if_trusted(part("tabs")), body, class_=class_)

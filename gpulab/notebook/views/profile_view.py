@@ -27,9 +27,7 @@ def profile_parts(profile: Profile, ceilings: Ceilings | None = None) -> list[go
     """The outputs that show a profile, top to bottom. With `ceilings` there is a roofline."""
     name = theme.unique_name()
     step = profile.steps[0] if profile.steps else None
-    notes = []
-    if profile.unrecorded:
-        notes.append(theme.note(f"The last {profile.unrecorded:,} dispatches were not recorded.", kind="warning"))
+    notes = [theme.note(caveat, kind="warning") for caveat in profile.caveats]
     figures = [profile_figure(profile, ceilings).update_layout(meta=name)] if profile.gpu_us else []
     return [summary("Profile", profile, step, *notes), *figures, selectable_table(profile.rows, name, ceilings)]
 

@@ -38,7 +38,7 @@ def _step_bars(snapshot: Snapshot) -> list[_Bar]:
     chores: dict[str, list[_Bar]] = defaultdict(list)
     for row, number in zip(snapshot.step_rows[:_MOST_BARS], snapshot.row_numbers, strict=False):
         bar = _Bar(row.label, row.phase, row.gpu_us or 0.0, hover_text(row), number)
-        is_chore = row.phase == "transfer" or (row.name == "fill" and not row.fused)
+        is_chore = row.phase == "transfer" or (row.name in ("fill", "padding") and not row.fused)
         (chores[bar.name] if is_chore else bars).append(bar)
     for kind, parts in chores.items():
         bar, total = max(parts, key=lambda part: part.gpu_us), sum(part.gpu_us for part in parts)

@@ -33,6 +33,9 @@ class _Screen(anywidget.AnyWidget):
     skeleton = traitlets.Unicode(view.skeleton({}, "gl-inspector gl-live-inspector", is_live=True)).tag(sync=True)
     parts: Any = traitlets.Dict().tag(sync=True)
 
+    def __repr__(self) -> str:
+        return ""  # where widgets are not drawn, the still below stands for it
+
 
 class Inspector:
     """An Inspection with controls. `act` is what each control does, and `parts` is the HTML that results."""

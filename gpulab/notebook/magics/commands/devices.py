@@ -8,6 +8,7 @@ from typing import Any
 from gpulab.inspect.devices import COLUMNS, device_report
 from gpulab.notebook.html import theme
 from gpulab.notebook.magics.commands import Command
+from gpulab.notebook.views.layer_table import layer_table
 
 
 def show_devices(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
@@ -16,13 +17,11 @@ def show_devices(arguments: argparse.Namespace, cell: str | None, shell: Any) ->
     paths = [[work, theme.dot(theme.ORANGE if lack else theme.GREEN, path), lack] for work, path, lack in report.paths]
     view = theme.panel(
         theme.heading("Devices", "best first; gl.use_device(name_or_index) chooses another"),
-        theme.table(COLUMNS, rows, row_attributes=[{"title": row[2]} for row in rows]),
+        layer_table(COLUMNS, rows, (), [name for _, _, name, *_ in report.rows]),
         theme.heading("Limits", report.current.name),
         theme.tiles(report.limits),
         theme.heading("Kernel paths"),
-        theme.table(
-            ("work", "path", "a better one needs"), paths, row_attributes=[{"title": p.lacking} for p in report.paths]
-        ),
+        layer_table(("work", "path", "a better one needs"), paths, (), [path.lacking for path in report.paths]),
         theme.note(f"Features: {', '.join(sorted(report.current.features))}"),
         *(theme.note(f"Missing {line}", kind="warning") for line in report.missing()),
     )

@@ -10,13 +10,13 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from gpulab.nn import functional
 from gpulab.nn.module import Module
 from gpulab.notebook.magics import session
 from gpulab.notebook.magics.commands import Command
 from gpulab.training.errors import ArgumentError
 from gpulab.training.notes import notes_of
 from gpulab.training.schedules import OPTIMIZERS, SCHEDULES, make_optimizer
+from gpulab.training.tables import is_table
 
 _PASSED_ON = (
     *("epochs", "steps", "batch_size", "validate_every", "max_grad_norm", "autocast", "checkpoint", "lr"),
@@ -60,31 +60,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def train_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     from gpulab.notebook.train import train
 
-    data = [session.evaluate(text, shell) for text in arguments.data]
-    net = data.pop(0) if isinstance(data[0], Module) else session.find_net(None, shell)
+    data = session.evaluate_data(arguments.data, shell)
+    names_net = hasattr(data[0], "named_parameters")
+    net = session.as_net(data.pop(0), arguments.data[0]) if names_net else session.find_net(None, shell)
     if len(data) not in (1, 2):
         raise UsageError(
             "train: give the inputs and the targets, or one iterable of batches: %gpulab train [NET] X [Y]"
         )
     options = {name: value for name in _PASSED_ON if (value := getattr(arguments, name)) is not None}
     if arguments.validation:
-        held_out = tuple(session.evaluate(text, shell) for text in arguments.validation)
+        held_out = tuple(session.evaluate_data(arguments.validation, shell))
         options["validation"] = held_out if len(held_out) > 1 else held_out[0]
     if text := arguments.schedule:
         names = (*SCHEDULES, "constant")
         options["schedule"] = text if text in names else _users_own("schedule", text, names, shell)
     if text := arguments.loss:
-        is_ours = text not in shell.user_ns and hasattr(functional, text)
-        options["loss"] = getattr(functional, text) if is_ours else session.evaluate(text, shell)
+        options["loss"] = session.find_loss(text, shell)
     try:
         history = train(net, *data, optimizer=_optimizer(net, arguments, shell), **options)
     except KeyboardInterrupt as interrupt:
         steps = len(interrupt.history.loss) if hasattr(interrupt, "history") else 0
         raise Interrupted(f"Interrupted after {steps:,} steps. Run the cell again to train on.") from None
     except (TypeError, ValueError) as error:
-        if isinstance(error, ArgumentError) and not hasattr(error, "history"):  # before training began
+        if isinstance(error, ArgumentError):
             raise UsageError(f"{error.op.replace('fit', 'train')}: {error.reason}") from error
-        shape, wanted = getattr(data[0], "shape", ())[1:], getattr(net, "input_shape", None)
+        inputs = data[0].drop(columns=data[-1]) if isinstance(data[-1], str) and is_table(data[0]) else data[0]
+        shape, wanted = getattr(inputs, "shape", ())[1:], getattr(net, "input_shape", None)
         if shape and wanted and tuple(shape) != wanted:
             error.add_note(f"The network was built for examples of shape {wanted}, and these have {tuple(shape)}.")
         raise

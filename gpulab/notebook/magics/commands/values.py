@@ -13,7 +13,6 @@ from gpulab.inspect.anomaly.report import AnomalyError
 from gpulab.inspect.health.gradients import GradientRecorder, gradient_report
 from gpulab.inspect.model.recipe import Recipe
 from gpulab.inspect.values.inspection import Inspection
-from gpulab.nn import functional
 from gpulab.nn.module import Module
 from gpulab.notebook.magics import session
 from gpulab.notebook.magics.cells import compile_cell
@@ -35,13 +34,11 @@ def _step_of(net: Module, arguments: argparse.Namespace, shell: Any) -> dict[str
     """The batch, loss and optimiser, as keywords."""
     if len(arguments.batch) > 2:
         raise UsageError("a batch is the input and perhaps the target; write several inputs as (x1, x2)")
-    given = dict(zip("xy", arguments.batch, strict=False)) | {"loss": arguments.loss, "optimizer": arguments.optimizer}
-    step = {}
-    for name, text in given.items():
-        if name == "loss" and text and text not in shell.user_ns and hasattr(functional, text):
-            step[name] = getattr(functional, text)
-        elif text:
-            step[name] = session.evaluate(text, shell)
+    step = dict(zip("xy", session.evaluate_data(arguments.batch, shell), strict=False))
+    if arguments.loss:
+        step["loss"] = session.find_loss(arguments.loss, shell)
+    if arguments.optimizer:
+        step["optimizer"] = session.evaluate(arguments.optimizer, shell)
     if "optimizer" not in step and notes_of(net).optimizer is None:
         own = set(map(id, net.parameters()))
         found = [
@@ -71,6 +68,8 @@ def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Non
 
     text = arguments.subject or session.current_name(shell)
     subject = session.find_net(None, shell) if text is None else session.evaluate(text, shell)
+    if hasattr(subject, "named_parameters"):
+        subject = session.as_net(subject, text or "it")
     if arguments.batch and not isinstance(subject, Module):  # an expression with spaces in it
         text = " ".join([text or "", *arguments.batch])
         subject = session.evaluate(text, shell)
@@ -146,7 +145,9 @@ def _debug(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Any:
             value = run()
     except AnomalyError as error:
         shell.user_ns["_anomaly"] = report = error.report
-        theme.show(anomaly_view.anomaly_view(report), text=str(report))
+        earlier = len(error.history.loss) + 1 - report.step if hasattr(error, "history") else 0
+        remark = f"Step {report.step:,} of this cell is step {report.step + earlier:,} of the training." * (earlier > 0)
+        theme.show(anomaly_view.anomaly_view(report, remark), text=f"{report}\n{remark}".rstrip())
         if arguments.keep_going:
             return None
         line = f"AnomalyError: {report.headline}. The report is in _anomaly."
