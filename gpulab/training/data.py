@@ -103,6 +103,9 @@ def validation_source(source: Source, validation: Any, y: Any, batch_size: int) 
         is_pair = not isinstance(validation[1], tuple) and (type(validation) is tuple or _is_array(validation[1]))
         validation, target = validation if is_pair else (validation, None)
     held_out = make_source(source.reader._replace(op="fit: validation"), validation, target, batch_size)
+    both_arrays = isinstance(source, ArraySource) and isinstance(held_out, ArraySource)
+    if both_arrays and source.has_target and not held_out.has_target:
+        raise ArgumentValueError("fit", "the validation data needs its targets too")
     source.reader = source.reader if isinstance(source, ArraySource) else held_out.reader._replace(op="fit")
     return held_out
 

@@ -94,6 +94,8 @@ def fit(
             data.check_count("fit", name, count, least)
     if not (loss is None or callable(loss)):
         raise ArgumentTypeError("fit", f"loss must be a function, such as F.mse_loss, got {loss!r}")
+    if max_grad_norm is not None and not max_grad_norm >= 0:
+        raise ArgumentValueError("fit", f"max_grad_norm must be at least 0, got {max_grad_norm}")
     if validation is None and validate_every:
         raise ArgumentValueError("fit", "validate_every needs validation=")
     if validation is None and follows_validation(schedule):

@@ -11,7 +11,7 @@ from gpulab.nn.module import Module
 from gpulab.optim.algorithms import SGD, Adam, AdamW
 from gpulab.optim.lr_scheduler import ReduceLROnPlateau
 from gpulab.optim.optimizer import Optimizer
-from gpulab.training.errors import ArgumentValueError
+from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 from gpulab.training.foreign import refuse_pytorch
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -128,6 +128,8 @@ def make_schedule(schedule: Any, optimizer: Optimizer, total_steps: int | None, 
     if schedule is None or (isinstance(schedule, str) and schedule == "constant"):
         return None
     if hasattr(schedule, "step"):
+        if isinstance(schedule, type):
+            raise ArgumentTypeError("fit", f"the schedule is a class; pass {schedule.__name__}(optimizer, ...)")
         if getattr(schedule, "optimizer", optimizer) is not optimizer:
             raise ArgumentValueError("fit", "the schedule belongs to another optimiser; pass that one as optimizer=")
         return schedule

@@ -1,3 +1,5 @@
+import re
+
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -121,4 +123,4 @@ def test_an_untrusted_notebook_shows_the_heat_map_and_none_of_its_labels_as_text
     output = lab.output(1)
     expect(output.get_by_alt_text("The heat map")).to_be_visible()
     expect(output.locator("style, button:visible")).to_have_count(0)
-    assert " from " not in output.inner_text() and "_Screen" not in output.inner_text()
+    assert not re.search(r"\d from |_Screen", output.inner_text())

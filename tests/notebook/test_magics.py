@@ -90,7 +90,7 @@ def test_plain_words_are_split_as_they_are(words):
         ("%gpulab net net --input 4,0", "at least 1"),
         ("%gpulab net net --input 1x8x8", "cannot evaluate 1x8x8"),
         ("%gpulab block body", "above its layers"),
-        ("%gpulab summary x", "not a network"),
+        ("%gpulab export x", "not a network"),
         ("%gpulab train x labels", "'labels' is not defined"),
         ("%gpulab train x y y y", "the inputs and the targets"),
         ("%gpulab train x y --epochs many", "invalid int"),

@@ -59,6 +59,9 @@ def test_a_slip_is_told_what_to_write(shell):
         "train x y --optimizer torch.optim.Adam": "the optimiser is PyTorch's",
         "train x y --validation 2": "train: validation=2",
         "train torch.utils.data.TensorDataset(torch.ones(4, 2))": "DataLoader(",
+        "train x y --validation x": "needs its targets too",
+        "train x y --max-grad-norm -1": "max_grad_norm must be at least 0",
+        "train x y --schedule gl.optim.lr_scheduler.StepLR": "pass StepLR(optimizer, ...)",
         "train nn.Linear x y": "nn.Linear is a class",
         **{f"{command} theirs x y": "is a PyTorch model" for command in ("train", "summary", "inspect", "grads")},
     }
@@ -67,6 +70,22 @@ def test_a_slip_is_told_what_to_write(shell):
             shell.run(f"%gpulab {line}")
     with pytest.raises(TypeError, match=re.escape("gl.randn(1, 2)")):
         shell.run("%gpulab summary net (1, 2)")
+
+
+def test_the_network_and_the_kind_of_tensor_may_be_left_out(shell):
+    for line, shown in [
+        ("summary x[:5] --no-time", "input [5, 2]"),
+        ("grads df label", "head.0"),
+        ("inspect net x --show head.0", "head.0 activation"),
+    ]:
+        assert shown in failing(shell, f"%gpulab {line}\n1 / 0", ZeroDivisionError)[0]
+
+
+def test_an_error_inside_two_magics_is_at_the_inner_ones_line(shell):
+    with pytest.raises(ValueError, match="does not fit") as raised:
+        shell.run("%%gpulab debug\n%gpulab summary x[:, :1]")
+    (place, _) = raised.value._render_traceback_()
+    assert place.endswith("line 2\n    %gpulab summary x[:, :1]")
 
 
 def test_an_error_before_the_first_step_leaves_no_dashboard(shell):

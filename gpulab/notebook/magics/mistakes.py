@@ -63,11 +63,14 @@ def _describe(error: BaseException, callers: Frames, typed: str, shell: Any) -> 
 
 
 def _places(frames: Frames, typed: str, shell: Any) -> list[str]:
-    places = []
-    for frame, line in users_frames(frames):
+    places, has_typed = list[str](), False
+    for frame, line in reversed(users_frames(frames)):
         code = frame.f_code
         text = linecache.getline(code.co_filename, line).strip()
-        places.append(_place(code.co_filename, line, code.co_name, typed if _MAGIC_CALL.search(text) else text, shell))
+        is_magic = bool(_MAGIC_CALL.search(text))
+        if not (is_magic and has_typed):  # a magic around this one is another, whose line is not known
+            places.insert(0, _place(code.co_filename, line, code.co_name, typed if is_magic else text, shell))
+        has_typed |= is_magic
     places = list(dict.fromkeys(places))  # recursion repeats them
     return places if len(places) <= _MOST_PLACES else [places[0], "...", *places[1 - _MOST_PLACES :]]
 

@@ -97,6 +97,14 @@ def find_net(name: str | None, shell: Any) -> Any:
     return as_net(evaluate(str(name), shell), name)
 
 
+def net_and_data(words: Sequence[str], shell: Any) -> tuple[Module, str, list[Any]]:
+    """Reads `[NET] X Y ...`: the network, which by default is the current one, its name, and the other values."""
+    values = evaluate_data(words, shell)
+    if values and hasattr(values[0], "named_parameters"):
+        return as_net(values[0], words[0]), words[0], values[1:]
+    return find_net(None, shell), current_name(shell) or "", values
+
+
 def as_net(net: Any, name: str) -> Module:
     if is_from_pytorch(net) and hasattr(net, "forward"):
         raise UsageError(f"{name} is a PyTorch model; build it with gpulab.nn, which has the same names")

@@ -27,8 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def show_summary(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
-    net = session.find_net(arguments.net, shell)
-    inputs = [session.evaluate(text, shell) for text in arguments.inputs]
+    net, _, inputs = session.net_and_data([*filter(None, [arguments.net]), *arguments.inputs], shell)
     if any(count is not None and count < 1 for count in (arguments.batch, arguments.depth)):
         raise UsageError("summary: --batch and --depth must be at least 1")
     if arguments.batch:

@@ -60,9 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def train_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     from gpulab.notebook.train import train
 
-    data = session.evaluate_data(arguments.data, shell)
-    names_net = hasattr(data[0], "named_parameters")
-    net = session.as_net(data.pop(0), arguments.data[0]) if names_net else session.find_net(None, shell)
+    net, _, data = session.net_and_data(arguments.data, shell)
     if len(data) not in (1, 2):
         raise UsageError(
             "train: give the inputs and the targets, or one iterable of batches: %gpulab train [NET] X [Y]"

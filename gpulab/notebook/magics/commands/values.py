@@ -30,11 +30,11 @@ def _configure_step(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", help="default: that of the last %%gpulab train, or else the variable that holds this network's")
 
 
-def _step_of(net: Module, arguments: argparse.Namespace, shell: Any) -> dict[str, Any]:
+def _step_of(net: Module, batch: list[Any], arguments: argparse.Namespace, shell: Any) -> dict[str, Any]:
     """The batch, loss and optimiser, as keywords."""
-    if len(arguments.batch) > 2:
+    if len(batch) > 2:
         raise UsageError("a batch is the input and perhaps the target; write several inputs as (x1, x2)")
-    step = dict(zip("xy", session.evaluate_data(arguments.batch, shell), strict=False))
+    step = dict(zip("xy", batch, strict=False))
     if arguments.loss:
         step["loss"] = session.find_loss(arguments.loss, shell)
     if arguments.optimizer:
@@ -77,7 +77,8 @@ def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Non
     if isinstance(subject, Module):
         if arguments.minus:
             raise UsageError("inspect: --minus is for a tensor; for a network, choose it in the view")
-        inspection = Inspection(subject, **_step_of(subject, arguments, shell))
+        batch = session.evaluate_data(arguments.batch, shell)
+        inspection = Inspection(subject, **_step_of(subject, batch, arguments, shell))
         if is_variable and inspection.contents is not None:
             inspection.contents.hold_weakly()
     else:
@@ -88,7 +89,9 @@ def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Non
             raise UsageError(str(error)) from None
     try:
         if arguments.show:
-            inspection.select(" ".join(arguments.show[:-1]) or "parameter", arguments.show[-1])
+            *kind, name = arguments.show
+            having = (own for own, each in inspection.contents or () if each == name)
+            inspection.select(" ".join(kind) or next(having, "parameter"), name)
         if arguments.gradient:
             inspection.show_gradient()
     except (KeyError, ValueError) as error:
@@ -108,7 +111,7 @@ def _close(inspector: weakref.ref[Any]) -> None:
 
 
 def _configure_grads(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%%gpulab grads [NET [X [Y]]] [options]"
+    parser.usage = "%%gpulab grads [NET] [X [Y]] [options]"
     parser.add_argument("net", nargs="?", metavar="NET", help="any nn.Module (default: the current network)")
     _configure_step(parser)
 
@@ -116,11 +119,11 @@ def _configure_grads(parser: argparse.ArgumentParser) -> None:
 def _grads(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     from gpulab.notebook.views.gradients_view import show_gradients
 
-    net, name = session.find_net(arguments.net, shell), arguments.net or session.current_name(shell) or "net"
+    net, name, batch = session.net_and_data([*filter(None, [arguments.net]), *arguments.batch], shell)
     recorder = next((each for each in reversed(_variables(shell, GradientRecorder)) if each.follows(net)), None)
-    if not (arguments.batch or Recipe.of(net, recorder=recorder).inputs):
+    if not (batch or Recipe.of(net, recorder=recorder).inputs):
         raise UsageError(f"grads: give a batch to run it on: %gpulab grads {name} X Y")
-    report = gradient_report(net, recorder=recorder, **_step_of(net, arguments, shell))
+    report = gradient_report(net, recorder=recorder, **_step_of(net, batch, arguments, shell))
     show_gradients(report, Subject(name, net, shell.user_ns))
 
 
