@@ -143,7 +143,7 @@ def table(
 
     body = (tag("tr", cells("td", row), **(row_attributes[i] if row_attributes else {})) for i, row in enumerate(rows))
     whole = tag("table", tag("thead", tag("tr", cells("th", header))), tag("tbody", *body))
-    return tag("div", whole, class_="gl-table")
+    return tag("div", whole, class_="gl-table", style="overflow:auto")  # an untrusted notebook keeps inline styles
 
 
 def bundle(view: go.Figure | str, text: str = "") -> dict[str, Any]:
