@@ -84,16 +84,12 @@ def fit(
     leaves everything as it was before that step. Like any error from training, both have `.history`.
     """
     refuse_pytorch("fit", "the model", model, "gpulab.nn")
-    refuse_pytorch("fit", "the loss", loss, "gpulab.nn or gpulab.nn.functional")
-    if isinstance(loss, type) and issubclass(loss, Module):
-        raise ArgumentTypeError("fit", f"the loss is a class; pass an instance, {loss.__name__}()")
     if not isinstance(model, Module):
         raise ArgumentTypeError("fit", f"the model must be an nn.Module, got a {type(model).__name__}")
     for name, count, least in [("epochs", epochs, 0), ("steps", steps, 0), ("validate_every", validate_every, 1)]:
         if count is not None:
             data.check_count("fit", name, count, least)
-    if not (loss is None or callable(loss)):
-        raise ArgumentTypeError("fit", f"loss must be a function, such as F.mse_loss, got {loss!r}")
+    _check_loss(loss)
     if max_grad_norm is not None and not max_grad_norm >= 0:
         raise ArgumentValueError("fit", f"max_grad_norm must be at least 0, got {max_grad_norm}")
     if validation is None and validate_every:
@@ -173,6 +169,14 @@ def fit(
             traceback.clear_frames(stop.__traceback__)
             raise
     return history
+
+
+def _check_loss(loss: Any) -> None:
+    refuse_pytorch("fit", "the loss", loss, "gpulab.nn or gpulab.nn.functional")
+    if isinstance(loss, type) and issubclass(loss, Module):
+        raise ArgumentTypeError("fit", f"the loss is a class; pass an instance, {loss.__name__}()")
+    if not (loss is None or callable(loss)):
+        raise ArgumentTypeError("fit", f"loss must be a function, such as F.mse_loss, got {loss!r}")
 
 
 def _is_share(held_out: Source | None) -> TypeGuard[ArraySource]:
