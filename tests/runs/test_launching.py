@@ -86,7 +86,7 @@ def test_a_failed_run_keeps_what_it_had(launch, ending, exit_code, error):
 
 
 VALIDATING = """import numpy as np, gpulab as gl
-from gpulab.inspect import sampling
+from gpulab.inspect.profiler import sampling
 sampling._Work.stamping_cost = lambda work: 1e3  # as on a busy machine, the first sample uses up all the time for them
 for size in range(1, 4):
     gl.ones(size).sum().item()

@@ -70,16 +70,17 @@ def gradients_parts(report: GradientReport) -> list[go.Figure | str]:
 
 
 def _checks(report: GradientReport) -> Markup:
-    def marked(check: Check) -> Markup:
-        mark, kind = _MARKS[check.outcome]
-        return tag("span", tag("b", mark, class_=f"gl-{kind}"), f" {check.name} ", title=check.outcome)
+    def marked(*checks: Check) -> Markup:
+        outcome, names = checks[0].outcome, ", ".join(check.name for check in checks)
+        mark, kind = _MARKS[outcome]
+        return tag("span", tag("b", mark, class_=f"gl-{kind}"), f" {names} ", title=outcome)
 
     plain = [check for check in report.checks if check.outcome == "failed" or not check.remark]
     alike: dict[str, list[Check]] = defaultdict(list)  # one cause may keep every test from being made
     for check in report.checks:
         if check not in plain:
             alike[f"({check.outcome}): {check.remark}."].append(check)
-    explained = [theme.note(*map(marked, checks), reason, kind="plain") for reason, checks in alike.items()]
+    explained = [theme.note(marked(*checks), reason, kind="plain") for reason, checks in alike.items()]
     return theme.join([tag("div", *map(marked, plain), class_="gl-checks"), *explained])
 
 

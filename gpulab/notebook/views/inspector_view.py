@@ -90,7 +90,7 @@ class Drawing:
             ),
             pictures.histogram_picture(found, scale, min(max(pictures.LEFT + self.mosaic.size[0], 300), self.width)),
             "" if pane.element is None else bits_view(pane.element),
-            style=f"width:{self.width + 2}px",
+            style=f"width:{self.width + 2}px;max-width:100%",
         )
 
     def caption(self) -> str:
