@@ -163,8 +163,8 @@ def test_a_built_in_shader_is_shown_edited_and_put_back(shell):
     assert cell.startswith("%%gpulab shader norm/softmax.comp\n// y = softmax")
     line = cell[: cell.index("row_sum = team_sum")].count("\n") + 1
     with pytest.raises(gl.ShaderError, match=f"line {line} of the cell: 'team_sun'"):
-        shell.run(cell.replace("row_sum = team_sum", "total = team_sun"))
-    shell.run(cell.replace("row_sum = team_sum", "total = 1 + team_sum"))
+        shell.run(cell.replace("row_sum = team_sum", "row_sum = team_sun"))
+    shell.run(cell.replace("row_sum = team_sum", "row_sum = 1 + team_sum"))
     assert_close(shell.run("step()"), [[0.2] * 4])
     assert "(swapped)" in shown(shell, "%gpulab shader softmax")[0]
     shell.run("%gpulab shader --restore")
