@@ -48,7 +48,8 @@ void set_vector(inout uvec4 pack, uint i, vec4 values) {
 
 uint lane_offset(uint steps) {
   uint offset = 0;
-  [[unroll]] for (uint bit = 0; bit < LANE_BITS; bit++) offset += (gl_SubgroupInvocationID >> bit & 1) * DIGIT(steps, bit);
+  [[unroll]] for (uint bit = 0; bit < LANE_BITS; bit++)
+    offset += (gl_SubgroupInvocationID >> bit & 1) * DIGIT(steps, bit);
   return offset;
 }
 
@@ -78,12 +79,14 @@ float row_sum(float value) {
 
 void load_owned_fragments() {
   [[unroll]] for (uint side = 0; side <= BACKWARD; side++) FOR_EACH_M FOR_EACH_DIM
-    coopMatLoad(owned[side][i][d], tiles, (side * TILE_M + subgroup_row() + i * SIDE) * PITCH + d * SIDE / 8, PITCH, ROW_MAJOR);
+    coopMatLoad(owned[side][i][d], tiles,
+                (side * TILE_M + subgroup_row() + i * SIDE) * PITCH + d * SIDE / 8, PITCH, ROW_MAJOR);
   if (STAGES > 1) barrier();  // the first streamed tile takes their place
 }
 
 void clear_accumulators() {
-  [[unroll]] for (uint sum = 0; sum <= BACKWARD; sum++) FOR_EACH_M FOR_EACH_DIM accumulators[sum][i][d] = MatrixSum(0.0);
+  [[unroll]] for (uint sum = 0; sum <= BACKWARD; sum++) FOR_EACH_M FOR_EACH_DIM
+    accumulators[sum][i][d] = MatrixSum(0.0);
 }
 
 void rescale_accumulators(float factors[THREAD_M]) {
@@ -122,5 +125,6 @@ void accumulate(uint sum, uint side, uint at) {
 
 void store_accumulators(uint sum, uint part) {
   if (in_part(subgroup_row(), part)) FOR_EACH_M FOR_EACH_DIM
-    coopMatStore(accumulators[sum][i][d], tiles, result_line(subgroup_row() + i * SIDE) + d * SIDE / 4, RESULT_PITCH, ROW_MAJOR);
+    coopMatStore(accumulators[sum][i][d], tiles,
+                 result_line(subgroup_row() + i * SIDE) + d * SIDE / 4, RESULT_PITCH, ROW_MAJOR);
 }

@@ -55,7 +55,8 @@ void clear_accumulators() {
 }
 
 void rescale_accumulators(float factors[THREAD_M]) {
-  [[unroll]] for (uint n = 0; n < THREAD_M * VECTORS; n++) accumulators[0][n / VECTORS][n % VECTORS] *= factors[n / VECTORS];
+  [[unroll]] for (uint n = 0; n < THREAD_M * VECTORS; n++)
+    accumulators[0][n / VECTORS][n % VECTORS] *= factors[n / VECTORS];
 }
 
 void compute_scores(uint side, uint at) {

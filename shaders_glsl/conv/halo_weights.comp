@@ -57,7 +57,8 @@ void store_results() {
       if (r != round) continue;
       uint s = min(r % EACH, SUBGROUP_TAPS * FRAGMENTS_N - 1);
       if (s == r % EACH)
-        coopMatStore(accumulators[s / FRAGMENTS_N][r / EACH][s % FRAGMENTS_N], tiles, gl_SubgroupID * VECTORS, MMA_N / 4, ROW_MAJOR);
+        coopMatStore(accumulators[s / FRAGMENTS_N][r / EACH][s % FRAGMENTS_N], tiles,
+                     gl_SubgroupID * VECTORS, MMA_N / 4, ROW_MAJOR);
       else
         coopMatStore(bias_sums[r / EACH], tiles, gl_SubgroupID * VECTORS, MMA_N / 4, ROW_MAJOR);
     }
@@ -87,8 +88,8 @@ void main() {
       accumulators[s / FRAGMENTS_N][i][s % FRAGMENTS_N] = MatrixSum(0.0);
   }
 
-  [[dont_unroll]] for (uint tile = workgroup.y * tiles_per_split; tile < min(tile_count, (workgroup.y + 1) * tiles_per_split);
-                       tile++) {
+  [[dont_unroll]] for (uint tile = workgroup.y * tiles_per_split;
+                       tile < min(tile_count, (workgroup.y + 1) * tiles_per_split); tile++) {
     stage_gradients(tile, corner.x);
     stage_inputs(tile, corner.y);
     barrier();

@@ -25,16 +25,18 @@ void start_state() {
 void save_state(uint done) {
   vec4 rows[4 * VECTORS];
   [[unroll]] for (uint i = 0; i < 4 * VECTORS; i++) rows[i] = state[i / 4][i % 4];
-  UNROLLED for (uint i = 0; i < 4 * VECTORS; i++) emit_state(done, 4 * key_vector(i / 4) + i % 4, first_column(), rows[i]);
+  UNROLLED for (uint i = 0; i < 4 * VECTORS; i++)
+    emit_state(done, 4 * key_vector(i / 4) + i % 4, first_column(), rows[i]);
 }
 
 // A block's rows of the workgroup's columns pass through shared memory, so that all threads load and store them, in
 // whole lines, and the serial part of a scan never waits for memory.
 shared vec4 sources[BLOCK][THREADS_N], writes[BLOCK][THREADS_N], outputs[BLOCK][THREADS_N];
 
-#define FOR_EACH_IN_TILE(i, n, width)                                       \
+#define FOR_EACH_IN_TILE(i, n, width)                                         \
   UNROLLED for (uint base = 0, i, n; base < BLOCK * (width); base += THREADS) \
     if (i = (base + thread) / (width), n = (base + thread) % (width), BLOCK * (width) % THREADS == 0 || i < BLOCK)
+
 uint column_of(uint n) { return 4 * (workgroup.x * THREADS_N + n); }
 
 void stage_sources(uint first) {
