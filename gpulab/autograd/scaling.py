@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpulab import dtypes
 from gpulab.ops.creation import full
 from gpulab.ops.elementwise.operators import where
-from gpulab.tensors.fault import resident
+from gpulab.runtime.per_device import PerDevice
 from gpulab.tensors.tensor import Tensor
 
 _FIRST, SMALLEST_SCALE, _LARGEST = 2.0**10, 2.0**-14, 2.0**24
@@ -32,5 +32,6 @@ class LossScale:
         return overflowed
 
 
+@PerDevice
 def loss_scale() -> LossScale:
-    return resident("loss_scale", LossScale)
+    return LossScale()

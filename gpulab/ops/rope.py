@@ -14,7 +14,7 @@ from gpulab.dtypes import DType
 from gpulab.graph import record
 from gpulab.ops.creation import as_tensor, tensor
 from gpulab.ops.shapes import reshaped
-from gpulab.tensors.fault import resident
+from gpulab.runtime.per_device import PerDevice
 from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed, permuted
 
@@ -38,13 +38,21 @@ def angle_table(
     """Cosines and then sines, as [batch or 1, 1, tokens, dim]. It waits for nothing, so it costs no barrier."""
     if starts is not None or offset or tokens > _LONGEST_KEPT:
         return _new_table(frequencies, tokens, dtype, offset, starts)
-    length = power_of_two_above(tokens)
-    name = f"rope {hash(tuple(frequencies))} {length} {dtype.name}"
-    return narrowed(resident(name, lambda: _new_table(frequencies, length, dtype, 0, None)), 2, 0, tokens)
+    return narrowed(_kept_table(tuple(frequencies), power_of_two_above(tokens), dtype), 2, 0, tokens)
+
+
+@PerDevice
+def _kept_table(frequencies: tuple[float, ...], tokens: int, dtype: DType) -> Tensor:
+    return _new_table(frequencies, tokens, dtype, 0, None)
+
+
+@PerDevice
+def _on_device(frequencies: tuple[float, ...]) -> Tensor:
+    return tensor(frequencies, dtypes.float32)
 
 
 def _new_table(frequencies: Sequence[float], tokens: int, dtype: DType, offset: int, starts: Tensor | None) -> Tensor:
-    steps = resident(f"rope {hash(tuple(frequencies))}", lambda: tensor(frequencies, dtypes.float32))
+    steps = _on_device(tuple(frequencies))
     batches, pairs = 1 if starts is None else starts.numel(), len(frequencies)
     angles = allocate((batches, 1, tokens, 2 * pairs), dtype)
     launch(

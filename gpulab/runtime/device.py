@@ -45,7 +45,7 @@ class Device:
         self.stream = Stream(self.queue, Pipelines(native, info, self.counters), self.pool)
         self.lock = self.stream.lock
         self.pool.before_release = self.staging.before_release = self.queue.forget_programs
-        self.residents: dict[str, Any] = {}  # one-per-device state of the layers above, such as the fault word
+        self.state: dict[Any, Any] = {}  # of the layers above; see PerDevice
         self.revision = 0  # rises when something changes that every captured function may depend on
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Device:
             try:
                 self.queue.forget_programs()
             finally:
-                self.residents.clear()
+                self.state.clear()
                 self.stream.forget_plans()
                 self.pool.close("its device was shut down")
                 self.staging.close("its device was shut down")

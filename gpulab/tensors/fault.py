@@ -4,30 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 from gpulab import dtypes
-from gpulab.runtime import device as runtime
+from gpulab.runtime.per_device import PerDevice
 from gpulab.tensors.mapping import fill
 from gpulab.tensors.tensor import Tensor, allocate
-
-T = TypeVar("T")
 
 _sites: list[Callable[[int, int], Exception]] = []
 
 
-def resident(name: str, make: Callable[[], T]) -> T:
-    """State that the current device has one of. It is made on first use, outside any capture."""
-    device = runtime.current()
-    if name not in device.residents:
-        with device.stream.tracing(None):
-            device.residents[name] = make()
-    return device.residents[name]
-
-
+@PerDevice
 def word() -> Tensor:
     """Four integers: the site of the first fault, or 0, and two details."""
-    return resident("fault", lambda: fill(allocate((4,), dtypes.int32), 0))
+    return fill(allocate((4,), dtypes.int32), 0)
 
 
 def add_site(make_error: Callable[[int, int], Exception]) -> int:
@@ -39,9 +28,8 @@ def add_site(make_error: Callable[[int, int], Exception]) -> int:
 @functools.cache
 def index_site(op: str) -> int:
     def make_error(index: int, bound: int) -> IndexError:
-        beyond = (
-            " (it may be further out)" if index in dtypes.limits(dtypes.int32) else ""
-        )  # where int64 indices saturate
+        saturated = index in dtypes.limits(dtypes.int32)  # as int64 indices do
+        beyond = " (it may be further out)" if saturated else ""
         return IndexError(f"{op}: index {index} is out of range for size {bound}{beyond}")
 
     return add_site(make_error)

@@ -12,6 +12,7 @@ from gpulab.runtime.compiler.dispatch import Call, Dispatch
 from gpulab.runtime.device import Device
 from gpulab.runtime.memory.pool import Buffer
 from gpulab.runtime.origin import current_origin
+from gpulab.runtime.per_device import PerDevice
 from gpulab.runtime.stream import Trace
 from gpulab.tensors.tensor import Tensor
 
@@ -29,8 +30,16 @@ class _Script(NamedTuple):
     written: list[int]  # the arguments that change
 
 
+@PerDevice
+def _scripts() -> WeighedCache[tuple[Any, ...], _Script]:
+    return WeighedCache(_REMEMBERED_CALLS)
+
+
 def repeatable(function: Callable[P, None]) -> Callable[P, None]:
-    """For a function that only adds dispatches, which follow from its tensors' layouts and its other arguments."""
+    """Runs a function once for each set of layouts and other arguments, and from then on repeats its dispatches.
+
+    The function may only add dispatches that follow from those. It may not read values, or keep what it allocates.
+    """
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -47,8 +56,7 @@ def repeatable(function: Callable[P, None]) -> Callable[P, None]:
         stream = device.stream
         if stream.trace is not None or stream.listeners or len(set(buffers)) < len(buffers):
             return function(*args, **kwargs)
-        if (scripts := device.residents.get("scripts")) is None:
-            scripts = device.residents["scripts"] = WeighedCache(_REMEMBERED_CALLS)
+        scripts = _scripts()
         if (script := scripts.get(signature := tuple(key))) is None:
             with stream.tracing(trace := Trace()):
                 function(*args, **kwargs)

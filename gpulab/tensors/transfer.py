@@ -93,7 +93,7 @@ class Download:
         with device.lock:
             device.stream.refuse_in_capture("reading a tensor")
             self.staged = None if x is None else _stage(x)
-            self.fault = _stage(fault.word()) if "fault" in device.residents else None
+            self.fault = None if (word := fault.word.if_made()) is None else _stage(word)
             self.submission: Submission | None = device.stream.flush()
 
     def _arrived(self) -> np.ndarray:
@@ -151,7 +151,7 @@ def synchronize() -> None:
     """Runs all pending work and waits for it. Raises if a shader has reported a bad index."""
     with runtime.current().lock:
         runtime.synchronize()
-        if "fault" in runtime.current().residents:
+        if fault.word.if_made() is not None:
             Download(None).result()
 
 

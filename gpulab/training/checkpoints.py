@@ -14,7 +14,6 @@ import numpy as np
 from gpulab.autograd.scaling import loss_scale
 from gpulab.errors import DeviceError, ReleasedError
 from gpulab.ops.creation import tensor
-from gpulab.runtime import device as runtime
 from gpulab.training import files
 from gpulab.training.callbacks import Progress
 from gpulab.training.errors import ArgumentValueError
@@ -63,7 +62,7 @@ class Checkpoint:
         assert self._identity is not None
         history = {name: getattr(progress.history, name) for name in (*SERIES, *WEIGHTS)}
         history |= {name: np.array(history[name], np.float32) for name in _PER_STEP}
-        scaling = runtime.current().residents.get("loss_scale")
+        scaling = loss_scale.if_made()
         state = {
             "checkpoint_version": VERSION,
             **self._identity.stored,

@@ -35,6 +35,7 @@ from gpulab.runtime.compiler.plan import Plan
 from gpulab.runtime.device import Device
 from gpulab.runtime.memory.pool import Buffer
 from gpulab.runtime.vulkan.queue import Execution, Queue
+from gpulab.tensors import fault
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
@@ -228,7 +229,7 @@ class _Watcher:
         elif phase == "backward":
             self.backward_passes += self.phase != "backward"
             self.made_in_pass.update(dict.fromkeys(fresh, self.backward_passes))
-            scaler = self.device.residents.get("loss_scale")
+            scaler = scaling.loss_scale.if_made()
             self.scaled |= scaler is not None and scaler.scale.storage.buffer in buffers
         self.phase = phase
 
@@ -302,7 +303,7 @@ class _Watcher:
         """What the dispatch read, as it was then."""
         call, buffers, _ = suspect.dispatch
         given = views(call)
-        faults = self.device.residents.get("fault")
+        faults = fault.word.if_made()
         old = {(buffers[given[i].buffer], *given[i][1:]): x for i, x in suspect.before.items()}
         return {
             i: old.get((buffers[view.buffer], *view[1:]), operands[i])

@@ -16,6 +16,7 @@ from gpulab.inspect.profiler.memory import memory_stats
 from gpulab.inspect.profiler.profile import profile
 from gpulab.inspect.text import device_label, format_count, format_time
 from gpulab.runtime import device as runtime
+from gpulab.runtime.per_device import PerDevice
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy, fill
@@ -72,17 +73,19 @@ def ceilings(again: bool = False) -> Ceilings:
     device = runtime.current()
     with device.lock:
         device.stream.refuse_in_capture("measuring the ceilings")
-        if again or "ceilings" not in device.residents:
-            runtime.synchronize()
-            pool, info = device.pool, device.info
-            peak, usage, pool.usage = pool.peak, pool.usage, type(pool.usage)()  # the user's record stays the user's
-            try:
-                rates = _arithmetic(info), _cooperative_matrices(info), _bandwidth(info)
-                device.residents["ceilings"] = Ceilings(info, *rates, _latency())
-            finally:
-                pool.trim()
-                pool.peak, pool.usage = peak, usage
-        return device.residents["ceilings"]
+        return _measured_ceilings.renew() if again else _measured_ceilings()
+
+
+@PerDevice
+def _measured_ceilings() -> Ceilings:
+    runtime.synchronize()
+    pool, info = runtime.current().pool, runtime.current().info
+    peak, usage, pool.usage = pool.peak, pool.usage, type(pool.usage)()  # the user's record stays the user's
+    try:
+        return Ceilings(info, _arithmetic(info), _cooperative_matrices(info), _bandwidth(info), _latency())
+    finally:
+        pool.trim()
+        pool.peak, pool.usage = peak, usage
 
 
 def _seconds(work: Callable[[], object], tries: int) -> float:

@@ -11,7 +11,7 @@ from gpulab import dtypes
 from gpulab.dtypes import DType
 from gpulab.ops.matmul import gemm
 from gpulab.runtime import device as runtime
-from gpulab.tensors.fault import resident
+from gpulab.runtime.per_device import PerDevice
 from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import allocate
 from gpulab.tensors.transfer import download
@@ -19,24 +19,19 @@ from gpulab.tensors.transfer import download
 _MOST = 8  # elements in a lane: their indices must fit one word of hexadecimal digits
 
 
+@PerDevice
 def matrix_defines(dtype: DType) -> dict[str, Any] | None:
     """What `attention/subgroup_tiles.glsl` needs to know, or None if this type's matrices are absent or will not do."""
     info = runtime.current().info
     shape = info.matrix_shape(dtype.name)
     if shape is None or len(set(shape)) > 1:
         return None
-
-    def ask() -> dict[str, Any] | None:
-        types = gemm.matrix_defines(dtype, info)
-        places = allocate((2, info.subgroup_size, _MOST + 1), dtypes.float32)
-        launch(
-            "attention/layout", "matrix_layout", (1,), places=places, LANES=info.subgroup_size, MOST=_MOST + 1, **types
-        )
-        sums, left = download(places).astype(int)
-        layout = describe_layout(sums, left, shape[0])
-        return layout and types | layout
-
-    return resident(f"matrix layout {dtype.name}", ask)
+    types = gemm.matrix_defines(dtype, info)
+    places = allocate((2, info.subgroup_size, _MOST + 1), dtypes.float32)
+    launch("attention/layout", "matrix_layout", (1,), places=places, LANES=info.subgroup_size, MOST=_MOST + 1, **types)
+    sums, left = download(places).astype(int)
+    layout = describe_layout(sums, left, shape[0])
+    return layout and types | layout
 
 
 def describe_layout(sums: np.ndarray, left: np.ndarray, side: int) -> dict[str, Any] | None:

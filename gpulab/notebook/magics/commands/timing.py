@@ -17,9 +17,11 @@ from gpulab.notebook.magics import session
 from gpulab.notebook.magics.cells import compile_cell
 from gpulab.notebook.magics.commands import Command
 from gpulab.runtime import device as runtime
+from gpulab.runtime.per_device import PerDevice
 
 T = TypeVar("T")
-_BASELINE, _UNNAMED = "memory baseline", "_profile"
+_UNNAMED = "_profile"
+_memory_baseline = PerDevice(memory_stats)
 
 
 def _configure_profile(parser: argparse.ArgumentParser) -> None:
@@ -107,12 +109,11 @@ def _memory(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None
 
     if arguments.top < 1:
         raise UsageError(f"memory: --top must be at least 1, not {arguments.top}")
-    residents = runtime.current().residents
     if arguments.baseline:
-        residents[_BASELINE] = memory_stats()
+        _memory_baseline.renew()
     since = arguments.since and _find(arguments.since, MemoryStats, "gl.memory_stats()", shell)
     variables = shell.user_ns | {"an open inspector": list(vars(inspector).values())}  # that module keeps them
-    report = memory_report(since or residents.get(_BASELINE), variables)
+    report = memory_report(since or _memory_baseline.if_made(), variables)
     theme.show(*memory_view.memory_parts(report, arguments.top), text=report.table(arguments.top))
 
 
