@@ -53,12 +53,15 @@ class Observer:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.snapshot.visit(function, WHOLE, frozenset(), getattr(function, "__name__", "the function"))
-        before = sys.getprofile()
+        before, was_collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()  # a collection runs other people's callbacks, which would pass for part of the step
         sys.setprofile(self._event)
         try:
             return function(*args, **kwargs)
         finally:
             self.stop()
+            if was_collecting:
+                gc.enable()
             if hasattr(before, "enable"):  # cProfile, before Python 3.12
                 before.enable()  # type: ignore[union-attr]
             else:

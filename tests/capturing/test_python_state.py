@@ -372,6 +372,21 @@ def test_accumulation_with_the_optimiser_outside_is_replayed():
     assert backward.traces == 2
 
 
+def test_the_garbage_collector_s_callbacks_are_no_part_of_a_step():
+    phases, threshold = [], gc.get_threshold()
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(8)))
+    step = gl.capture(lambda x: model(x))
+    gc.callbacks.append(lambda phase, info: phases.append(phase))
+    gc.set_threshold(1)
+    try:
+        for _ in range(4):
+            step(gl.ones(2))
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*threshold)
+    assert phases and gc.isenabled() and step.traces == 1
+
+
 def test_accumulation_with_the_optimiser_inside_is_replayed():
     weight = nn.Parameter(gl.zeros(1))
     optimizer = optim.SGD([weight], 1.0)
