@@ -16,18 +16,23 @@ from gpulab.bench.cases.recurrent import network
 from gpulab.bench.cases.windows import sliding
 from gpulab.ops.matmul import gemm
 from gpulab.ops.matmul.linear import multiply
+from gpulab.runtime.vulkan import pipelines
+from gpulab.runtime.vulkan.pipelines import compile_glsl
 from gpulab.tensors.tensor import allocate
 from gpulab.tuning import chooser
 from tests.helpers import assert_close, questions_of, recorded_steps, weaker_device
 from tests.ops.test_table import check
 
 INFO = gl.device_info()
+ROLLED = "[[unroll]]", "[[dont_unroll]]"
 HAS_MATRICES = INFO.matrix_shape("float16") is not None
 
 
 @pytest.fixture(scope="module", autouse=True)
 def as_a_gpu():
-    with weaker_device(kind="discrete", cores=132):
+    with weaker_device(kind="discrete", cores=132), pytest.MonkeyPatch.context() as patch:
+        if INFO.is_software:  # unrolled cooperative matrices take it minutes to compile; the hint changes no result
+            patch.setattr(pipelines, "compile_glsl", lambda source: compile_glsl(source.replace(*ROLLED)))
         yield
 
 
@@ -39,7 +44,7 @@ GEMM_TILES = gemm.THREAD_TILES + gemm.SUBGROUP_TILES * HAS_MATRICES
 def test_gemm(number, whole):
     tile, info = GEMM_TILES[number], gl.device_info()
     dtype = gl.float16 if tile.subgroup else gl.float32
-    # lavapipe takes seconds to compile a large tile, so there the tiles share out the four layouts.
+    # lavapipe takes a second to compile a tile, so there the tiles share out the four layouts.
     for layout in [(number + whole) % 4] if INFO.is_software else range(4):
         m, n, k = (tile.m, 2 * tile.n, 4 * tile.k) if whole else (tile.m + 5, 2 * tile.n - 3, 3 * tile.k + 7)
         a = gl.randn(m, k, dtype=dtype) if layout % 2 else gl.randn(k, m, dtype=dtype).T
