@@ -55,7 +55,7 @@ def settings_of(module: nn.Module) -> tuple[str, Hashable]:
 
 
 class Builder:
-    """One pass over a network's blocks. `input` ends up as int32 if an Embedding reads it."""
+    """One pass over a network's blocks. `input` ends up as int64 if an Embedding reads it."""
 
     def __init__(self, flow: Flow, training: bool) -> None:
         self.input, self.training = flow, training
@@ -94,7 +94,7 @@ class Builder:
             args, kwargs = [inner(value) for value in args], {name: inner(value) for name, value in kwargs.items()}
             built = self._make(spec, spec.make, args, kwargs, partners.get(spec), flow)
             if flow is self.input and any(isinstance(each.module, nn.Embedding) for each in built.walk()):
-                self.input = flow = flow._replace(dtype=dtypes.int32)
+                self.input = flow = flow._replace(dtype=dtypes.int64)
             built.output, built.returns_tuple = shapes.probe(built.module, flow)
             if 0 in built.output.shape:
                 raise ValueError(f"its output {built.output} is empty")

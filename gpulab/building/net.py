@@ -49,7 +49,7 @@ class Net(nn.Sequential):
         self.input_shape, self.tokens = as_shape("Net", (input_shape,)), tokens
         if 0 in self.input_shape or (tokens is not None and tokens < 1):
             raise ValueError(f"Net: sizes must be at least 1, got input_shape {self.input_shape} and tokens {tokens}")
-        self.input_dtype = dtypes.float32 if tokens is None else dtypes.int32
+        self.input_dtype = dtypes.float32 if tokens is None else dtypes.int64
         self._blocks: dict[str, Block] = {}
         self._places: list[str] = []  # the order of all that were ever tried, with those that failed or were removed
         self._failed: set[str] = set()
@@ -153,7 +153,7 @@ class Net(nn.Sequential):
             raise BlockError(f"block: there is no block {name!r}; there are: {', '.join(order) or 'none'}", name)
 
     def _rebuild(self, blocks: dict[str, Block], changed: str) -> None:
-        flow = Flow((BATCH, *self.input_shape), dtypes.float32 if self.tokens is None else dtypes.int32, self.tokens)
+        flow = Flow((BATCH, *self.input_shape), dtypes.float32 if self.tokens is None else dtypes.int64, self.tokens)
         builder, old, random_state = Builder(flow, self.training), self.blocks(), get_rng_state()
         with runtime.current().lock:
             try:

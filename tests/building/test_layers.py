@@ -72,7 +72,7 @@ def test_an_embedding_makes_the_input_tokens(tokens, line):
     net = gl.Net(50, tokens)
     net.block("body", f"{line}\nLinear(3)")
     x = net.example_input(2)
-    assert (x.dtype, x.numpy().max(), net.body[0].weight.shape) == (gl.int32, 10, (11, 4))
+    assert (x.dtype, x.numpy().max(), net.body[0].weight.shape) == (gl.int64, 10, (11, 4))
     assert net(x).shape == (2, 50, 3)
 
 
