@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from gpulab.errors import DeviceError
 from gpulab.runtime import _native
+from gpulab.runtime.vulkan import structures as vk
 
 INSTALL_HELP = (
     "Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU:\n"
@@ -24,24 +27,35 @@ _VULKAN_1_2 = 1 << 22 | 2 << 12
 _COMPUTE_QUEUE, _COMPUTE_STAGE = 0x2, 0x20
 _DEVICE_LOCAL, _HOST_CACHED_COHERENT = 0x1, 0xE
 _SUBGROUP_OPERATIONS = 0x1F  # basic, vote, arithmetic, ballot, shuffle
-_COMPONENTS = {0: "float16", 1: "float32", 1000141000: "bfloat16"}  # VkComponentTypeKHR
+_FLOAT32 = 1
+_COMPONENTS = {0: "float16", _FLOAT32: "float32", 1000141000: "bfloat16"}  # VkComponentTypeKHR
+_SUBGROUP_SCOPE = 3  # VkScopeKHR
 
-# Feature name: the extension that offers it, its structure's type, and the flags that it needs there.
-_FEATURES: dict[str, tuple[str | None, int, tuple[int, ...]]] = {
-    "robust_access": (None, 1000059000, (0,)),
-    "int16": (None, 1000059000, (41,)),
-    "storage16": (None, 49, (0,)),
-    "storage8": (None, 51, (2,)),
-    "float16": (None, 51, (7,)),
-    "host_query_reset": (None, 51, (36,)),
-    "memory_model": (None, 51, (41, 42)),
-    "subgroup_control": ("VK_EXT_subgroup_size_control", 1000225002, (0, 1)),
-    "robust_access2": ("VK_EXT_robustness2", 1000286000, (0,)),
-    "pipeline_robustness": ("VK_EXT_pipeline_robustness", 1000068001, (0,)),
-    "maintenance4": ("VK_KHR_maintenance4", 1000413000, (0,)),  # SPIR-V 1.6 gives a workgroup's size by LocalSizeId
-    "cooperative_matrix": ("VK_KHR_cooperative_matrix", 1000506000, (0,)),
-    "cooperative_matrix2": ("VK_NV_cooperative_matrix2", 1000593000, (0, 1, 2, 3, 4, 5)),
-    "bfloat16": ("VK_KHR_shader_bfloat16", 1000141000, (0, 2)),
+
+class _Feature(NamedTuple):
+    extension: str | None  # that offers it
+    structure: vk.Structure
+    flags: tuple[str, ...] = ()  # that it needs there; by default all
+
+    def needed(self) -> Iterable[str]:
+        return self.flags or self.structure.members
+
+
+_FEATURES = {
+    "robust_access": _Feature(None, vk.FEATURES, ("robustBufferAccess",)),
+    "int16": _Feature(None, vk.FEATURES, ("shaderInt16",)),
+    "storage16": _Feature(None, vk.VULKAN_1_1, ("storageBuffer16BitAccess",)),
+    "storage8": _Feature(None, vk.VULKAN_1_2, ("storageBuffer8BitAccess",)),
+    "float16": _Feature(None, vk.VULKAN_1_2, ("shaderFloat16",)),
+    "host_query_reset": _Feature(None, vk.VULKAN_1_2, ("hostQueryReset",)),
+    "memory_model": _Feature(None, vk.VULKAN_1_2, ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope")),
+    "subgroup_control": _Feature("VK_EXT_subgroup_size_control", vk.SUBGROUP_CONTROL),
+    "robust_access2": _Feature("VK_EXT_robustness2", vk.ROBUSTNESS_2),
+    "pipeline_robustness": _Feature("VK_EXT_pipeline_robustness", vk.PIPELINE_ROBUSTNESS),
+    "maintenance4": _Feature("VK_KHR_maintenance4", vk.MAINTENANCE_4),  # for SPIR-V 1.6's LocalSizeId
+    "cooperative_matrix": _Feature("VK_KHR_cooperative_matrix", vk.COOPERATIVE_MATRIX),
+    "cooperative_matrix2": _Feature("VK_NV_cooperative_matrix2", vk.COOPERATIVE_MATRIX_2),
+    "bfloat16": _Feature("VK_KHR_shader_bfloat16", vk.BFLOAT16),
 }
 _GLSL_EXTENSIONS = {
     "cooperative_matrix": "GL_KHR_cooperative_matrix",
@@ -114,11 +128,11 @@ def open_device(info: DeviceInfo) -> _native.Device:
     facts = info.adapter.describe()
     extensions = [name for name in ("VK_KHR_portability_subset", "VK_EXT_memory_budget") if name in facts["extensions"]]
     flags: dict[int, list[int]] = {}
-    for feature in info.features & _FEATURES.keys():
-        extension, structure, positions = _FEATURES[feature]
+    for name in info.features & _FEATURES.keys():
+        extension, structure, _ = feature = _FEATURES[name]
         extensions += [extension] if extension else []
-        for position in positions:
-            flags.setdefault(structure, [0] * 64)[position] = 1
+        for flag in feature.needed():
+            flags.setdefault(structure.type, [0] * 64)[structure.members[flag]] = 1
     return _native.Device(info.adapter, _compute_family(facts), extensions, flags)
 
 
@@ -168,11 +182,12 @@ def _compiler_knows(extension: str) -> bool:
 
 def _missing_features(adapter: _native.Adapter, extensions: set[str]) -> dict[str, str]:
     missing = {}
-    for feature, (extension, structure, positions) in _FEATURES.items():
-        if (extension and extension not in extensions) or not all(adapter.features(structure)[i] for i in positions):
-            missing[feature] = "the device lacks it"
-        elif feature in _GLSL_EXTENSIONS and not _compiler_knows(_GLSL_EXTENSIONS[feature]):
-            missing[feature] = f"this build's glslang lacks {_GLSL_EXTENSIONS[feature]}"
+    for name, feature in _FEATURES.items():
+        is_offered = feature.extension is None or feature.extension in extensions
+        if not (is_offered and all(feature.structure.read(adapter, flag) for flag in feature.needed())):
+            missing[name] = "the device lacks it"
+        elif name in _GLSL_EXTENSIONS and not _compiler_knows(_GLSL_EXTENSIONS[name]):
+            missing[name] = f"this build's glslang lacks {_GLSL_EXTENSIONS[name]}"
     return missing
 
 
@@ -181,10 +196,10 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
     extensions = set(facts["extensions"])
     missing = _missing_features(adapter, extensions)
 
-    subgroup_size, stages, operations = adapter.properties(1000094000)[:3]
+    subgroup_size, stages, operations = vk.SUBGROUPS.words(adapter, "subgroupSize")[:3]
     smallest, largest, most_subgroups = subgroup_size, subgroup_size, 0
     if "subgroup_control" not in missing:
-        smallest, largest, most_subgroups, required_stages = adapter.properties(1000225000)[:4]
+        smallest, largest, most_subgroups, required_stages = vk.SUBGROUP_SIZES.words(adapter, "minSubgroupSize")[:4]
         if not required_stages & _COMPUTE_STAGE:
             missing["subgroup_control"] = "the device lacks it"
     sizes = tuple(size for size in (4, 8, 16, 32, 64, 128) if smallest <= size <= largest)
@@ -195,14 +210,14 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         and operations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
         and "subgroup_control" not in missing,
         "timestamps": timestamp_bits > 0 and "host_query_reset" not in missing,
-        "preserve_nan": bool(adapter.properties(1000197000)[3]),
+        "preserve_nan": bool(vk.FLOAT_CONTROLS.read(adapter, "shaderSignedZeroInfNanPreserveFloat32")),
         "memory_budget": "VK_EXT_memory_budget" in extensions,
     }
     missing |= {feature: "the device lacks it" for feature, present in offered.items() if not present}
 
     shapes = [] if "cooperative_matrix" in missing else adapter.matrix_shapes()
-    driver = np.array(adapter.properties(1000196000)[1:129], np.uint32).view("S256")
-    allocation = adapter.properties(1000168000)
+    driver = np.array(vk.DRIVER.words(adapter, "driverName")[:128], np.uint32).view("S256")  # and driverInfo
+    allocation_low, allocation_high = vk.MAINTENANCE_3.words(adapter, "maxMemoryAllocationSize")[:2]
     version = facts["api_version"]
     return DeviceInfo(
         index=index,
@@ -213,7 +228,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         vulkan=f"{version >> 22}.{version >> 12 & 0x3FF}",
         memory_bytes=_device_heap(adapter, with_budget=False)[0],
         # A kp::Tensor counts its bytes in 32 bits.
-        allocation_bytes=min(allocation[2] | allocation[3] << 32, (1 << 32) - (2 << 20)),
+        allocation_bytes=min(allocation_low | allocation_high << 32, (1 << 32) - (2 << 20)),
         binding_bytes=facts["binding_bytes"],
         bindings=min(facts["bindings"], 64),
         push_bytes=facts["push_bytes"],
@@ -230,7 +245,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         matrix_shapes=tuple(
             (_COMPONENTS[a], m, n, k)
             for m, n, k, a, b, c, result, _, scope in shapes
-            if a == b and a in _COMPONENTS and c == result == 1 and scope == 3  # float32 sums, subgroup scope
+            if a == b and a in _COMPONENTS and c == result == _FLOAT32 and scope == _SUBGROUP_SCOPE
         ),
         missing=missing,
         adapter=adapter,
@@ -240,7 +255,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
 def _count_cores(adapter: _native.Adapter, extensions: set[str], kind: str) -> int:
     """How many workgroups it takes to give the whole device something to do."""
     if "VK_NV_shader_sm_builtins" in extensions:
-        return adapter.properties(1000154001)[0]
+        return vk.NVIDIA_CORES.read(adapter, "shaderSMCount")
     if "VK_AMD_shader_core_properties2" in extensions:
-        return adapter.properties(1000227000)[1]
+        return vk.AMD_CORES.read(adapter, "activeComputeUnitCount")
     return {"software": os.cpu_count() or 1, "discrete": 32}.get(kind, 12)

@@ -60,7 +60,7 @@ class Submission:
     staging: Sequence[Buffer]  # the host must not reuse these before the GPU is done
     observers: Sequence[Observer]
     submitted_at: float
-    carrier: _native.Program | None = None  # the last program of its batch, once that has started
+    fence_owner: _native.Program | None = None  # the last program of its batch, once that has started
     done: bool = False
 
     @property
@@ -120,11 +120,11 @@ class Queue:
 
     def _start_held(self) -> None:
         held, self._held = self._held, []
-        *earlier, carrier = [submission.program for submission in held]
+        *earlier, fence_owner = [submission.program for submission in held]
         for submission in held:
-            submission.carrier = carrier
+            submission.fence_owner = fence_owner
         try:
-            carrier.submit(earlier)
+            fence_owner.submit(earlier)
         except _native.VulkanError as error:
             raise self._lose(error) from None
 
@@ -142,18 +142,18 @@ class Queue:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        if self._running[0].carrier is None:
+        if self._running[0].fence_owner is None:
             self._start_held()
-        carrier, started = self._running[0].carrier, time.perf_counter()
-        assert carrier is not None
+        fence_owner, started = self._running[0].fence_owner, time.perf_counter()
+        assert fence_owner is not None
         try:
-            while not carrier.wait(self._spin_ns, _SLEEP_NS):
+            while not fence_owner.wait(self._spin_ns, _SLEEP_NS):
                 pass
         except _native.VulkanError as error:
             raise self._lose(error) from None
         finally:
             self.counters.waiting += time.perf_counter() - started
-        while self._running and self._running[0].carrier is carrier:
+        while self._running and self._running[0].fence_owner is fence_owner:
             self._retire(self._running.popleft())
 
     def forget_programs(self) -> None:
@@ -162,7 +162,7 @@ class Queue:
         self._idle.clear()
 
     def _retire(self, submission: Submission) -> None:
-        submission.done, submission.staging, submission.carrier = True, (), None
+        submission.done, submission.staging, submission.fence_owner = True, (), None
         start = total = each = None
         if submission.timing is not Timing.NONE:
             asked = time.perf_counter()

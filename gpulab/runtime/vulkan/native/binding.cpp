@@ -256,7 +256,7 @@ struct Program {
   VkFence fence;
   VkCommandBuffer recorded;
   bool running = false;
-  vector<shared_ptr<Program>> passengers;
+  vector<shared_ptr<Program>> batched;  // submitted with this one, and kept alive until its fence signals
   shared_ptr<kp::Sequence> sequence;
 
   Program(shared_ptr<Device> device, shared_ptr<Recipe> recipe, vector<Block> blocks, Timing timing)
@@ -319,7 +319,7 @@ struct Program {
     if (recipe->feeds_host) barrier(Stage::eHost, Access::eHostRead);
   }
 
-  void board() {
+  void add_to_batch() {
     if (queries) device->handle->resetQueryPool(*queries, 0, stamps);
     mend::call.batch.push_back(recorded);
   }
@@ -328,9 +328,9 @@ struct Program {
   void submit(vector<shared_ptr<Program>> earlier) {
     mend::call = {};
     mend::call.fence = fence;
-    passengers = std::move(earlier);
-    for (auto& program : passengers) program->board();
-    board();
+    batched = std::move(earlier);
+    for (auto& program : batched) program->add_to_batch();
+    add_to_batch();
     sequence->evalAsync();
     check(mend::call.result, "vkQueueSubmit");
     running = true;
@@ -351,7 +351,7 @@ struct Program {
     if (status != VK_SUCCESS) return false;
     sequence->evalAwait();  // only now: on a time-out Kompute would drop a fence that is in flight
     running = false;
-    passengers.clear();
+    batched.clear();
     return true;
   }
 

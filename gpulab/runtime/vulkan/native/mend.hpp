@@ -1,6 +1,7 @@
 // Kompute 0.9.0 calls Vulkan through vulkan.hpp's dispatch table. Replacing a few entries of that table mends what
 // it does badly, and its source stays as released. `call` carries each mend's arguments and results.
 #pragma once
+#include <utility>
 #include <vulkan/vulkan.hpp>
 
 namespace mend {
@@ -31,13 +32,14 @@ inline void install() {
   auto& table = VULKAN_HPP_DEFAULT_DISPATCHER;
   driver = table;
   table.vkCreateFence = [](VkDevice, const VkFenceCreateInfo*, Allocator, VkFence* fence) {
-    *fence = call.fence;
-    return VK_SUCCESS;
+    *fence = std::exchange(call.fence, VkFence{});  // lent once, so that two submissions never share it
+    return *fence ? VK_SUCCESS : VK_ERROR_INITIALIZATION_FAILED;
   };
   table.vkDestroyFence = [](VkDevice device, VkFence fence, Allocator) { driver.vkResetFences(device, 1, &fence); };
   table.vkQueueSubmit = [](VkQueue queue, uint32_t, const VkSubmitInfo* original, VkFence fence) {
     VkSubmitInfo info = *original;
-    info.commandBufferCount = call.batch.size(), info.pCommandBuffers = call.batch.data();
+    auto batch = std::exchange(call.batch, {});
+    if (!batch.empty()) info.commandBufferCount = batch.size(), info.pCommandBuffers = batch.data();
     return call.result = driver.vkQueueSubmit(queue, 1, &info, fence);
   };
   table.vkGetBufferMemoryRequirements = [](VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
