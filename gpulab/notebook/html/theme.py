@@ -17,6 +17,7 @@ from typing import Any
 import plotly.graph_objects as go
 from IPython import get_ipython
 from IPython.display import display
+from markupsafe import Markup, escape
 
 BLUE, ORANGE, GREEN, PURPLE, TEAL, PINK = COLORS = ("#3b82f6", "#ea8a1e", "#22a565", "#a371f7", "#17a2b8", "#e0609f")
 RED, GREY, GRID = "#e5484d", "#78808b", "rgba(128,128,128,0.18)"
@@ -42,12 +43,6 @@ TEMPLATE = {
         "yaxis": _AXIS,
     }
 }
-
-
-class Markup(str):
-    """HTML that is already safe."""
-
-    __slots__ = ()
 
 
 def asset(name: str) -> str:
@@ -81,18 +76,14 @@ def label(text: object) -> str:
     return html.escape(str(text), quote=False).replace("%{", "&#37;{").replace("$", "&#36;")
 
 
-def escape(text: object) -> Markup:
-    return text if isinstance(text, Markup) else Markup(html.escape(str(text)))
-
-
 def join(parts: Iterable[object]) -> Markup:
-    return Markup("".join(map(escape, parts)))
+    return Markup().join(map(escape, parts))
 
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:
     """An element: `tag("td", text, class_="gl-number", data_row=3)`. An attribute of None is left out."""
     pairs = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()
         if value is not None
     )
