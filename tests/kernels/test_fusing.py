@@ -114,6 +114,7 @@ def test_a_call_with_fewer_threads_or_shared_memory_is_as_before():
 def test_a_kernel_keeps_its_own_names_beside_the_fused_functions():
     kernel = gl.Kernel("""
         input float power[n]; output float y[n]; constant float min = 0.5, erf = 3.0; constant vec2 line;
+        constant uint thread = 0, workgroup = 0;
         float sigmoid(float v) { return v + 1; }
         float load_power(uint j) { return power[j]; }
         float op_gelu(float v) { return v * erf; }
@@ -158,3 +159,25 @@ def test_fusion_never_changes_a_kernels_result(m, n, source, transposed):
     c = kernel(a.abs() - a[:1], (b * 2).T) + bias
     wanted = (np.abs(a.numpy()) - a.numpy()[:1]) @ (2 * b.numpy()).T + bias.numpy()
     assert_close((c.T if transposed else c).relu(), np.maximum(wanted.T if transposed else wanted, 0))
+
+
+def compound(parts):
+    """Statements, each with the ways that it can go: runs of "set", "read" and "return"."""
+    pairs = st.tuples(parts, parts)
+    return st.one_of(
+        pairs.map(lambda p: (f"{{ {p[0][0]} {p[1][0]} }}", {a + b for a in p[0][1] for b in p[1][1]})),
+        pairs.map(lambda p: (f"if (i > 1) {{ {p[0][0]} }} else {p[1][0]}", p[0][1] | p[1][1])),
+        st.tuples(st.sampled_from(["if (i > 1)", "while (d > 1)", "for (;d > 1;)"]), parts).map(
+            lambda p: (f"{p[0]} {p[1][0]}", p[1][1] | {()})
+        ),
+    )
+
+
+STEPS = [("y[i] = 1;", {("set",)}), ("y[i] += 1;", {("read",)}), ("return;", {("return",)}), ("x[0];", {()})]
+
+
+@settings(max_examples=150)
+@given(st.recursive(st.sampled_from(STEPS), compound, max_leaves=6))
+def test_an_output_is_fused_just_when_every_path_sets_it_first(statement):
+    body, paths = statement
+    assert ("raw" not in qualifiers(HEAD + body)["y"]) == all(path[:1] == ("set",) for path in paths)

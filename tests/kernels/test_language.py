@@ -82,8 +82,12 @@ def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
-def test_a_copy_of_softmax_is_changed_checked_timed_and_tuned(tmp_path, monkeypatch):
+@pytest.fixture
+def empty_store(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def test_a_copy_of_softmax_is_changed_checked_timed_and_tuned(empty_store):
     gl.randn(37, 50).softmax(-1)
     text = copy_shader("softmax")
     assert check(gl.Kernel(text), softmax)
@@ -95,7 +99,7 @@ def test_a_copy_of_softmax_is_changed_checked_timed_and_tuned(tmp_path, monkeypa
     assert len(found.trials) >= 2 and not any(trial.rejected for trial in found.trials)
 
 
-def test_a_copy_of_the_tiled_matmul_is_checked_and_fuses():
+def test_a_copy_of_the_tiled_matmul_is_checked_tuned_and_fused(empty_store):
     a, b = gl.randn(37, 20), gl.randn(20, 50)
     wanted = (a @ b).relu()
     text = copy_shader("matmul/tiled")
@@ -105,6 +109,8 @@ def test_a_copy_of_the_tiled_matmul_is_checked_and_fuses():
         c = kernel(a, b).relu()
     assert [step.name for step in steps] == ["gemm"]
     assert_close(c.reshape(37, 50), wanted)
+    found = tune(kernel, np.matmul, STAGES=[1, 2], repeats=1)
+    assert [bool(trial.timing) for trial in found.trials] == [True, True]
 
 
 @pytest.mark.parametrize(

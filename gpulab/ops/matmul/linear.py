@@ -79,7 +79,8 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
         unroll = 1 if info.is_software else min(4, ceil_div(k, 4 * defines["TEAM"]))
         # Every column repeats a folded norm's work, which pays only while that costs less than a barrier.
         defines["TAKES_NORM"] = out.numel() * k <= info.cores << 16
-        launch("matmul/gemv", name, a=a, b=swapped(b), c=out, batches=batches, M=m, N=n, K=k, UNROLL=unroll, **defines)
+        sizes = {"batches": batches, "M": m, "N": n, "K": k}
+        launch("matmul/gemv", name, grid=None, a=a, b=swapped(b), c=out, UNROLL=unroll, **sizes, **defines)
     elif few_columns:
         multiply_into(swapped(b), swapped(a), swapped(out), name)
     else:  # a weighted sum of a matrix's lines, which runs at the speed of reading it

@@ -75,7 +75,8 @@ def _global_names(library: str) -> set[str]:
 def released_names(declared: Declarations) -> list[str]:
     """Gives up the prelude's macros whose names a user's kernel has taken."""
     pattern = rf"(?:#define|\b(?:u?int|float|[iu]?vec\d))\s+({'|'.join(_PRELUDE_MACROS)})\b"
-    return [f"#undef {name}" for name in dict.fromkeys(re.findall(pattern, declared.own_code))]
+    taken = {*re.findall(pattern, declared.own_code), *declared.operands, *declared.all_constants()}
+    return [f"#undef {name}" for name in _PRELUDE_MACROS if name in taken]
 
 
 def workgroup_layout(declared: Declarations, info: DeviceInfo) -> list[str]:
