@@ -1,12 +1,11 @@
-"""The Python state that a recording depends on, laid out so that checking it takes no Python for each value."""
+"""The Python state that a recording depends on, and the check before each replay."""
 
 from __future__ import annotations
 
 import enum
-import itertools
 import numbers
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import PurePath
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from gpulab.dtypes import DType
 
 MISSING: Any = object()
 _PLAIN = (type(None), str, bytes, numbers.Number, np.generic, np.dtype, DType, enum.Enum, range, slice, PurePath)
+_COMMON_ATTRIBUTES = {"_requires_grad", "hooks", "_grad", "__code__", "cell_contents"}
 
 
 def is_plain(value: Any) -> bool:
@@ -32,10 +32,20 @@ def same(a: Any, b: Any) -> bool:
     return is_plain(a) and repr(a) == repr(b)  # == would confuse 0.0 with -0.0, and (1,) with (1.0,)
 
 
-class Entry(NamedTuple):
-    """A global, an attribute, an entry of a dict or a closure's variable: `get(key, MISSING)` was `value`."""
+def look_up(owner: Any, key: Any) -> Any:
+    """An entry of a dict, a class's own attribute, or any other object's; MISSING if there is none."""
+    if isinstance(owner, dict):
+        return dict.get(owner, key, MISSING)
+    try:
+        return vars(owner).get(key, MISSING) if isinstance(owner, type) else getattr(owner, key, MISSING)
+    except ValueError:  # a closure's variable that is not assigned
+        return MISSING
 
-    get: Callable[[Any, Any], Any]
+
+class Entry(NamedTuple):
+    """A global, an attribute, an entry of a dict or a closure's variable: `look_up(owner, key)` was `value`."""
+
+    owner: Any
     key: Any
     value: Any
     label: str
@@ -62,41 +72,50 @@ class Guards:
     def __init__(self, entries: list[Entry], contents: list[Contents], probes: list[Probe]) -> None:
         self.entries, self.contents, self.probes = entries, contents, probes
         self.replaced = False  # whether a failure was a new object, such as a rebuilt model, which will not come back
-        self._getters = [entry.get for entry in entries]
-        self._keys = [entry.key for entry in entries]
-        self._values = [entry.value for entry in entries]
-        self._containers = [each.container for each in contents]
-        self._lengths = [each.length for each in contents]
-        self._listed = [each.container for each in contents if each.items]
-        self._items = [item for each in contents for item in each.items or ()]
+        self._is_untouched = _compile_check(entries, contents)
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""
         try:
-            if not all(map(operator.is_, self._present(), self._values)) and (label := self._changed_entry()):
-                return label
-        except ValueError:
-            return "a variable that was deleted"
-        items = itertools.chain.from_iterable(self._listed)
-        if list(map(len, self._containers)) != self._lengths or not all(map(operator.is_, items, self._items)):
-            for contents in self.contents:
-                if has_changed(contents):
-                    return contents.label
+            is_untouched = self._is_untouched()
+        except (KeyError, AttributeError, ValueError):  # something was deleted
+            is_untouched = False
+        if not is_untouched and (label := self._find_change()):
+            return label
         for read, value, label in self.probes:
             if read() != value:
                 return label
         return None
 
-    def _present(self) -> Iterator[Any]:
-        return map(operator.call, self._getters, self._keys, itertools.repeat(MISSING))
-
-    def _changed_entry(self) -> str | None:
-        values = list(self._present())
-        for i in itertools.compress(itertools.count(), map(operator.is_not, values, self._values)):
-            if not same(old := self._values[i], values[i]):
+    def _find_change(self) -> str | None:
+        """A value that was replaced by an equal one is no change."""
+        for owner, key, old, label in self.entries:
+            if not same(old, look_up(owner, key)):
                 self.replaced = not (old is MISSING or is_plain(old))
-                return self.entries[i].label
-        return None
+                return label
+        return next((each.label for each in self.contents if has_changed(each)), None)
+
+
+def _compile_check(entries: list[Entry], contents: list[Contents]) -> Callable[[], bool]:
+    """Whether every object is the very same one. As one expression, that is three times as fast as a loop."""
+    scope: dict[str, Any] = {"__name__": __name__, "look_up": look_up, "is_": operator.is_, "MISSING": MISSING}
+
+    def name(value: Any) -> str:
+        scope[variable := f"_{len(scope)}"] = value
+        return variable
+
+    def reading(owner: Any, key: Any, value: Any, _: str) -> str:
+        if isinstance(owner, type):
+            return f"{name(vars(owner))}.get({name(key)}, MISSING)"
+        if type(owner) is dict:
+            return f"{name(owner)}.get({name(key)}, MISSING)" if value is MISSING else f"{name(owner)}[{name(key)}]"
+        is_attribute = value is not MISSING and not isinstance(owner, dict) and key in _COMMON_ATTRIBUTES
+        return f"{name(owner)}.{key}" if is_attribute else f"look_up({name(owner)}, {name(key)})"
+
+    tests = [f"{reading(*entry)} is {name(entry.value)}" for entry in entries]
+    tests += [f"len({name(each.container)}) == {each.length}" for each in contents]
+    tests += [f"all(map(is_, {name(each.container)}, {name(each.items)}))" for each in contents if each.items]
+    return eval("lambda: " + " and ".join(tests or ["True"]), scope)
 
 
 def has_changed(contents: Contents) -> bool:

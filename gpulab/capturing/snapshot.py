@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from gpulab.capturing.bytecode import Use
-from gpulab.capturing.guards import MISSING, Contents, Entry, Probe, is_plain
+from gpulab.capturing.guards import MISSING, Contents, Entry, Probe, is_plain, look_up
 from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import as_array
 
@@ -46,14 +46,8 @@ class Seen:
     trouble: str | None = None  # why a step that uses it cannot be replayed
     label: str = ""
 
-    def getter(self) -> Callable[[Any, Any], Any]:
-        if isinstance(self.target, dict):
-            return dict.get.__get__(self.target)
-        return vars(self.target).get if isinstance(self.target, type) else functools.partial(getattr, self.target)
-
     def as_entries(self) -> list[Entry]:
-        get = self.getter()
-        return [Entry(get, key, value, label) for key, (value, label) in self.entries.items()]
+        return [Entry(self.target, key, value, label) for key, (value, label) in self.entries.items()]
 
     def as_contents(self) -> Contents | None:
         return None if self.length is None else Contents(self.target, self.length, self.items, self.label)
@@ -102,10 +96,7 @@ class Snapshot:
 
     def _entry(self, owner: Any, key: Any, label: str) -> Any:
         seen = self._of(owner, label)
-        try:
-            value = seen.getter()(key, MISSING)
-        except ValueError:  # a closure's variable that is not assigned yet
-            return MISSING
+        value = look_up(owner, key)
         seen.entries.setdefault(key, (value, label))
         return value
 

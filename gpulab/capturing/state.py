@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from types import CellType
 
 from gpulab.capturing import slots
-from gpulab.capturing.guards import MISSING, Contents, Entry, Guards, Probe, has_changed, same
+from gpulab.capturing.guards import MISSING, Contents, Entry, Guards, Probe, has_changed, look_up, same
 from gpulab.capturing.slots import Held, Slot
 from gpulab.capturing.snapshot import Seen
 from gpulab.runtime.memory.pool import Buffer
@@ -44,10 +44,7 @@ class StepState:
     def _add(self, seen: Seen, volatile: set[tuple[int, str]]) -> None:
         self._refuse(seen.trouble)
         for entry in seen.as_entries():
-            try:
-                now = entry.get(entry.key, MISSING)
-            except ValueError:
-                now = MISSING
+            now = look_up(entry.owner, entry.key)
             can_assign = type(seen.target) in (dict, CellType)
             if (id(seen.target), entry.key) in volatile:
                 self._refuse(f"it reads `{entry.label}`, which it also moves on")
@@ -72,7 +69,7 @@ class StepState:
     def _add_gradient(self, trace: Trace, x: Tensor, found: Tensor | None, was_read: bool) -> None:
         slot = Slot(x, "_grad", f"the gradient of a tensor of shape {x.shape}")
         if was_read and found is None:
-            self.entries.append(Entry(Seen(x).getter(), slot.key, None, slot.label))
+            self.entries.append(Entry(x, slot.key, None, slot.label))
         elif was_read:
             self.taken.append(slots.held(slot, found, trace.moved))
         if not was_read or x._grad is not found or (found is not None and found.storage in trace.moved):

@@ -12,7 +12,7 @@ from typing import Any
 from gpulab.arithmetic import ceil_div
 
 _FUNCTIONS = {"ceil_div": lambda a, b: ceil_div(a, b), "min": min, "max": max}
-_SCOPE = {f"_{name}": function for name, function in _FUNCTIONS.items()}
+_SCOPE = {"__name__": __name__} | {f"_{name}": function for name, function in _FUNCTIONS.items()}
 _ALLOWED = (
     *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.Call, ast.Name, ast.Constant, ast.Load),
     *(ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub, ast.LShift, ast.RShift),
