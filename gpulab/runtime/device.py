@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -216,6 +217,9 @@ def _forget_after_fork() -> None:
     if _current is not None:
         # It must outlive even the interpreter: destroying it here would wait on the parent's driver threads.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
+        if sys.platform == "linux":  # NVIDIA's exit handler would close the parent's device, so exit before it runs
+            libc = ctypes.CDLL(None)
+            libc.on_exit(libc._exit, None)
     _current, _opening = None, threading.RLock()
 
 
