@@ -9,6 +9,16 @@ class LimitError(ValueError):
     """An operation needs more than the device allows."""
 
 
+class NeedsFloatsError(TypeError):
+    """An op that takes only floating-point tensors was given whole numbers."""
+
+    def __init__(self, op: str, dtype: object) -> None:
+        super().__init__(op, dtype)
+
+    def __str__(self) -> str:
+        return "{}: needs floating-point tensors, got {}; convert with float()".format(*self.args)
+
+
 class OutOfMemoryError(MemoryError):
     """The device has no room for an allocation. The session can go on."""
 

@@ -1,4 +1,4 @@
-"""The history that ops record for backward, and the modes that govern it."""
+"""The autograd graph that ops record for backward, and the modes that govern it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
+from gpulab.errors import NeedsFloatsError
 from gpulab.runtime import device as runtime
 from gpulab.runtime.origin import current_origin, phase
 from gpulab.tensors.mapping import apply, layout_of
@@ -34,7 +35,7 @@ Edge: TypeAlias = "tuple[Node | Tensor, int, Shape, DType]"
 
 
 class Node:
-    """One op in the history."""
+    """One op in the autograd graph."""
 
     __slots__ = (
         "backward",
@@ -115,7 +116,7 @@ def record(
 
 @contextmanager
 def set_grad_enabled(enabled: bool) -> Iterator[None]:
-    """Turns the recording of history on or off, as a context or a decorator."""
+    """Turns the recording of the autograd graph on or off, as a context or a decorator."""
     before, mode.recording = mode.recording, enabled
     try:
         yield
@@ -124,7 +125,7 @@ def set_grad_enabled(enabled: bool) -> Iterator[None]:
 
 
 class UnrecordedPhase(phase):
-    """A phase of the step whose ops run without history or autocast."""
+    """A phase of the step whose ops run without autograd or autocast."""
 
     def __enter__(self) -> None:
         super().__enter__()
@@ -137,26 +138,26 @@ class UnrecordedPhase(phase):
 
 
 def no_grad() -> Any:
-    """Inside it, as a context or a decorator, ops record no history."""
+    """Inside it, as a context or a decorator, ops record no autograd graph."""
     return set_grad_enabled(False)
 
 
 def enable_grad() -> Any:
-    """Records history again inside `no_grad`."""
+    """Records the autograd graph again inside `no_grad`."""
     return set_grad_enabled(True)
 
 
 def is_grad_enabled() -> bool:
-    """Whether ops record history at present."""
+    """Whether ops record the autograd graph at present."""
     return mode.recording
 
 
 @contextmanager
 def autocast(enabled: bool = True, dtype: DType | None = None) -> Iterator[None]:
-    """Inside it, products and convolutions run in half precision, with float32 sums and float32 weights.
+    """Inside it, matmuls and convolutions run in half precision, with float32 sums and float32 weights.
 
-    The type is bfloat16, unless the device's matrix units take only float16. Then `backward` scales the loss, and the
-    optimisers skip a step whose gradients overflowed, all on the device.
+    The type is bfloat16, unless the device's cooperative matrices take only float16. Then `backward` scales the
+    loss, and the optimisers skip a step whose gradients overflowed, all on the device.
     """
     if dtype is None:
         info = runtime.current().info
@@ -171,19 +172,19 @@ def autocast(enabled: bool = True, dtype: DType | None = None) -> Iterator[None]
         mode.autocast = before
 
 
-def product_operands(op: str, *tensors: Tensor) -> list[Tensor]:
-    """The operands of a product in the one type that it runs in, with no history. Under autocast that is half."""
+def matmul_operands(op: str, *tensors: Tensor) -> list[Tensor]:
+    """The operands of a matmul in the one type that it runs in, outside the autograd graph: half under autocast."""
     dtype = tensors[0].dtype
     for x in tensors:
         if not x.dtype.is_floating_point:
-            raise TypeError(f"{op}: needs floating-point tensors, got {x.dtype}; convert with float()")
+            raise NeedsFloatsError(op, x.dtype)
         dtype = dtypes.promote(dtype, x.dtype)
     dtype = mode.autocast or dtype
     return [x.detach() if x.dtype is dtype else _shared_cast(x, dtype) for x in tensors]
 
 
 def _shared_cast(x: Tensor, dtype: DType) -> Tensor:
-    """Products of one input share its copy, for as long as the history keeps that alive anyway."""
+    """Matmuls of one input share its copy, for as long as the autograd graph keeps that alive anyway."""
     device, source = runtime.current(), x.storage
     trace = device.stream.trace
     key = dtype, layout_of(x), source.version, trace and trace.identity

@@ -20,6 +20,7 @@ def public(module):
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # the examples tune
     script = tmp_path / "page.py"
     script.write_text("\n".join(EXAMPLES[page]))
     exec(compile(script.read_text(), script, "exec"), {"__name__": "page"})

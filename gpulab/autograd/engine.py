@@ -1,4 +1,4 @@
-"""Walks the recorded history backwards. It uses a heap and no recursion, so depth is no limit."""
+"""Walks the autograd graph backwards. It uses a heap and no recursion, so depth is no limit."""
 
 from __future__ import annotations
 
@@ -68,8 +68,8 @@ class _Pass:
         edges = [edge_to(root) for root in roots]
         if not all(edges):
             raise RuntimeError(
-                "backward: the tensor has no history. It was made under no_grad, detached, returned by a captured "
-                "function, or made only from tensors that do not require gradients"
+                "backward: the tensor has no autograd graph. It was made under no_grad, detached, returned by a "
+                "captured function, or made only from tensors that do not require gradients"
             )
         self.scale = loss_scale().scale if any(root.node and root.node.uses_float16 for root in roots) else None
         for root, edge, seed in zip(roots, edges, seeds, strict=True):

@@ -83,11 +83,11 @@ class Function:
         several = isinstance(result, (tuple, list))
         results = list(result) if several else [result]
         saved, dirty, constant = ctx.saved_tensors, set(map(id, ctx._dirty)), set(map(id, ctx._non_differentiable))
-        ctx.saved_tensors = ctx._dirty = ctx._non_differentiable = ()  # the history holds them, and lets go of them
+        ctx.saved_tensors = ctx._dirty = ctx._non_differentiable = ()  # the graph holds them, and lets go of them
         if any(ctx.needs_input_grad):
             _check_dirty(name, dirty, results)
         tensors = {i: x for i, x in enumerate(results) if isinstance(x, Tensor)}
-        # An output may be an input, or a tensor that the user keeps, whose own history must stay as it is.
+        # An output may be an input, or a tensor that the user keeps, whose own graph must stay as it is.
         outputs = [x if id(x) in dirty else x.detach() for x in tensors.values()]
         for i, x in zip(tensors, outputs, strict=True):
             results[i] = x

@@ -28,7 +28,7 @@ def _times(name: str, run: Any, arrays: list[np.ndarray], dtype: gl.DType, expec
     return microseconds(ours) / 10, microseconds(theirs, peer.synchronize) / 10
 
 
-def products(peer: Any) -> Iterator[Row]:
+def matmuls(peer: Any) -> Iterator[Row]:
     limits, rng = gl.ceilings(), np.random.default_rng(0)
     for size in (256,) if gl.device_info().is_software else (1024, 4096):
         a, b = rng.standard_normal((2, size, size), np.float32)

@@ -27,5 +27,5 @@ def benchmarks() -> dict[str, Benchmark]:
     found: dict[str, Benchmark] = {
         f"{suite}/{each.name}": partial(run, each) for suite, run, members in families for each in members
     }
-    singles = kernels.products, kernels.bandwidth, kernels.transfers, language.attention, language.decoding, delta_rule
+    singles = kernels.matmuls, kernels.bandwidth, kernels.transfers, language.attention, language.decoding, delta_rule
     return found | {f"kernels/{run.__name__}": run for run in singles}

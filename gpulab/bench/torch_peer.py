@@ -92,7 +92,7 @@ def peak_bytes() -> int:
 
 
 class LlamaBlock(nn.Module):
-    """The fastest plain way to write it in PyTorch: one product for q, k and v, and one for the gate and up."""
+    """The fastest plain way to write it in PyTorch: one matmul for q, k and v, and one for the gate and up."""
 
     def __init__(self, width: int, heads: int, kv_heads: int, hidden: int, length: int) -> None:
         super().__init__()

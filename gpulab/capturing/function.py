@@ -107,7 +107,7 @@ class CapturedFunction:
         self._misses += 1
         has_history = any(isinstance(leaf, Tensor) and leaf.node is not None for leaf in leaves)
         if has_history:
-            self.why_plain = "an argument has history; detach() it, or make it under gl.no_grad()"
+            self.why_plain = "an argument is part of an autograd graph; detach() it, or make it under gl.no_grad()"
         if has_history or self._debt >= _DEBT_LIMIT:
             self._debt -= _PAID_BY_PLAIN_CALL
             self._say_why()

@@ -56,7 +56,7 @@ class Held(NamedTuple):
 
 
 def can_hold(value: Any) -> bool:
-    """Whether it is None, a tensor whose history is over, or a tuple of such."""
+    """Whether it is None, a tensor whose backward is over, or a tuple of such."""
     if type(value) is tuple:
         return all(map(can_hold, value))
     return value is None or (type(value) is Tensor and not leads_to_gradients(value))

@@ -156,7 +156,7 @@ def _despite_garbage(find: Callable[[], str | None]) -> str | None:
 
 
 def _cut_off(leaf: Any, has_history: bool) -> Any:
-    """A result without its history, which holds the step's intermediate values."""
+    """A result without its autograd graph, which holds the step's intermediate values."""
     leaf = leaf.detach() if isinstance(leaf, Tensor) else leaf
     if has_history:
         refuse_backward(leaf)
@@ -164,7 +164,7 @@ def _cut_off(leaf: Any, has_history: bool) -> Any:
 
 
 def refuse_backward(x: Tensor) -> None:
-    """Gives a result a history that raises. With none at all, a loss would silently lose this part of its gradient."""
+    """Gives a result a backward that raises. With none at all, a loss would silently lose this part of its gradient."""
     x.node, x._requires_grad = Node("capture", [], _no_way_back, (), 1), True
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from gpulab.ops.random import manual_seed, randn_like
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.tensor import Tensor
+from gpulab.training.data import read_arguments
 from gpulab.training.inference import precision
 from gpulab.tuning import chooser
 from gpulab.tuning.chooser import Question
@@ -109,9 +111,13 @@ def tune(
         raise TypeError(f"tune: needs an nn.Module, got {type(model).__name__}; a kernel takes gl.kernels.tune")
     if not seconds > 0:
         raise ValueError(f"tune: seconds must be positive, got {seconds}")
+    try:
+        inspect.signature(model.forward).bind(*inputs)
+    except TypeError as error:
+        raise TypeError(f"tune: give the model's inputs alone, without targets; its forward says: {error}") from None
     deadline = time.perf_counter() + seconds
     with without_side_effects(model), precision(autocast), graph.set_grad_enabled(backward):
-        search = _Search(model, [as_tensor(x) for x in inputs])
+        search = _Search(model, [as_tensor(x) for x in read_arguments("tune", model, inputs)])
         with terminal_bar(Console(stderr=True, quiet=not progress)) as bar:
             task = bar.add_task("tuning", total=len(search.trials))
             for question, choice in search.trials:
@@ -189,7 +195,7 @@ class _Search:
             self.report.rejected.append(Rejection(*_names(question, choice), reason))
             return
         for rounds in (1, 7):  # most lose at a glance; a winner must win again
-            best_us, rival_us = microseconds([self.best, rival], rounds)
+            best_us, rival_us = microseconds([self.best, rival], rounds, warm=rounds > 1)
             if rival_us > (1 - _LEAST_GAIN) * best_us:
                 return
         self.best, self.chosen[question] = rival, choice

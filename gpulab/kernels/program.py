@@ -161,7 +161,7 @@ class Program:
             x = bound = tensors[binding.name]
             if not x.numel():
                 bound = allocate((1,), dtypes.bool)  # Vulkan binds no empty range; one byte holds no element
-            elif not (_can_access(slot, x) if shader.glued and not slot.buffers else _can_bind(binding, x)):
+            elif not (_can_access(slot, x) if shader.has_accessors and not slot.buffers else _can_bind(binding, x)):
                 bound = stand_in(self.name, binding, x)
                 stand_ins += [(binding, bound, x)] * (binding.role != "input")
             arguments[slot.name] = bound

@@ -21,6 +21,7 @@ from gpulab.kernels.pairing import GRAD, KernelOp, forward_of, refuse_stale
 from gpulab.ops.random import fork_rng, randn
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor
+from gpulab.tuning.measuring import raise_clocks
 
 COLUMNS = ("variant", "median", "spread", "runs", "speed-up", "arithmetic", "memory", "of the ceiling")
 
@@ -29,7 +30,6 @@ _NOT_ON_THE_GPU = (
     "bench: {} ran nothing on the GPU, so there is nothing to time. Time gpulab's own function; NumPy's are for `check`"
 )
 _SECONDS_EACH = 0.2
-_WARM_UP = 0.25  # seconds, for an idle GPU to raise its clock
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Timing:
     name: str
     times_us: list[float]
     agrees: bool = True
-    on_matrix_units: bool = False
+    on_cooperative_matrices: bool = False
 
     @property
     def median_us(self) -> float:
@@ -73,7 +73,7 @@ class Benchmark:
 
     def bound(self, timing: Timing) -> tuple[str, float]:
         """The ceiling that limits a variant, and the share of it that is reached."""
-        peak = (timing.on_matrix_units and self.ceilings.matrix_flops) or self.ceilings.flops
+        peak = (timing.on_cooperative_matrices and self.ceilings.matrix_flops) or self.ceilings.flops
         least = {"arithmetic": 1e6 * self.flops / peak, "memory": 1e6 * self.bytes / self.ceilings.bandwidth}
         least["latency"] = self.ceilings.latency_us or 0.0
         by = max(least, key=least.__getitem__)
@@ -148,7 +148,9 @@ def bench(
             firsts.append(_first_run(name, result, run, kernel))
         times = time_calls(calls, repeats)
     timings = [
-        Timing(first.name, own, references.agrees(first.results, firsts[0].results, tensors), first.on_matrix_units)
+        Timing(
+            first.name, own, references.agrees(first.results, firsts[0].results, tensors), first.on_cooperative_matrices
+        )
         for first, own in zip(firsts, times, strict=True)
     ]
     built_in = [
@@ -205,13 +207,13 @@ class _FirstRun(NamedTuple):
     results: references.Arrays
     flops: int
     declared_flops: int  # by users' kernels
-    on_matrix_units: bool
+    on_cooperative_matrices: bool
 
 
 def _first_run(name: str, result: Any, run: Profile, kernel: Kernel) -> _FirstRun:
     if isinstance(result, np.ndarray) or not run.dispatches:
         raise ValueError(_NOT_ON_THE_GPU.format(name))
-    # A built-in shader holds the text for matrix units whether or not it takes that path.
+    # A built-in shader holds the text for cooperative matrices whether or not it takes that path.
     marks = (
         (
             "coopMatMulAdd"
@@ -235,9 +237,7 @@ def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[
         raise ValueError(f"repeats must be a whole number of at least 1, not {repeats!r}")
     for call in calls:
         _run(call)  # builds its pipeline
-    warm = time.perf_counter() + _WARM_UP * (not runtime.current().info.is_software)
-    while time.perf_counter() < warm:
-        _run(calls[0])
+    raise_clocks(calls[0])
     times: list[list[float]] = [[] for _ in calls]
     end = time.perf_counter() + _SECONDS_EACH * len(calls)
     for turn in range(repeats or _MOST_RUNS):

@@ -22,9 +22,9 @@ from gpulab.tensors.tensor import Tensor
 class SelfAttention(Module):
     """Multi-head self-attention on [batch, tokens, embed_dim]: causal and with RoPE, unless told otherwise.
 
-    One product, `qkv`, makes the queries, the keys and the values, in that order; flash attention mixes the tokens;
+    One matmul, `qkv`, makes the queries, the keys and the values, in that order; flash attention mixes the tokens;
     and `out` joins the heads. With fewer `num_kv_heads`, each key/value head serves several query heads. `bias` is for
-    both products, unless `out_bias` differs. `rope_frequencies` replaces `rope_base ** (-2i / head_dim)`. `dropout`
+    both matmuls, unless `out_bias` differs. `rope_frequencies` replaces `rope_base ** (-2i / head_dim)`. `dropout`
     drops attention weights in training.
     """
 

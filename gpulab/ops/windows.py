@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpulab.arithmetic import ceil_div
+from gpulab.errors import NeedsFloatsError
 from gpulab.ops.creation import as_tensor
 from gpulab.tensors.launch import fits_binding
 from gpulab.tensors.tensor import Tensor, narrowed, strided
@@ -44,7 +45,7 @@ def as_images(op: str, x: Tensor, rank: int) -> Tensor:
         axes = "channels, length" if rank == 1 else "channels, height, width"
         raise ValueError(f"{op}: needs an input of shape [batch, {axes}] or [{axes}], got {x.shape}")
     if not x.dtype.is_floating_point:
-        raise TypeError(f"{op}: needs a floating-point input, got {x.dtype}; convert with float()")
+        raise NeedsFloatsError(op, x.dtype)
     if 0 in x.shape[-rank:]:
         raise ValueError(f"{op}: an input of shape {x.shape} has nothing to slide over")
     shape = (1,) * (rank + 2 - x.ndim) + x.shape[:-rank] + (1,) * (2 - rank) + x.shape[-rank:]

@@ -135,7 +135,7 @@ def _call(
         dtype, offset, shape, strides = layout
         view, sizes = View(buffers, dtype, offset, collapsed(shape, strides)), slot.sizes(named)
         buffers += 1
-        if shader.glued and math.prod(sizes) != math.prod(shape):
+        if shader.has_accessors and math.prod(sizes) != math.prod(shape):
             raise ShaderError(f"{name}: {shader.name} declares {slot.name} as {sizes}, but it has shape {shape}")
         if 0 in shape:
             operands.append(None)
@@ -144,7 +144,7 @@ def _call(
         if end - start > binding_bytes:
             sizes_text = f"{format_bytes(end - start)} at once, and the device binds {format_bytes(binding_bytes)}"
             raise LimitError(f"{name}: a tensor of shape {shape} needs {sizes_text}")
-        if shader.glued and regroup(view.dims, sizes) is None:
+        if shader.has_accessors and regroup(view.dims, sizes) is None:
             return slot, dtype
         if slot.buffers and shader.built_in and shader.declared:
             element = shader.declared.operands[slot.name].type

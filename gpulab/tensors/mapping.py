@@ -62,7 +62,7 @@ def apply(
     out: Tensor | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """`op_<function>` of the arguments, with no history.
+    """`op_<function>` of the arguments, outside the autograd graph.
 
     `kinds` are the GLSL types of the arguments and then of the result; by default all are that of `dtype`.
     """
@@ -99,7 +99,7 @@ def apply(
 
 
 def copy(x: Tensor, dtype: DType | None = None, out: Tensor | None = None, name: str = "copy") -> Tensor:
-    """x's values in `out`, or in a new contiguous tensor, with no history."""
+    """x's values in `out`, or in a new contiguous tensor, outside the autograd graph."""
     out = allocate(x.shape, dtype or x.dtype) if out is None else out
     return apply("copy", x, dtype=out.dtype, out=out, name=name)
 

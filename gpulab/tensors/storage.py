@@ -20,7 +20,7 @@ class Storage:
     def __init__(self, device: Device, buffer: Buffer, start: int, nbytes: int) -> None:
         self.device, self.buffer, self.start, self.nbytes = device, buffer, start, nbytes
         self.changes = 0
-        self.cast: tuple[object, weakref.ref[Storage]] | None = None  # its last copy for a product, and what of
+        self.cast: tuple[object, weakref.ref[Storage]] | None = None  # its last copy for a matmul, and what of
         self.serial = next(serials)
         buffer.holders += 1
 

@@ -118,7 +118,7 @@ class Tensor(Methods):
         return lies_in_order(self.shape, self.strides)
 
     def detach(self) -> Tensor:
-        """The same memory, with no history."""
+        """The same memory, outside the autograd graph."""
         return Tensor(self.storage, self.dtype, self.shape, self.strides, self.offset)
 
     def cpu(self) -> Tensor:
@@ -192,22 +192,22 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None = None, host: boo
 
 
 def strided(x: Tensor, shape: Shape, strides: Shape, shift: int = 0) -> Tensor:
-    """Another look at x's memory, `shift` elements further on, with no history."""
+    """Another look at x's memory, `shift` elements further on, outside the autograd graph."""
     return Tensor(x.storage, x.dtype, shape, strides, x.offset + shift)
 
 
 def narrowed(x: Tensor, axis: int, start: int, length: int) -> Tensor:
-    """A slice along one axis, with no history."""
+    """A slice along one axis, outside the autograd graph."""
     return strided(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]), x.strides, start * x.strides[axis])
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
-    """The axes in another order, with no history."""
+    """The axes in another order, outside the autograd graph."""
     return strided(x, tuple([x.shape[axis] for axis in order]), tuple([x.strides[axis] for axis in order]))
 
 
 def expanded(x: Tensor, shape: Shape) -> Tensor:
-    """x broadcast to a shape that it is known to fit, with no history."""
+    """x broadcast to a shape that it is known to fit, outside the autograd graph."""
     own = [stride if size != 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)]
     return strided(x, shape, (0,) * (len(shape) - len(own)) + tuple(own))
 

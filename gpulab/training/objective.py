@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpulab import dtypes, nn
+from gpulab.errors import NeedsFloatsError
 from gpulab.ops.losses import (
     Labelled,
     LossTerm,
@@ -60,8 +61,8 @@ def _main_terms(terms: list[LossTerm], loss: Tensor, output: Any) -> list[LossTe
 def forward(model: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
     try:
         return model(*inputs)
-    except TypeError as error:
-        if "floating-point" in str(error) and not all(x.dtype.is_floating_point for x in inputs):
+    except NeedsFloatsError as error:
+        if not all(x.dtype.is_floating_point for x in inputs):
             error.add_note(
                 "The data holds whole numbers, which reach a model of your own as they are, for they may be indices. "
                 'If they are measurements, pass x.astype("float32"), or begin forward with x = x.float(). '

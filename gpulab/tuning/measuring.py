@@ -11,6 +11,7 @@ from gpulab.runtime import device as runtime
 from gpulab.runtime.stream import Trace
 
 _BURST_SECONDS, _LONGEST_BURST = 0.01, 200
+_WARM_UP_SECONDS = 0.4  # an idle H100 runs at a fifth of its speed, and takes 0.3 s of work to recover
 
 
 class Frozen:
@@ -33,8 +34,18 @@ class Frozen:
         return 1e6 * ((runtime.counters() - before).compute or time.perf_counter() - started) / runs
 
 
-def microseconds(rivals: Sequence[Frozen], rounds: int = 3) -> list[float]:
+def raise_clocks(work: Callable[[], object]) -> None:
+    """Keeps a GPU busy until it runs at full speed. It slows down again after a second or two of rest."""
+    until = time.perf_counter() + _WARM_UP_SECONDS * (not runtime.current().info.is_cpu)
+    while time.perf_counter() < until:
+        work()
+        runtime.current().stream.flush()
+
+
+def microseconds(rivals: Sequence[Frozen], rounds: int = 3, warm: bool = True) -> list[float]:
     """The median time of each. They take turns, so that a change of the clock's rate reaches all alike."""
+    if warm:
+        raise_clocks(rivals[0].run)
     longest = max(each.burst(2) for each in rivals)
     runs = max(1, min(int(1e6 * _BURST_SECONDS / longest), _LONGEST_BURST))
     times = [[each.burst(runs) for each in rivals] for _ in range(rounds)]

@@ -128,7 +128,7 @@ def test_integers_must_be_exact_and_nan_must_match():
     assert check(same, lambda x: x, x=special) and not check(same, np.nan_to_num, x=special)
 
 
-@pytest.mark.skipif(not gl.device_info().matrix_shape("float16"), reason="the device has no matrix units")
+@pytest.mark.skipif(not gl.device_info().matrix_shape("float16"), reason="the device has no cooperative matrices")
 def test_a_cooperative_matrix_that_hangs_over_the_end():
     rows, columns, _ = gl.device_info().matrix_shape("float16")
     kernel = gl.Kernel(f"""

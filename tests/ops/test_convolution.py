@@ -170,7 +170,7 @@ def test_a_frozen_weight_leaves_the_bias_its_gradient():
         (lambda: nn.Conv2d(3, 4, 3)(gl.zeros(2, 5, 8, 8)), r"conv2d: .* \(2, 5, 8, 8\) has 5 channels.* needs 3"),
         (lambda: nn.Conv2d(3, 4, 3)(gl.zeros(8, 8)), r"\[batch, channels, height, width\].* got \(8, 8\)"),
         (lambda: nn.Conv1d(3, 4, 5, dilation=2)(gl.zeros(3, 8)), r"spans \(9,\) does not fit .* \(3, 8\)"),
-        (lambda: nn.Conv2d(3, 4, 3)(gl.zeros(3, 8, 8, dtype=gl.int32)), "floating-point input, got .*int32"),
+        (lambda: nn.Conv2d(3, 4, 3)(gl.zeros(3, 8, 8, dtype=gl.int32)), "floating-point tensors, got .*int32"),
         (lambda: nn.Conv2d(3, 4, 3, groups=2), "groups=2 must divide 3 inputs"),
         (lambda: nn.Conv2d(3, 4, (3, 3, 3)), "kernel_size must be a whole number"),
         (lambda: nn.Conv2d(3, 4, 3, stride=0), "stride must be a whole number of at least 1"),

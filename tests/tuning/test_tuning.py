@@ -40,7 +40,7 @@ def new_session():
 def planted_times(monkeypatch):
     """Each dispatch takes 10 us, or 5 with the other tile."""
 
-    def microseconds(rivals, rounds=3):
+    def microseconds(rivals, rounds=3, warm=True):
         with_steps = []
         for each in rivals:
             with recorded_steps() as steps:
@@ -107,6 +107,11 @@ def test_tuning_leaves_the_model_and_the_random_numbers_alone():
     assert gl.get_rng_state() == state and all(p.grad is None for p in net.parameters())
     for key, value in net.state_dict().items():
         assert_close(value, before[key], 0)
+
+
+def test_targets_among_the_inputs_are_refused():
+    with pytest.raises(TypeError, match="inputs alone, without targets"):
+        gl.tune(nn.Linear(2, 2), gl.ones(3, 2), gl.ones(3))
 
 
 def test_the_command(planted_times, tmp_path, capsys):

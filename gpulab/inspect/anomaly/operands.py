@@ -67,11 +67,11 @@ def views(call: Call) -> dict[int, View]:
 
 
 def access(call: Call, position: int) -> str:
-    """As the slot declares, except that only a glued output is sure to be written in full."""
+    """As the slot declares, except that only an output with accessors is sure to be written in full."""
     if position >= len(call.shader.slots):
         return "input"
     slot = call.shader.slots[position]
-    whole = call.shader.glued and "raw" not in slot.qualifiers
+    whole = call.shader.has_accessors and "raw" not in slot.qualifiers
     return "inout" if slot.access == "output" and not whole else slot.access
 
 
@@ -89,7 +89,7 @@ def in_own_shape(dispatch: Dispatch, position: int, x: Tensor) -> Tensor:
         while shape[-2:] == (1, 1):  # an op's own padding of the rank
             shape, strides = shape[:-1], strides[:-1]
         return Tensor(x.storage, x.dtype, shape, strides)
-    if call.function is None and call.shader.glued:
+    if call.function is None and call.shader.has_accessors:
         sizes = call.shader.slots[position].sizes(dict(call.values))
         return reshaped(x, tuple(size for size in sizes if size != 1))
     return x

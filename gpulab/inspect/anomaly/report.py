@@ -155,5 +155,5 @@ def _glsl(call: Call) -> str:
         text = shaders.read(shaders.function_files()[call.function])
         definition = rf"^(?://.*\n)*\w+ op_{call.function}\((?:.*\{{.*\}}.*$|(?s:.*?)^\}})"
         return "\n".join(re.findall(definition, text, re.MULTILINE))
-    built_in = call.shader.glued and call.shader.name in shaders.names()
+    built_in = call.shader.has_accessors and call.shader.name in shaders.names()
     return shaders.read(f"{call.shader.name}.comp") if built_in else call.shader.text

@@ -21,6 +21,7 @@ from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import allocate
+from gpulab.tuning.measuring import raise_clocks
 
 _LONG_ENOUGH = 0.004  # seconds: the cost of starting a dispatch is lost in this
 _THREADS, _TURNS, _MOST_GROUPS = 128, 512, 1 << 15
@@ -109,6 +110,7 @@ def _peak_rate(shader: str, flops_each_turn: int, info: DeviceInfo, **arguments:
     groups = info.cores
     while _seconds(run, 2) < _LONG_ENOUGH and groups < _MOST_GROUPS:
         groups *= 2
+    raise_clocks(run)
     return groups * _TURNS * flops_each_turn / _seconds(run, 5)
 
 

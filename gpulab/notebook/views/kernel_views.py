@@ -167,7 +167,7 @@ def bench_figure(benchmark: Benchmark) -> go.Figure:
     fig.update_layout(yaxis_domain=[1 - bars / height, 1])
     intensity = benchmark.flops / benchmark.bytes
     ceilings = benchmark.ceilings
-    if not any(each.on_matrix_units for each in timings):
+    if not any(each.on_cooperative_matrices for each in timings):
         ceilings = dataclasses.replace(ceilings, matrix_flops=None)
     draw_roofs(fig, [intensity], ceilings, 0, _ROOFLINE / height)
     rates = [1e6 * benchmark.flops / each.median_us for each in timings]

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from gpulab import dtypes
-from gpulab.graph import needs_gradient, product_operands, record
+from gpulab.graph import matmul_operands, needs_gradient, record
 from gpulab.ops.attention import flash
 from gpulab.ops.attention.flash import Operands, Options
 from gpulab.ops.creation import as_tensor, zeros
@@ -104,7 +104,7 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, options: Options, mask: Tensor | None, lengths: Tensor | None = None
 ) -> Tensor:
     """Attention on checked tensors of four axes. Results and gradients lie in memory as their inputs do."""
-    q, k, v = product_operands(_OP, query, key, value)
+    q, k, v = matmul_operands(_OP, query, key, value)
     variant, wants_mask_grad = flash.variant_for(q, k, v, options), needs_gradient(mask)
     shape = (*q.shape[:3], v.shape[3])
     operands: Operands = {"q": q, "k": k, "v": v, "mask": mask, "lengths": lengths, "seeds": dropout_seeds(q, options)}

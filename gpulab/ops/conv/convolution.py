@@ -9,7 +9,7 @@ from typing import Any
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
-from gpulab.graph import mode, needs_gradient, product_operands, record
+from gpulab.graph import matmul_operands, mode, needs_gradient, record
 from gpulab.ops.conv.direct import is_thin
 from gpulab.ops.conv.methods import convolve, correlate
 from gpulab.ops.creation import as_tensor
@@ -115,7 +115,7 @@ def _convolve_images(
     if mode.autocast and weight.dtype.is_floating_point and is_thin(filters // groups, math.prod(weight.shape[1:])):
         inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no tensor core would gain from casts
     else:
-        inputs, weights = product_operands(op, x, weight)
+        inputs, weights = matmul_operands(op, x, weight)
         dtype = inputs.dtype
     weights = reshaped(weights, (*weight.shape[:2], *kernel))
     out = allocate((x.shape[0], filters, *size), dtype if bias is None else dtypes.float32)

@@ -8,7 +8,7 @@ from typing import Any
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, round_up
 from gpulab.dtypes import DType
-from gpulab.graph import needs_gradient, product_operands, record
+from gpulab.graph import matmul_operands, needs_gradient, record
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.matmul.gemm import Gemm, launch_gemm, matrix_type
 from gpulab.ops.reductions import reduce
@@ -152,7 +152,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 def _matrices(a: Tensor, b: Tensor) -> Tensor:
-    left, right = product_operands("matmul", a, b)
+    left, right = matmul_operands("matmul", a, b)
     types = a.dtype, b.dtype
 
     def backward(g: Tensor, left: Tensor, right: Tensor) -> tuple[Any, ...]:
@@ -171,7 +171,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}")
-    inputs, weights = product_operands("linear", x, weight)
+    inputs, weights = matmul_operands("linear", x, weight)
     shape, rows, features = x.shape, math.prod(x.shape[:-1]), weight.shape[0]
     inputs = reshaped(inputs, (rows, shape[-1]))
     out = multiply(inputs, swapped(weights), inputs.dtype if bias is None else dtypes.float32, "linear")

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from gpulab import dtypes
+from gpulab.errors import NeedsFloatsError
 from gpulab.graph import no_grad, record
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.reductions import reduce
@@ -76,7 +77,7 @@ def _check(x: Tensor, training: bool, **per_channel: Tensor | None) -> None:
     if x.ndim < 2:
         raise ValueError(f"batch_norm: needs an input of shape [batch, channels, ...], got {x.shape}")
     if not x.dtype.is_floating_point:
-        raise TypeError(f"batch_norm: needs a floating-point input, got {x.dtype}; convert with float()")
+        raise NeedsFloatsError("batch_norm", x.dtype)
     for name, each in per_channel.items():
         if each is not None and each.shape != x.shape[1:2]:
             raise ValueError(f"batch_norm: {name} of shape {each.shape} does not fit the channels of shape {x.shape}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
-from gpulab.graph import needs_gradient, product_operands, record
+from gpulab.graph import matmul_operands, needs_gradient, record
 from gpulab.ops import random
 from gpulab.ops.joining import cat, stack
 from gpulab.ops.matmul.linear import multiply, swapped
@@ -62,7 +62,7 @@ def _one_direction(
     (times, samples, features), units = x.shape, weights.weight_hh.shape[1]
     rows, width = times * samples, units * gates
     cell = {"units": units, "GATES": gates, "RELU": kind == "relu"}
-    inputs, input_weights, hidden_weights = product_operands(op, x, weights.weight_ih, weights.weight_hh)
+    inputs, input_weights, hidden_weights = matmul_operands(op, x, weights.weight_ih, weights.weight_hh)
     dtype, inputs = inputs.dtype, reshaped(inputs, (rows, features))
     input_weights, hidden_weights = (_regrouped(each, gates) for each in (input_weights, hidden_weights))
 

@@ -60,7 +60,7 @@ def assemble(node: Node, info: DeviceInfo, specialise: bool) -> Assembly:
 
     A `pushed` constant, such as a time step, stays one even then, so that its dispatches share a pipeline.
     """
-    return _Generator(node, info, specialise).assemble() if node.call.shader.glued else _assemble_complete(node)
+    return _Generator(node, info, specialise).assemble() if node.call.shader.has_accessors else _assemble_complete(node)
 
 
 def standalone(shader: Shader, info: DeviceInfo, fold: Grid | None, watch: bool, with_prelude: bool) -> str:

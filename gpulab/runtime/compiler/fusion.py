@@ -63,7 +63,7 @@ class _Scheduler:
 
     def add(self, node: Node, fuse: bool) -> bool:
         """Takes in the stream's next node, and says whether it stays a dispatch of its own."""
-        if fuse and node.call.shader.glued:
+        if fuse and node.call.shader.has_accessors:
             if node.is_elementwise and (host := self._deepest_producer(node)) and not _widens(host.node):
                 self._inline_inputs(node, spare=host.node)
                 if self._join(node, host):
@@ -95,7 +95,7 @@ class _Scheduler:
     def _producer(self, view: View) -> Access | None:
         """The last store that touched a view, if fusion may work with it."""
         writers = self.hazards.writers(view)
-        if writers and writers[-1].port.fusible and writers[-1].node.call.shader.glued:
+        if writers and writers[-1].port.fusible and writers[-1].node.call.shader.has_accessors:
             return writers[-1]
         return None
 
@@ -256,7 +256,7 @@ def _drop_unneeded(nodes: list[Node], needed: set[int]) -> list[Node]:
     remaining = []
     for node in reversed(nodes):
         for port in node.ports:
-            if port.fusible and node.call.shader.glued:
+            if port.fusible and node.call.shader.has_accessors:
                 port.stores = [store for store in port.stores if store.view.buffer in needed]
         if any(view.buffer in needed for view in node.writes()):
             needed.update(view.buffer for view in node.reads())

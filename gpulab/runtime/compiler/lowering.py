@@ -17,7 +17,7 @@ from gpulab.runtime.compiler.formulas import Formula
 from gpulab.runtime.compiler.scanning import Edit
 from gpulab.runtime.compiler.usage import Usage, Use
 
-GENERATED = "glue"  # in place of a file's name, in `#line` marks
+GENERATED = "generated"  # in place of a file's name, in `#line` marks
 VERSION = re.compile(r"^[ \t]*#version[^\n]*", re.MULTILINE)
 _KINDS = {"uint": "int", "float16_t": "float", "bfloat16_t": "float"}
 _FLAT = "gpulab_"  # before the accessors that stand for `x[j]`, since the code may have a `load_x` of its own

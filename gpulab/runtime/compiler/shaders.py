@@ -56,7 +56,7 @@ class Shader:
     spirv: bytes | None = None  # if it is complete
 
     @functools.cached_property
-    def glued(self) -> bool:
+    def has_accessors(self) -> bool:
         """Whether codegen writes its accessors, so that neighbours can be fused into it."""
         return self.declared is not None
 
