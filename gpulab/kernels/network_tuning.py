@@ -156,7 +156,9 @@ class _Search:
         if not outputs:
             raise TypeError("tune: the model returns no floating-point tensor")
         if roots := [x for x in outputs if x.requires_grad]:
-            autograd.backward(roots, [randn_like(x) / math.sqrt(max(x.numel(), 1)) for x in roots])
+            # Through a loss, backward waits for the outputs. Were it free to start sooner, other tiles would win.
+            self.noise = [randn_like(x) / math.sqrt(max(x.numel(), 1)) for x in roots]
+            autograd.backward(roots, [noise + 0 * x.detach() for noise, x in zip(self.noise, roots, strict=True)])
         return [x.detach() for x in outputs] + [p.grad for p in self.model.parameters() if p.grad is not None]
 
     def _frozen(self, choices: dict[Question, Any]) -> Frozen:

@@ -105,10 +105,9 @@ def test_an_input_is_reused_or_an_array_unless_it_is_plainly_not(body, wanted):
 def test_a_call_with_fewer_threads_or_shared_memory_is_as_before():
     kernel, x = gl.Kernel(SCALE), gl.ones(4)
     assert (kernel(x, y=x * 7, threads=2) + 1).tolist() == [3, 3, 8, 8]
-    chain = gl.Kernel(
-        "input float x[n]; output float y[n]; threads 1; for (uint j = 1; j < n; j++) y[j] = 2 * x[j - 1];"
-    )
-    assert chain(x, y=x).tolist() == [1, 2, 4, 8]
+    assert (kernel(x, y=x) + 1).tolist() == [3, 3, 3, 3] and x.tolist() == [2, 2, 2, 2]
+    chain = gl.Kernel("inout float x[n]; threads 1; for (uint j = 1; j < n; j++) x[j] = 2 * x[j - 1];")
+    assert chain(x / 2).tolist() == [1, 2, 4, 8]
 
 
 def test_a_kernel_keeps_its_own_names_beside_the_fused_functions():

@@ -166,7 +166,7 @@ def test_memory_is_flat_over_100_000_steps():
 
 
 def test_memory_is_flat_over_1000_shapes():
-    live, reserved, host = growth(lambda i: (gl.ones(100 + i, 8) * 2).sum(1).numpy(), 400, 1000)
+    live, reserved, host = growth(lambda i: (gl.ones(100 + i, 8) * 2).sum(1).numpy(), 1400, 1000)
     assert (live, reserved) == (0, 0)
     assert host < 40 << 20  # the caches of calls fill up to their limits
 

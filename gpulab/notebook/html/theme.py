@@ -149,7 +149,7 @@ def bundles(*views: go.Figure | str, text: str = "") -> list[dict[str, Any]]:
     outputs = [bundle(view, "" if i else text) for i, view in enumerate(views)]
     pages = [output for output in outputs if output.get("text/html")]
     if pages and not all(isinstance(view, str) for view in views):
-        pages[0]["text/html"] += "<gl-figures></gl-figures>" + script("figures.js")
+        pages[0]["text/html"] += str(tag("gl-figures") + script("figures.js"))
     return outputs
 
 
