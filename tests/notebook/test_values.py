@@ -106,7 +106,7 @@ def test_an_open_view_says_when_its_network_has_changed(shell, audience, command
     assert not audience
     shell.run(cell)
     shell.run("pass")
-    assert len(audience) == 1 and words in audience[0]
+    assert len(audience) == 1 and words in audience[0] and "&lt;div" not in audience[0]
 
 
 def test_an_inspector_never_mixes_a_network_before_and_after_a_change():

@@ -49,7 +49,7 @@ def show_gradients(report: GradientReport, subject: Subject) -> None:
         change = "" if model is None else Fingerprint.of(model).change_since(fingerprint)
         if what := subject.replacement() or change_in_words(subject.text, change):
             notice = theme.panel(callout(what, "Run the cell again to judge it as it is now.", "warning"))
-            above = {"text/html": notice, "text/plain": f"{what}\n"}
+            above = {"text/html": str(notice), "text/plain": f"{what}\n"}
             place.update({kind: above[kind] + top[kind] for kind in above}, raw=True)
         return bool(what) or model is None
 
