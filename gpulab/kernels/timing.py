@@ -21,7 +21,7 @@ from gpulab.kernels.pairing import GRAD, KernelOp, forward_of, refuse_stale
 from gpulab.ops.random import fork_rng, randn
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor
-from gpulab.tuning.measuring import raise_clocks
+from gpulab.tuning.measuring import device_seconds, raise_clocks
 
 COLUMNS = ("variant", "median", "spread", "runs", "speed-up", "arithmetic", "memory", "of the ceiling")
 
@@ -236,7 +236,7 @@ def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[
     if repeats is not None and not (isinstance(repeats, int) and repeats >= 1):
         raise ValueError(f"repeats must be a whole number of at least 1, not {repeats!r}")
     for call in calls:
-        _run(call)  # builds its pipeline
+        device_seconds(call)  # builds its pipeline
     raise_clocks(calls[0])
     times: list[list[float]] = [[] for _ in calls]
     end = time.perf_counter() + _SECONDS_EACH * len(calls)
@@ -244,18 +244,8 @@ def time_calls(calls: Sequence[Callable[[], Any]], repeats: int | None) -> list[
         if repeats is None and turn >= _FEWEST_RUNS and time.perf_counter() > end:
             break
         for call, own in zip(calls, times, strict=True):
-            own.append(_run(call))
+            own.append(1e6 * device_seconds(call))
     return times
-
-
-def _run(call: Callable[[], Any]) -> float:
-    device = runtime.current()
-    with device.lock:
-        runtime.synchronize()
-        before, started = device.counters.compute, time.perf_counter()
-        _held = call()  # work whose result nobody holds would be dropped
-        runtime.synchronize()
-        return 1e6 * (device.counters.compute - before or time.perf_counter() - started)
 
 
 def _names(functions: list[Any]) -> list[str]:

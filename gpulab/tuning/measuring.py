@@ -25,20 +25,26 @@ class Frozen:
         self.run = stream.prepare(trace.dispatches, stream.fuse, specialise=True)
 
     def burst(self, runs: int) -> float:
-        """The microseconds of one of so many runs in a row, by the device's clock if it has one."""
+        """The microseconds of one of so many runs in a row."""
+        return 1e6 * device_seconds(lambda: [self.run() for _ in range(runs)]) / runs
+
+
+def device_seconds(work: Callable[[], object]) -> float:
+    """How long the work takes alone, by the device's clock if it has one."""
+    device = runtime.current()
+    with device.lock:
         runtime.synchronize()
-        before, started = runtime.counters(), time.perf_counter()
-        for _ in range(runs):
-            self.run()
+        before, started = device.counters.compute, time.perf_counter()
+        _held = work()  # work whose result nobody holds would be dropped
         runtime.synchronize()
-        return 1e6 * ((runtime.counters() - before).compute or time.perf_counter() - started) / runs
+        return device.counters.compute - before or time.perf_counter() - started
 
 
 def raise_clocks(work: Callable[[], object]) -> None:
     """Keeps a GPU busy until it runs at full speed. It slows down again after a second or two of rest."""
     until = time.perf_counter() + _WARM_UP_SECONDS * (not runtime.current().info.is_cpu)
     while time.perf_counter() < until:
-        work()
+        _held = work()
         runtime.current().stream.flush()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import allocate
-from gpulab.tuning.measuring import raise_clocks
+from gpulab.tuning.measuring import device_seconds, raise_clocks
 
 _LONG_ENOUGH = 0.004  # seconds: the cost of starting a dispatch is lost in this
 _THREADS, _TURNS, _MOST_GROUPS = 128, 512, 1 << 15
@@ -89,15 +88,8 @@ def _measured_ceilings() -> Ceilings:
         pool.peak, pool.usage = peak, usage
 
 
-def _seconds(work: Callable[[], object], tries: int) -> float:
-    """The best time, by the device's clock if it has one."""
-    best = math.inf
-    for _ in range(tries):
-        before, started = runtime.counters(), time.perf_counter()
-        work()
-        runtime.synchronize()
-        best = min(best, (runtime.counters() - before).compute or time.perf_counter() - started)
-    return best
+def _best_seconds(work: Callable[[], object], tries: int) -> float:
+    return min(device_seconds(work) for _ in range(tries))
 
 
 def _peak_rate(shader: str, flops_each_turn: int, info: DeviceInfo, **arguments: Any) -> float:
@@ -108,10 +100,10 @@ def _peak_rate(shader: str, flops_each_turn: int, info: DeviceInfo, **arguments:
         launch(shader, "ceiling", (groups,), y=y, count=y.numel(), turns=_TURNS, THREADS=_THREADS, **arguments)
 
     groups = info.cores
-    while _seconds(run, 2) < _LONG_ENOUGH and groups < _MOST_GROUPS:
+    while _best_seconds(run, 2) < _LONG_ENOUGH and groups < _MOST_GROUPS:
         groups *= 2
     raise_clocks(run)
-    return groups * _TURNS * flops_each_turn / _seconds(run, 5)
+    return groups * _TURNS * flops_each_turn / _best_seconds(run, 5)
 
 
 def _arithmetic(info: DeviceInfo) -> float:
@@ -144,7 +136,7 @@ def _copy_rate(nbytes: int) -> float:
     source, target = (allocate((nbytes // 1024 * 256,), dtypes.float32) for _ in range(2))
     fill(source, 1.0)
     runtime.synchronize()
-    return 2 * source.nbytes / _seconds(lambda: copy(source, out=target, name="ceiling"), 5)
+    return 2 * source.nbytes / _best_seconds(lambda: copy(source, out=target, name="ceiling"), 5)
 
 
 def _latency() -> float | None:
