@@ -97,7 +97,7 @@ class Guards:
 
 
 def _compile_check(entries: list[Entry], contents: list[Contents]) -> Callable[[], bool]:
-    """Whether every object is the very same one. As one expression, that is three times as fast as a loop."""
+    """Whether every object is the very same one. One expression is faster than a loop, and each replay pays for it."""
     scope: dict[str, Any] = {"__name__": __name__, "look_up": look_up, "is_": operator.is_, "MISSING": MISSING}
 
     def name(value: Any) -> str:
