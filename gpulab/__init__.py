@@ -140,6 +140,7 @@ from gpulab.runs.record import open_run
 from gpulab.runs.recorder import record, run_folder
 from gpulab.runs.sweeps import sweep
 from gpulab.runtime.device import counters, device_info, devices, empty_cache, fusion, shutdown, use_device
+from gpulab.tensors.devices import device
 from gpulab.tensors.tensor import Tensor
 from gpulab.tensors.transfer import synchronize
 from gpulab.training.callbacks import Callback

@@ -45,6 +45,14 @@ bool = DType("bool", "bool", np.dtype(np.bool_))
 
 BY_NAME = {dtype.name: dtype for dtype in (float32, float16, bfloat16, int64, int32, uint8, bool)}
 
+# PyTorch's other types, and what to do without them.
+LACKING = {
+    **dict.fromkeys(("float64", "double"), "most GPUs are slow at doubles or lack them, so use float32"),
+    **dict.fromkeys(("int8", "int16", "short", "uint16"), "use int32"),
+    **dict.fromkeys(("uint32", "uint64"), "use int64"),
+    **dict.fromkeys(("complex64", "complex128", "cfloat", "cdouble"), "keep real and imaginary parts in two tensors"),
+}
+
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """The type that holds a NumPy array's values. Only floats narrow, to float32."""
@@ -90,3 +98,14 @@ def check_fits(op: str, value: Any, dtype: DType) -> None:
 def check_dtype(dtype: object) -> None:
     if type(dtype) is not DType:
         raise TypeError(f"dtype must be one of gl.{', gl.'.join(BY_NAME)}, got {dtype!r}")
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Ours for a type of PyTorch's or NumPy's, or for Python's `float`, `int` or `bool`."""
+    if type(dtype) is DType:
+        return dtype
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name in LACKING:
+        raise TypeError(f"gpulab has no {name}; {LACKING[name]}")
+    check_dtype(found := {"float": float32, "int": int64}.get(name) or BY_NAME.get(name, dtype))
+    return found

@@ -17,7 +17,7 @@ from gpulab import dtypes
 from gpulab.autograd import engine
 from gpulab.dtypes import DType
 from gpulab.inspect.values import tensor_repr
-from gpulab.ops import creation, joining, random, reductions, shapes
+from gpulab.ops import conversion, creation, joining, random, reductions, shapes
 from gpulab.ops.elementwise import activations, inplace, operators
 from gpulab.ops.indexing import gather_scatter, subscripts
 from gpulab.ops.matmul import linear
@@ -73,7 +73,7 @@ class Methods:
     minimum = operators.minimum
     clamp = operators.clamp
     masked_fill = operators.masked_fill
-    to = operators.to
+    to = conversion.to
     clone = operators.clone
     exp = operators.exp
     expm1 = operators.expm1

@@ -15,6 +15,7 @@ from gpulab.dtypes import DType
 from gpulab.ops.creation import as_shape, tensor
 from gpulab.runtime import device as runtime
 from gpulab.tensors import transfer
+from gpulab.tensors.devices import check_device
 from gpulab.tensors.mapping import apply, positions
 from gpulab.tensors.tensor import Shape, Tensor, strided
 
@@ -81,20 +82,23 @@ def _random(op: str, function: str, shape: Shape, dtype: DType, *settings: int) 
     return apply(function, positions(shape), *draw_key(), *settings, dtype=dtype, kinds=kinds, name=op)
 
 
-def rand(*size: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+def rand(*size: Any, dtype: DType | None = None, requires_grad: bool = False, device: Any = None) -> Tensor:
     """Uniform numbers in [0, 1)."""
+    check_device("rand", device)
     dtype = dtype or dtypes.float32
     out = _random("rand", "uniform", as_shape("rand", size), dtype, _FRACTION_BITS.get(dtype, 0))
     return out.requires_grad_(requires_grad)
 
 
-def randn(*size: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+def randn(*size: Any, dtype: DType | None = None, requires_grad: bool = False, device: Any = None) -> Tensor:
     """Standard normal numbers."""
+    check_device("randn", device)
     return _random("randn", "normal", as_shape("randn", size), dtype or dtypes.float32).requires_grad_(requires_grad)
 
 
-def randint(low: int, high: Any = None, size: Any = None, dtype: DType | None = None) -> Tensor:
+def randint(low: int, high: Any = None, size: Any = None, dtype: DType | None = None, *, device: Any = None) -> Tensor:
     """Whole numbers from `low` (default 0) up to but not including `high`: `randint([low,] high, size)`."""
+    check_device("randint", device)
     if size is None or high is None:
         low, high, size = 0, low, high if size is None else size
     shape, dtype, span = as_shape("randint", (size,)), dtype or dtypes.int64, high - low
@@ -120,18 +124,23 @@ def randperm(n: int) -> Tensor:
     return transfer.feed(shuffled, (count,), dtypes.int64) if count else tensor([], dtypes.int64)
 
 
-def rand_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+def rand_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
     """`rand` with x's shape and type."""
+    check_device("rand_like", device)
     return rand(x.shape, dtype=dtype or x.dtype, requires_grad=requires_grad)
 
 
-def randn_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+def randn_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
     """`randn` with x's shape and type."""
+    check_device("randn_like", device)
     return randn(x.shape, dtype=dtype or x.dtype, requires_grad=requires_grad)
 
 
-def randint_like(x: Tensor, low: int, high: int | None = None, dtype: DType | None = None) -> Tensor:
+def randint_like(
+    x: Tensor, low: int, high: int | None = None, dtype: DType | None = None, *, device: Any = None
+) -> Tensor:
     """`randint` with x's shape and type."""
+    check_device("randint_like", device)
     return randint(*((0, low) if high is None else (low, high)), x.shape, dtype or x.dtype)
 
 

@@ -12,6 +12,7 @@ from gpulab.errors import OutOfMemoryError
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.views import Dims, collapse, extent
 from gpulab.runtime.memory.pool import Buffer, format_bytes
+from gpulab.tensors import devices
 from gpulab.tensors.storage import Storage
 
 if TYPE_CHECKING:
@@ -49,6 +50,10 @@ class Tensor(Methods):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def device(self) -> devices.device:
+        return devices.CURRENT
 
     @property
     def nbytes(self) -> int:
