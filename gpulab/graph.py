@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
@@ -18,6 +18,7 @@ from gpulab.tensors.mapping import apply, layout_of
 from gpulab.tensors.tensor import Shape, Tensor, contiguous_strides
 
 Outputs = TypeVar("Outputs", bound=Tensor | Sequence[Tensor])
+LinearMap = Callable[[Tensor], Tensor]
 
 _order = itertools.count()
 
@@ -32,6 +33,15 @@ mode = Mode()
 
 # Where an input's gradient goes: to a leaf, or to a node and which of its outputs; then its shape and type.
 Edge: TypeAlias = "tuple[Node | Tensor, int, Shape, DType]"
+# A saved tensor's position and version, and what it is in the graph: an edge, an output of the saving op, or nothing.
+Source: TypeAlias = "tuple[int, int, Edge | int | None]"
+
+
+class StandIn(NamedTuple):
+    """Saved in place of an input: its cast, or its copy in another shape. Backward is given the value."""
+
+    value: Tensor
+    input: Tensor
 
 
 class Node:
@@ -39,6 +49,7 @@ class Node:
 
     __slots__ = (
         "backward",
+        "differentiable",
         "edges",
         "hooks",
         "name",
@@ -46,22 +57,18 @@ class Node:
         "origin",
         "outputs",
         "saved",
+        "sources",
+        "twin",
         "uses_float16",
-        "versions",
     )
 
-    def __init__(
-        self, name: str, edges: list[Edge | None], backward: Callable[..., Any], saved: Sequence[Any], outputs: int
-    ) -> None:
+    def __init__(self, name: str, edges: list[Edge | None], backward: Callable[..., Any], outputs: int) -> None:
         self.name, self.edges, self.outputs = name, edges, outputs
         self.backward: Callable[..., Any] | None = backward
-        # Detached, because an op that saves its own output would otherwise form a cycle and outstay its use.
-        self.saved = list(saved)
-        self.versions: list[tuple[int, int]] = []  # of the saved tensors, each after its position
-        for position, x in enumerate(saved):
-            if isinstance(x, Tensor):
-                self.saved[position] = x.detach()
-                self.versions.append((position, x.storage.version))
+        self.saved: list[Any] = []
+        self.sources: list[Source] = []
+        self.differentiable = False
+        self.twin: tuple[Callable[..., Any], list[Any], list[Source]] | None = None  # with its inputs, as saved
         self.order = next(_order)
         self.origin = current_origin()
         self.hooks: dict[object, tuple[int, Callable[[Tensor], Tensor | None]]] | None = None
@@ -69,6 +76,9 @@ class Node:
         for edge in edges:
             if edge and isinstance(edge[0], Node) and edge[0].uses_float16:
                 self.uses_float16 = True
+
+    def release(self) -> None:
+        self.backward, self.saved, self.sources, self.edges, self.twin = None, [], [], [], None
 
     @property
     def place(self) -> str:
@@ -93,25 +103,70 @@ def needs_gradient(*inputs: Any) -> bool:
 
 
 def record(
-    name: str, outputs: Outputs, inputs: Sequence[Any], backward: Callable[..., Any], saved: Sequence[Any] = ()
+    name: str,
+    outputs: Outputs,
+    inputs: Sequence[Any],
+    backward: Callable[..., Any],
+    saved: Sequence[Any] = (),
+    *,
+    differentiable: bool = False,
+    twin: Callable[..., Any] | None = None,
 ) -> Outputs:
     """Notes that `outputs` were made from `inputs`, and returns them.
 
     `backward(*output_gradients, *saved)` returns an entry for each input: its gradient, None, or a function that
     makes it and is called only if it is needed. With several outputs, the gradient of an unused one is None. A
-    gradient may have any floating type and the broadcast shape. It runs without recording or autocast, and gets its
-    tensors only through `saved`, where changes in place are caught.
+    gradient may have any floating type and the broadcast shape. It runs without autocast, and gets its tensors only
+    through `saved`, where changes in place are caught.
+
+    `create_graph=True` records a `differentiable` backward, or else differentiates `twin(*inputs)`, which is the op
+    written in plain ops and keeps the inputs alive. With neither, a second derivative is refused.
     """
     if not mode.recording:
         return outputs
     edges = [edge_to(x) for x in inputs]
     if any(edges):
         results: Any = (outputs,) if isinstance(outputs, Tensor) else outputs
-        node = Node(name, edges, backward, saved, len(results))
+        node = Node(name, edges, backward, len(results))
+        node.differentiable = differentiable
+        if saved:
+            node.saved, node.sources = _kept(saved, results)
+        if twin:
+            stand_ins = {id(x.input): x for x in saved if isinstance(x, StandIn)}
+            node.twin = twin, *_kept([stand_ins.get(id(x), x) for x in inputs], ())
         for position, result in enumerate(results):
             if result.dtype.is_floating_point:
                 result.node, result.output, result._requires_grad = node, position, True
     return outputs
+
+
+def _kept(values: Sequence[Any], results: Sequence[Tensor]) -> tuple[list[Any], list[Source]]:
+    """Tensors are detached, because an op that saves its own output would otherwise form a cycle."""
+    kept: list[Any] = list(values)
+    sources: list[Source] = []
+    for position, x in enumerate(values):
+        source: Edge | int | None
+        if isinstance(x, Tensor):
+            source = edge_to(x)
+            for output, result in enumerate(results):
+                if x is result and x.dtype.is_floating_point:
+                    source = output
+        elif isinstance(x, StandIn):
+            x, source = x.value, edge_to(x.input)
+        else:
+            continue
+        kept[position] = x.detach()
+        sources.append((position, x.storage.version, source))
+    return kept, sources
+
+
+def record_linear(name: str, x: Tensor, forward: LinearMap, adjoint: LinearMap) -> Tensor:
+    """`forward(x)`, a linear map made outside the graph. Each of the two maps is the other's gradient, for ever."""
+    if not mode.recording:
+        return forward(x)
+    with no_grad():
+        out = forward(x).detach()
+    return record(name, out, (x,), lambda g: (record_linear(name, g, adjoint, forward),), differentiable=True)
 
 
 @contextmanager

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gpulab.graph import mode, no_grad, record
+from gpulab.autograd.second_order import refusal
+from gpulab.graph import Edge, edge_to, mode, no_grad, record
 from gpulab.ops.creation import zeros
+from gpulab.tensors.storage import serials
 from gpulab.tensors.tensor import Shape, Tensor
 
 
 class FunctionCtx:
     """What `forward` leaves for `backward`: tensors through `save_for_backward`, anything else as attributes."""
 
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
+    def __init__(self, edges: list[Edge | None]) -> None:
+        self.needs_input_grad = tuple(edge is not None for edge in edges)
+        self._edges = edges
         self.saved_tensors: tuple[Any, ...] = ()
         self._dirty: tuple[Tensor, ...] = ()
         self._non_differentiable: tuple[Tensor, ...] = ()
@@ -58,7 +63,8 @@ class Function:
                 return 2 * x * grad_y
 
     `backward` takes a gradient for each output and returns one, or None, for each input. With a static method
-    `setup_context(ctx, inputs, output)`, `forward` takes no ctx. There are no second derivatives.
+    `setup_context(ctx, inputs, output)`, `forward` takes no ctx. `create_graph=True` differentiates `backward`, so
+    it must then work from saved inputs and outputs, and not from other results of `forward`.
     """
 
     @staticmethod
@@ -72,8 +78,8 @@ class Function:
     @classmethod
     def apply(cls, *inputs: Any) -> Any:
         """Runs forward, and records backward as its gradient."""
-        name = cls.__name__
-        ctx = FunctionCtx(tuple(mode.recording and isinstance(x, Tensor) and x.requires_grad for x in inputs))
+        name, first_new = cls.__name__, next(serials)
+        ctx = FunctionCtx([edge_to(x) if mode.recording else None for x in inputs])
         with no_grad():
             if setup_context := getattr(cls, "setup_context", None):
                 result = cls.forward(*inputs)
@@ -92,6 +98,13 @@ class Function:
         for i, x in zip(tensors, outputs, strict=True):
             results[i] = x
         tracked = [i for i, x in tensors.items() if id(x) not in constant]
+        as_output = {id(x): results[i] for i, x in tensors.items() if id(x) in dirty or not _is_among(x, inputs)}
+        kept = [as_output.get(id(x), x) for x in saved]
+        # Nothing says how an intermediate result depends on the inputs, and taking it for a constant would be wrong.
+        for position, x in enumerate(saved):
+            if _is_intermediate(x, first_new) and id(x) not in as_output and any(ctx.needs_input_grad):
+                reason = f"{name} has no second derivative: it saves a tensor that is neither an input nor an output"
+                (kept[position],) = refusal(reason, ctx._edges, [x])
         layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in results]
         shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
 
@@ -107,8 +120,32 @@ class Function:
             finally:
                 ctx.saved_tensors = ()
 
-        record(name, [results[i] for i in tracked], inputs, backward, saved)
+        record(name, [results[i] for i in tracked], inputs, backward, kept, differentiable=True)
         return tuple(results) if several else results[0]
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a `Function`'s backward that cannot be differentiated, so that a second derivative is refused."""
+
+    @functools.wraps(backward)
+    def unrecorded(ctx: FunctionCtx, *gradients: Any) -> Any:
+        with no_grad():
+            returned = backward(ctx, *gradients)
+        if not mode.recording:
+            return returned
+        reason = f"{backward.__qualname__} is once_differentiable, so it has no second derivative"
+        results = returned if isinstance(returned, (tuple, list)) else [returned]
+        return refusal(reason, [*ctx._edges, *map(edge_to, gradients)], results)
+
+    return unrecorded
+
+
+def _is_among(x: Tensor, values: tuple[Any, ...]) -> bool:
+    return any(x is value for value in values)
+
+
+def _is_intermediate(x: Tensor | None, first_new: int) -> bool:
+    return x is not None and x.dtype.is_floating_point and x.storage.serial > first_new and not x.requires_grad
 
 
 def _check_dirty(name: str, dirty: set[int], results: list[Any]) -> None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 from gpulab import dtypes
-from gpulab.graph import record
 from gpulab.ops.creation import as_shape
 from gpulab.ops.elementwise.operators import clone, where
 from gpulab.ops.shapes import concatenated, expand, reshape, unsqueeze
 from gpulab.tensors.mapping import apply, positions
-from gpulab.tensors.tensor import Tensor, allocate, axis_index, narrowed
+from gpulab.tensors.tensor import Tensor, allocate, axis_index
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -25,9 +23,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise ValueError(f"cat: the shapes {[part.shape for part in parts]} must agree except in axis {dim}")
     sizes = [part.shape[axis] for part in parts]
     shape = (*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :])
-    out = concatenated(parts, sizes, axis, allocate(shape, functools.reduce(dtypes.promote, [p.dtype for p in parts])))
-    places = list(zip(itertools.accumulate([0, *sizes]), sizes, strict=False))
-    return record("cat", out, parts, lambda g: [narrowed(g, axis, *place) for place in places])
+    return concatenated(parts, sizes, axis, allocate(shape, functools.reduce(dtypes.promote, [p.dtype for p in parts])))
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

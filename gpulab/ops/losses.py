@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
-from gpulab.graph import needs_gradient, record
-from gpulab.ops.creation import as_tensor
+from gpulab.graph import StandIn, mode, needs_gradient, record
+from gpulab.ops.creation import arange, as_tensor
 from gpulab.ops.elementwise.activations import softplus
 from gpulab.ops.norm.rows import launch_rows
 from gpulab.ops.reductions import reduce
@@ -168,11 +168,19 @@ def _from_labels(
     unscaled = allocate((rows, classes), dtypes.float32) if needs_gradient(logits) else None
     _launch_from_labels(logits, labels, ignore_index, float(smoothing), out, unscaled, count)
 
-    def backward(g: Tensor, unscaled: Tensor) -> tuple[Tensor]:
-        g = g if summed else reshaped(g, (rows, 1))
-        return (reshaped(apply("scale_gradient", unscaled, g, dtype=dtype), shape),)
+    def backward(g: Tensor, unscaled: Tensor, labels: Tensor) -> tuple[Tensor]:
+        g = g if summed else g.reshape(rows, 1)
+        if not mode.recording:
+            return (reshaped(apply("scale_gradient", unscaled, g, dtype=dtype), shape),)
+        # The logits were not kept. The log-probabilities serve as well, and take their place in the graph.
+        labels, values = labels.reshape(rows, 1), unscaled.detach()
+        target = (1 - smoothing) * (labels == arange(classes)) + smoothing / classes
+        logits = (values + target).clamp(min=0).log() + (unscaled - values)
+        return (((logits.softmax(-1) - target) * g).where(labels != ignore_index, 0).reshape(shape),)
 
-    return record("cross_entropy", out, (logits,), backward, (unscaled,))
+    if unscaled is None:
+        return out
+    return record("cross_entropy", out, (logits,), backward, (StandIn(unscaled, logits), labels), differentiable=True)
 
 
 @repeatable

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.dtypes import DType
-from gpulab.graph import record
+from gpulab.graph import mode, record
 from gpulab.ops.creation import integers
 from gpulab.ops.elementwise.operators import floating, maximum, minimum, where
 from gpulab.ops.shapes import reshaped
@@ -19,7 +19,7 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.mapping import apply, copy, fill, positions
 from gpulab.tensors.repeating import repeatable
-from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, expanded, narrowed, permuted
+from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, narrowed, permuted
 
 Dim = int | Sequence[int] | None
 
@@ -134,9 +134,17 @@ def reduced(operation: str, x: Tensor, axes: Sequence[int], dtype: DType, keepdi
 def sum(x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
     """The sum over some axes, or over all."""
     x = x.to(dtype) if dtype is not None and dtypes.category(dtype) != dtypes.category(x.dtype) else x
-    axes, shape = axes_of("sum", dim, x.shape), x.shape
+    axes = axes_of("sum", dim, x.shape)
     out = reduced("sum", x, axes, dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64), keepdim)
-    return record("sum", out, (x,), lambda g: (expanded(reshaped(g, kept_shape(shape, axes)), shape),))
+    return record_sum(out, x, axes)
+
+
+def record_sum(total: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Notes that `total` is the sum of x over some axes, whichever dispatch made it."""
+    shape = x.shape
+    return record(
+        "sum", total, (x,), lambda g: (g.reshape(kept_shape(shape, axes)).expand(shape),), differentiable=True
+    )
 
 
 def sum_to_size(x: Tensor, *size: Any, dtype: DType | None = None) -> Tensor:
@@ -164,9 +172,20 @@ def var(
 ) -> Tensor:
     """The variance, around the mean so that a large offset costs no accuracy. It divides by n - correction."""
     exact, correction = x.float(), int(unbiased) if correction is None else correction
-    # The deviations sum to zero, so no gradient flows through the mean.
-    squares = sum((exact - mean(exact.detach(), dim, keepdim=True)).square(), dim, keepdim)
+    squares = sum(_deviations(exact, dim).square(), dim, keepdim)
     return (squares / builtins.max(_count(x, axes_of("var", dim, x.shape)) - correction, 0)).to(floating(x.dtype))
+
+
+def _deviations(x: Tensor, dim: Dim) -> Tensor:
+    """x minus its mean, for an op whose gradient is a multiple of them. That sums to zero, and so needs no centring."""
+
+    def backward(g: Tensor) -> tuple[Tensor]:
+        nonlocal centres
+        centres = centres or mode.recording  # a second derivative sends back gradients of any kind
+        return (g - mean(g, dim, keepdim=True) if centres else g,)
+
+    centres, values = False, x.detach()
+    return record("deviations", values - mean(values, dim, keepdim=True), (x,), backward, differentiable=True)
 
 
 def std(
@@ -206,10 +225,10 @@ def _extreme(op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
     def backward(g: Tensor, x: Tensor, out: Tensor) -> tuple[Tensor]:
         shape = kept_shape(x.shape, axes)
         ties = reduced("sum", _attains(x, reshaped(out, shape)), axes, dtypes.int32)
-        return (where(_attains(x, reshaped(out, shape)), reshaped(g, shape) / ties, 0),)
+        return (where(_attains(x, reshaped(out, shape)), g.reshape(shape) / ties, 0),)
 
     out = reduced(op, x, axes, x.dtype, keepdim)
-    return record(op, out, (x,), backward, (x, out))
+    return record(op, out, (x,), backward, (x, out), differentiable=True)
 
 
 def amax(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
@@ -253,10 +272,11 @@ def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extrem
         reduce("amin", candidates, axes, indices, op)
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
-        g, indices = (reshaped(each, kept_shape(shape, axes)) for each in (g, indices))
+        g, indices = (each.reshape(kept_shape(shape, axes)) for each in (g, indices))
         return (where(apply("eq", along, indices, dtype=dtypes.bool, kinds=("int", "int", "bool")), g, 0),)
 
-    return Extremes(record(op, reshaped(values, indices.shape), (x,), backward, (indices,)), indices)
+    values = reshaped(values, indices.shape)
+    return Extremes(record(op, values, (x,), backward, (indices,), differentiable=True), indices)
 
 
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:

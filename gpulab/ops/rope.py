@@ -11,7 +11,7 @@ import numpy as np
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.dtypes import DType
-from gpulab.graph import record
+from gpulab.graph import record_linear
 from gpulab.ops.creation import as_tensor, tensor
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime.per_device import PerDevice
@@ -130,6 +130,4 @@ def rope(
         angles = angle_table(frequencies, tokens, dtypes.float32, starts=reshaped(offset, (offset.numel(),)))
     else:
         angles = angle_table(frequencies, tokens, dtypes.float32, operator.index(offset))
-    return record(
-        "rope", rotated(x, angles), (x,), lambda g, angles: (rotated(g, angles, -1.0, "rope_grad"),), (angles,)
-    )
+    return record_linear("rope", x, lambda x: rotated(x, angles), lambda g: rotated(g, angles, -1.0, "rope_grad"))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpulab.arithmetic import ceil_div
-from gpulab.graph import mode, record
+from gpulab.graph import mode, record, record_linear
 from gpulab.ops.creation import integers, zeros
 from gpulab.ops.elementwise.operators import clone
 from gpulab.runtime.compiler.views import regroup
@@ -32,7 +32,7 @@ from gpulab.tensors.tensor import (
 
 def as_view(name: str, x: Tensor, view: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
     """Enters a view of x in the autograd graph. It remembers its base, so a change in place of either reaches both."""
-    return _link(x, record(name, view, (x,), lambda g: (backward(g),)))
+    return _link(x, record(name, view, (x,), lambda g: (backward(g),), differentiable=True))
 
 
 def _link(x: Tensor, view: Tensor) -> Tensor:
@@ -55,14 +55,18 @@ def refresh_view_history(view: Tensor) -> None:
     distinct = tuple(1 if stride == 0 else size for size, stride in zip(view.shape, view.strides, strict=True))
     make_twin, find = region_finder(base, strided(view, distinct, view.strides))
 
-    def backward(g: Tensor) -> tuple[Tensor]:
+    def spread(g: Tensor) -> Tensor:
         twin = fill(make_twin(g.dtype), 0)
-        copy(g.sum_to_size(distinct), out=find(twin))
-        return (twin,)
+        copy(g, out=find(twin))
+        return twin
+
+    def backward(g: Tensor) -> tuple[Tensor]:
+        g = g.sum_to_size(distinct)
+        return (record_linear("view_grad", g, spread, lambda whole: find(copy(whole, out=make_twin(whole.dtype)))),)
 
     view.base_node, view.node, view._requires_grad = base.node, None, False
     before, mode.recording = mode.recording, True
-    record("view", view, (base,), backward)
+    record("view", view, (base,), backward, differentiable=True)
     mode.recording = before
 
 
@@ -102,7 +106,7 @@ def _reshape(x: Tensor, new: Shape) -> Tensor:
     old = x.shape
     if (strides := _new_strides(old, x.strides, new)) is None:
         return _reshape(clone(x), new)
-    return as_view("reshape", x, strided(x, new, strides), lambda g: reshaped(g, old))
+    return as_view("reshape", x, strided(x, new, strides), lambda g: _reshape(g, old))
 
 
 def view(x: Tensor, *shape: Any) -> Tensor:
@@ -149,7 +153,11 @@ def permute(x: Tensor, *dims: Any) -> Tensor:
     order = [axis_index("permute", dim, x.shape) for dim in integers("permute", dims)]
     if sorted(order) != list(range(x.ndim)):
         raise ValueError(f"permute: {tuple(order)} is not an order of the axes of shape {x.shape}")
-    return as_view("permute", x, permuted(x, order), lambda g: permuted(g, sorted(order, key=order.__getitem__)))
+    return _permute(x, order)
+
+
+def _permute(x: Tensor, order: list[int]) -> Tensor:
+    return as_view("permute", x, permuted(x, order), lambda g: _permute(g, sorted(order, key=order.__getitem__)))
 
 
 def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
@@ -181,12 +189,12 @@ def sliced(x: Tensor, cut: Callable[[Tensor], Tensor]) -> Tensor:
     """The part of x that `cut`, a function that autograd does not record, views."""
     shape = x.shape
 
-    def backward(g: Tensor) -> Tensor:
+    def spread(g: Tensor) -> Tensor:
         whole = zeros(shape, dtype=g.dtype)
         copy(g, out=cut(whole))
         return whole
 
-    return as_view("slice", x, cut(x), backward)
+    return as_view("slice", x, cut(x), lambda g: record_linear("slice_grad", g, spread, cut))
 
 
 def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
@@ -199,25 +207,34 @@ def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 def concatenated(parts: Sequence[Tensor | None], sizes: Sequence[int], axis: int, out: Tensor) -> Tensor:
-    """Fills `out` with the parts along an axis, outside the autograd graph. None stands for zeros."""
+    """Fills `out` with the parts along an axis. None stands for zeros."""
     for part, size, end in zip(parts, sizes, itertools.accumulate(sizes), strict=True):
         target = narrowed(out, axis, end - size, size)
         apply("copy", 0 if part is None else part, dtype=out.dtype, out=target, name="cat")
-    return out
+    return record("cat", out, parts, lambda g: _split(g, sizes, axis), differentiable=True)
 
 
 def split(x: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive parts of an axis: of one size, but for the last, or of the given sizes."""
-    axis, shape, dtype, step = axis_index("split", dim, x.shape), x.shape, x.dtype, split_size_or_sections
+    axis, shape, step = axis_index("split", dim, x.shape), x.shape, split_size_or_sections
     if isinstance(step, int):
         sizes = [min(step, shape[axis] - start) for start in range(0, max(shape[axis], 1), step)] if step > 0 else [-1]
     else:
         sizes = list(step)
     if sum(sizes) != shape[axis] or min(sizes, default=0) < 0:
         raise ValueError(f"split: cannot cut axis {dim} of shape {shape} into {step}")
+    return _split(x, sizes, axis)
+
+
+def _split(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
+    shape, dtype = x.shape, x.dtype
     parts = [narrowed(x, axis, end - size, size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
     strides = dense_strides(shape, x.strides)  # so that a gradient goes back through a transpose without a copy
-    record("split", parts, (x,), lambda *gs: (concatenated(gs, sizes, axis, allocate(shape, dtype, strides)),))
+
+    def backward(*gradients: Tensor | None) -> tuple[Tensor]:
+        return (concatenated(gradients, sizes, axis, allocate(shape, dtype, strides)),)
+
+    record("split", parts, (x,), backward, differentiable=True)
     return tuple(_link(x, part) for part in parts)
 
 

@@ -14,6 +14,7 @@ CASES = all_cases()
 UNTABLED = {"tensor", "as_tensor", "empty", "empty_like", "manual_seed", "initial_seed", "get_rng_state"}
 UNTABLED |= {"set_rng_state", "fork_rng", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
 UNTABLED |= {"randint_like", "dropout", "nonzero", "from_numpy", "equal", "allclose"}
+FIRST_ORDER_ONLY = {"gated_delta_rule", "chunk_substitution", "short_convolution"}
 
 
 def reference(case, dtype):
@@ -86,6 +87,44 @@ def test_unfused(case):
 @every(CASES)
 def test_captured(case):
     check(case, wrap=gl.capture, calls=3)
+
+
+def second_derivatives(lib, run, arrays, wanted, dtype):
+    """The gradient, by the inputs and by the seeds, of a random projection of the gradient."""
+    rng = np.random.default_rng(2)
+
+    def like(x, **options):
+        return lib.tensor(rng.standard_normal(tuple(x.shape)), dtype=dtype, **options)
+
+    inputs = [
+        lib.tensor(a, dtype=dtype if a.dtype.kind == "f" else None, requires_grad=grad)
+        for a, grad in zip(arrays, wanted, strict=True)
+    ]
+    outputs = [out for out in outputs_of(run(lib, *inputs)) if out.requires_grad]
+    seeds, inputs = [like(out, requires_grad=True) for out in outputs], [x for x in inputs if x.requires_grad]
+    first = lib.autograd.grad(outputs, inputs, seeds, create_graph=True, materialize_grads=True)
+    projection = sum((g * like(g)).sum() for g in first) + 0 * seeds[0].sum()
+    second = lib.autograd.grad(projection, inputs + seeds, materialize_grads=True)
+    return [g.clone() for g in (*first, *second)]  # PyTorch's zeros may have no memory until then
+
+
+@every(CASES)
+def test_second_derivative(case):
+    arrays, wanted, seeds, *_ = reference(case, gl.float32)
+    if not seeds:
+        outputs = case.run(GPULAB, *(gl.tensor(a, requires_grad=w) for a, w in zip(arrays, wanted, strict=True)))
+        assert not any(out.requires_grad for out in outputs_of(outputs))
+        return
+    if case.op in FIRST_ORDER_ONLY:
+        with pytest.raises(NotImplementedError, match=f"{case.op} at .* has no second derivative"):
+            second_derivatives(GPULAB, case.run, arrays, wanted, gl.float32)
+        return
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = second_derivatives(Library(torch), case.peer or case.run, arrays, wanted, torch.float64)
+    for i, pair in enumerate(
+        zip(second_derivatives(GPULAB, case.run, arrays, wanted, gl.float32), expected, strict=True)
+    ):
+        assert_close(*pair, TOLERANCE[gl.float32], f"{case.name}, derivative {i}")
 
 
 @pytest.mark.parametrize("dtype", [gl.float16, gl.bfloat16], ids=repr)

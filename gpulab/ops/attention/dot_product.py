@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from gpulab import dtypes
-from gpulab.graph import matmul_operands, needs_gradient, record
+from gpulab.graph import StandIn, matmul_operands, needs_gradient, record
 from gpulab.ops.attention import flash
 from gpulab.ops.attention.flash import Operands, Options
-from gpulab.ops.creation import as_tensor, zeros
+from gpulab.ops.creation import arange, as_tensor, zeros
 from gpulab.ops.elementwise.operators import where
 from gpulab.ops.joining import repeat_interleave
 from gpulab.ops.random import randint
@@ -124,7 +125,20 @@ def attention(
         flash.backward(known | grads | {"out_grad": g}, options, variant, rotates=False)
         return tuple(grads.values())
 
-    return record(_OP, out, (query, key, value, mask), backward, list(operands.values()))
+    saved = operands | {"q": StandIn(q, query), "k": StandIn(k, key), "v": StandIn(v, value)}
+    twin = None if options.dropout else functools.partial(plain_attention, options=options, lengths=lengths)
+    return record(_OP, out, (query, key, value, mask), backward, list(saved.values()), twin=twin)
+
+
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, lengths: Tensor | None
+) -> Tensor:
+    """`attention` without dropout, from plain ops."""
+    keys = arange(k.shape[2])
+    real = None if lengths is None else keys < lengths.reshape(-1, 1, 1, 1)
+    past = keys <= arange(q.shape[2]).unsqueeze(1) if options.causal else None
+    weights = attention_weights(q, k, options.scale, mask, real, past)
+    return (weights @ repeat_interleave(v, q.shape[1] // v.shape[1], 1)).to(q.dtype)
 
 
 def attention_weights(q: Tensor, k: Tensor, scale: float, *masks: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from gpulab import dtypes
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.attention import flash
-from gpulab.ops.attention.dot_product import attention, dropout_seeds
+from gpulab.ops.attention.dot_product import attention, dropout_seeds, plain_attention
 from gpulab.ops.attention.flash import Operands, Options
 from gpulab.ops.rope import angle_table, rope, rotated
 from gpulab.tensors.tensor import Tensor, allocate, narrowed, permuted
@@ -81,4 +81,8 @@ def self_attention(
         flash.backward(known | {"out_grad": by_head(g)}, options, variant, rotates)
         return (grad,)
 
-    return record("attention", out, (qkv,), backward, list(operands.values()))
+    def twin(qkv: Tensor) -> Tensor:
+        q, k, v = unpacked(qkv, heads, frequencies)
+        return plain_attention(q, k, v, mask, options, lengths).transpose(1, 2)
+
+    return record("attention", out, (qkv,), backward, list(operands.values()), twin=None if options.dropout else twin)

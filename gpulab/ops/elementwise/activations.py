@@ -2,51 +2,70 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from gpulab.graph import record
-from gpulab.ops.elementwise.operators import floating, gradient, operands, unary
+from gpulab.ops.elementwise.operators import flat, floating, gradient, operands, unary, where
 from gpulab.tensors.mapping import apply
 from gpulab.tensors.tensor import Tensor
 
 
 def relu(x: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
-    out = unary("relu", x, uses="output", on_integers=True)
+    out = unary("relu", x, uses="output", on_integers=True, curvature=flat)
     return x.copy_(out) if inplace else out
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """x above zero and `negative_slope * x` below."""
-    return unary("leaky_relu", x, negative_slope)
+    return unary("leaky_relu", x, negative_slope, curvature=flat)
 
 
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return unary("sigmoid", x, uses="output")
+    return unary("sigmoid", x, uses="output", curvature=lambda y: 1 - 2 * y)
 
 
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent."""
-    return unary("tanh", x, uses="output")
+    return unary("tanh", x, uses="output", curvature=lambda y: -2 * y)
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """x times the normal distribution function of x, or with `approximate="tanh"` its common stand-in."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
-    return unary("gelu" if approximate == "none" else "gelu_tanh", x)
+    if approximate == "tanh":
+        return unary("gelu_tanh", x, curvature=_gelu_tanh_curvature)
+    return unary("gelu", x, curvature=lambda x: (2 - x.square()) * (-x.square() / 2).exp() / math.sqrt(2 * math.pi))
+
+
+def _gated_curvature(x: Tensor, u: Tensor, slope: Tensor | float = 1, curvature: Tensor | float = 0) -> Tensor:
+    """The second derivative of x * sigmoid(u), from u and its first two derivatives."""
+    s = sigmoid(u)
+    return s * (1 - s) * (2 * slope + x * (curvature + (1 - 2 * s) * slope * slope))
+
+
+def _gelu_tanh_curvature(x: Tensor) -> Tensor:
+    linear = 2 * math.sqrt(2 / math.pi)
+    cubic = 0.044715 * linear
+    return _gated_curvature(x, x * (linear + cubic * x.square()), linear + 3 * cubic * x.square(), 6 * cubic * x)
 
 
 def silu(x: Tensor) -> Tensor:
     """x * sigmoid(x)."""
-    return unary("silu", x)
+    return unary("silu", x, curvature=lambda x: _gated_curvature(x, x))
 
 
 def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta x)) / beta, or x itself once `beta * x` passes the threshold."""
-    return unary("softplus", x, beta, threshold)
+    return unary("softplus", x, beta, threshold, curvature=_softplus_curvature)
+
+
+def _softplus_curvature(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return where(beta * x > threshold, 0, beta * sigmoid(beta * x) * sigmoid(-beta * x))
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -56,7 +75,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
         return lambda: gradient("swiglu_gate_grad", g, gate, up), lambda: apply("swiglu", gate, g, dtype=g.dtype)
 
     (gate, up), dtype = operands("swiglu", gate, up)
-    return record("swiglu", apply("swiglu", gate, up, dtype=floating(dtype)), (gate, up), backward, (gate, up))
+    out = apply("swiglu", gate, up, dtype=floating(dtype))
+    return record("swiglu", out, (gate, up), backward, (gate, up), twin=lambda gate, up: silu(gate) * up)
 
 
 def by_name(layer: str, name: str | None) -> Callable[[Tensor], Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
 from gpulab.dtypes import category
@@ -30,16 +30,22 @@ def copy_(x: Tensor, source: Any) -> Tensor:
     if not (needs_gradient(base, source) and x.dtype.is_floating_point):
         return x
     if base is x:
-        return record("assign", x, (x, source), lambda g: (lambda: g.new_zeros(g.shape), g))
+        return record("assign", x, (x, source), lambda g: (lambda: g.new_zeros(g.shape), g), differentiable=True)
     make_twin, find = region_finder(base, x)
 
-    def backward(g: Tensor) -> tuple[Tensor, Tensor]:
+    def take_apart(g: Tensor) -> Sequence[Tensor]:
         rest = copy(g, out=make_twin(g.dtype))
         written = copy(find(rest))
         fill(find(rest), 0)
-        return rest, written
+        return record("assign_grad", (rest, written), (g,), put_together, differentiable=True)
 
-    record("assign", base, (base, source), backward)
+    def put_together(rest: Any, written: Any) -> tuple[Tensor]:
+        whole = make_twin((written if rest is None else rest).dtype)
+        for part, target in ((rest, whole), (written, find(whole))):
+            apply("copy", 0 if part is None else part, dtype=whole.dtype, out=target)
+        return (record("assign", whole, (rest, written), take_apart, differentiable=True),)
+
+    record("assign", base, (base, source), take_apart, differentiable=True)
     return x
 
 

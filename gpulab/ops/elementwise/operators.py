@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpulab.tensors.mapping import apply, copy
 from gpulab.tensors.tensor import Tensor
 
 Operand = Tensor | float
+Curvature = Callable[..., Operand]
 Op = TypeVar("Op", bound=Callable[..., Tensor])
 
 
@@ -47,25 +49,62 @@ def floating(dtype: DType) -> DType:
     return dtype if dtype.is_floating_point else dtypes.float32
 
 
-def gradient(function: str, g: Tensor, *arguments: Operand) -> Tensor:
-    """`op_<function>` of a result's gradient and what the forward op saved."""
-    return apply(function, g, *arguments, dtype=g.dtype)
+def gradient(function: str, g: Tensor, *arguments: Operand, curvatures: Sequence[Curvature] = ()) -> Tensor:
+    """`op_<function>` of a result's gradient and what the forward op saved. It is g times a slope.
+
+    That is an op like any other. `curvatures` are the slope's derivatives by the first arguments, as functions of all.
+    """
+    out = apply(function, g, *arguments, dtype=g.dtype)
+    if not needs_gradient(g, *arguments):
+        return out
+
+    def backward(gg: Tensor, g: Tensor, *saved: Operand) -> list[Any]:
+        def by_argument(position: int) -> Tensor:
+            if position >= len(curvatures):
+                raise NotImplementedError(f"backward: {function.removesuffix('_grad')} has no second derivative")
+            curvature = curvatures[position](*saved)
+            return zeros_like(gg) if isinstance(curvature, int) and not curvature else gg * g * curvature
+
+        by_arguments = [functools.partial(by_argument, position) for position in range(len(saved))]
+        return [lambda: gradient(function, gg, *saved, curvatures=curvatures), *by_arguments]
+
+    return record(function, out, (g, *arguments), backward, (g, *arguments), differentiable=True)
 
 
-def unary(name: str, x: Tensor, *settings: float, uses: str | None = "input", on_integers: bool = False) -> Tensor:
-    """`op_<name>(x, *settings)`. Its gradient is `op_<name>_grad` of what it `uses`: the input, the output or None."""
+def flat(*_: Operand) -> int:
+    """The curvature of a function that is made of straight lines."""
+    return 0
+
+
+def unary(
+    name: str,
+    x: Tensor,
+    *settings: float,
+    uses: str | None = "input",
+    on_integers: bool = False,
+    curvature: Curvature | None = None,
+) -> Tensor:
+    """`op_<name>(x, *settings)`. Its gradient is `op_<name>_grad` of what it `uses`: the input, the output or None.
+
+    `curvature(used, *settings)` is the derivative of the slope by what it uses. It gives the second derivative.
+    """
     if not isinstance(x, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; convert it with gl.tensor")
     out = apply(name, x, *settings, dtype=x.dtype if on_integers and x.dtype.is_integer else floating(x.dtype))
     if uses is None:  # flat wherever it has a slope at all
-        return record(name, out, (x,), lambda g: (zeros_like(g),))
-    saved = x if uses == "input" else out
-    return record(name, out, (x,), lambda g, kept: (gradient(f"{name}_grad", g, kept, *settings),), (saved,))
+        return record(name, out, (x,), lambda g: (zeros_like(g),), differentiable=True)
+
+    def backward(g: Tensor, used: Tensor) -> tuple[Tensor]:
+        return (gradient(f"{name}_grad", g, used, *settings, curvatures=[curvature] if curvature else ()),)
+
+    return record(name, out, (x,), backward, (x if uses == "input" else out,), differentiable=True)
 
 
-def _unary(name: str, summary: str, uses: str | None, on_integers: bool = False) -> Callable[[Tensor], Tensor]:
+def _unary(
+    name: str, summary: str, uses: str | None, curvature: Curvature | None = None, on_integers: bool = False
+) -> Callable[[Tensor], Tensor]:
     def op(x: Tensor) -> Tensor:
-        return unary(name, x, uses=uses, on_integers=on_integers)
+        return unary(name, x, uses=uses, on_integers=on_integers, curvature=curvature)
 
     return _named(op, name, summary)
 
@@ -76,18 +115,18 @@ def _named(op: Op, name: str, summary: str) -> Op:
     return op
 
 
-exp = _unary("exp", "e to the power of each element.", "output")
-expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.", "output")
-log = _unary("log", "The natural logarithm: -inf at zero, NaN below.", "input")
-log1p = _unary("log1p", "log(1 + x), accurate near zero.", "input")
-sqrt = _unary("sqrt", "The square root.", "output")
-rsqrt = _unary("rsqrt", "One over the square root.", "output")
-reciprocal = _unary("reciprocal", "One over each element.", "output")
-sin = _unary("sin", "The sine.", "input")
-cos = _unary("cos", "The cosine.", "input")
-erf = _unary("erf", "The error function.", "input")
-abs = _unary("abs", "The absolute value.", "input", on_integers=True)
-square = _unary("square", "Each element times itself.", "input", on_integers=True)
+exp = _unary("exp", "e to the power of each element.", "output", lambda y: 1)
+expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.", "output", lambda y: 1)
+log = _unary("log", "The natural logarithm: -inf at zero, NaN below.", "input", lambda x: -1 / x.square())
+log1p = _unary("log1p", "log(1 + x), accurate near zero.", "input", lambda x: -1 / (1 + x).square())
+sqrt = _unary("sqrt", "The square root.", "output", lambda y: -0.5 / y.square())
+rsqrt = _unary("rsqrt", "One over the square root.", "output", lambda y: -1.5 * y.square())
+reciprocal = _unary("reciprocal", "One over each element.", "output", lambda y: -2 * y)
+sin = _unary("sin", "The sine.", "input", lambda x: -x.sin())
+cos = _unary("cos", "The cosine.", "input", lambda x: -x.cos())
+erf = _unary("erf", "The error function.", "input", lambda x: -4 / math.sqrt(math.pi) * x * (-x.square()).exp())
+abs = _unary("abs", "The absolute value.", "input", flat, on_integers=True)
+square = _unary("square", "Each element times itself.", "input", lambda x: 2, on_integers=True)
 sign = _unary("sign", "-1, 0 or 1.", None, on_integers=True)
 floor = _unary("floor", "Rounds down.", None, on_integers=True)
 ceil = _unary("ceil", "Rounds up.", None, on_integers=True)
@@ -103,26 +142,28 @@ def _arithmetic(name: str, *values: Any, to_float: bool = False) -> tuple[Any, .
 
 def neg(x: Tensor) -> Tensor:
     """Minus x."""
-    return record("neg", _arithmetic("neg", x)[0], (x,), lambda g: (neg(g),))
+    return record("neg", _arithmetic("neg", x)[0], (x,), lambda g: (neg(g),), differentiable=True)
 
 
 def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
     """a + alpha * b."""
     out, a, b = _arithmetic("add", a, b if alpha == 1 else b * alpha)
-    return record("add", out, (a, b), lambda g: (g, g))
+    return record("add", out, (a, b), lambda g: (g, g), differentiable=True)
 
 
 def sub(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
     """a - alpha * b."""
     out, a, b = _arithmetic("sub", a, b if alpha == 1 else b * alpha)
-    return record("sub", out, (a, b), lambda g: (g, lambda: neg(g)))
+    return record("sub", out, (a, b), lambda g: (g, lambda: neg(g)), differentiable=True)
 
 
 def mul(a: Operand, b: Operand) -> Tensor:
     """a * b."""
     out, a, b = _arithmetic("mul", a, b)
     saved = a if needs_gradient(b) else None, b if needs_gradient(a) else None
-    return record("mul", out, (a, b), lambda g, a, b: (lambda: mul(g, b), lambda: mul(g, a)), saved)
+    return record(
+        "mul", out, (a, b), lambda g, a, b: (lambda: mul(g, b), lambda: mul(g, a)), saved, differentiable=True
+    )
 
 
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
@@ -134,9 +175,10 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     out, a, b = _arithmetic("div", a, b, to_float=True)
 
     def backward(g: Tensor, a: Operand, b: Operand) -> tuple[Any, ...]:
-        return lambda: div(g, b), lambda: gradient("divisor_grad", g, a, b)
+        curvatures = lambda a, b: -1 / b / b, lambda a, b: 2 * a / b / b / b
+        return lambda: div(g, b), lambda: gradient("divisor_grad", g, a, b, curvatures=curvatures)
 
-    return record("div", out, (a, b), backward, (a if needs_gradient(b) else None, b))
+    return record("div", out, (a, b), backward, (a if needs_gradient(b) else None, b), differentiable=True)
 
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
@@ -147,7 +189,9 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
 def remainder(a: Operand, b: Operand) -> Tensor:
     """a % b, with the sign of b."""
     out, a, b = _arithmetic("remainder", a, b)
-    return record("remainder", out, (a, b), lambda g, a, b: (g, lambda: -g * floor_divide(a, b)), (a, b))
+    return record(
+        "remainder", out, (a, b), lambda g, a, b: (g, lambda: -g * floor_divide(a, b)), (a, b), differentiable=True
+    )
 
 
 def pow(base: Operand, exponent: Operand) -> Tensor:
@@ -157,18 +201,39 @@ def pow(base: Operand, exponent: Operand) -> Tensor:
     out, base, exponent = _arithmetic("pow", base, exponent)
 
     def backward(g: Tensor, *saved: Operand) -> tuple[Any, ...]:
-        return lambda: gradient("base_grad", g, *saved), lambda: gradient("exponent_grad", g, *saved)
+        return (
+            lambda: gradient("base_grad", g, *saved, curvatures=(_power_by_base_twice, _power_by_both)),
+            lambda: gradient("exponent_grad", g, *saved, curvatures=(_power_by_both, _power_by_exponent_twice)),
+        )
 
-    return record("pow", out, (base, exponent), backward, (base, exponent))
+    return record("pow", out, (base, exponent), backward, (base, exponent), differentiable=True)
+
+
+def _power_by_base_twice(base: Tensor, exponent: Any) -> Tensor:
+    factor = exponent * (exponent - 1)
+    return factor * pow(where(eq(factor, 0), 1, base), exponent - 2)  # so x ** 1 has no curvature at zero either
+
+
+def _log_of_base(base: Any) -> Tensor:
+    return log(where(eq(base, 0), 1.0, base))
+
+
+def _power_by_both(base: Any, exponent: Tensor) -> Tensor:
+    return pow(base, exponent - 1) * (1 + exponent * _log_of_base(base))
+
+
+def _power_by_exponent_twice(base: Any, exponent: Tensor) -> Tensor:
+    return pow(base, exponent) * _log_of_base(base).square()
 
 
 def _extreme(name: str, a: Operand, b: Operand) -> Tensor:
     def backward(g: Tensor, a: Operand, b: Operand) -> tuple[Any, ...]:
         a, b = (a, b) if name == "maximum" else (b, a)
-        return lambda: gradient("larger_grad", g, a, b), lambda: gradient("larger_grad", g, b, a)
+        share = functools.partial(gradient, "larger_grad", g, curvatures=(flat, flat))
+        return lambda: share(a, b), lambda: share(b, a)
 
     out, a, b = _arithmetic(name, a, b)
-    return record(name, out, (a, b), backward, (a, b))
+    return record(name, out, (a, b), backward, (a, b), differentiable=True)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
@@ -190,12 +255,12 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
 
     def backward(g: Tensor, x: Tensor, low: Operand, high: Operand) -> tuple[Any, ...]:
         return (
-            lambda: gradient("clamp_grad", g, x, low, high),
+            lambda: gradient("clamp_grad", g, x, low, high, curvatures=(flat,) * 3),
             lambda: where((x < low) & lt(low, high), g, 0),
             lambda: where((x > high) | lt(high, low), g, 0),
         )
 
-    return record("clamp", out, (x, min, max), backward, (x, min, max))
+    return record("clamp", out, (x, min, max), backward, (x, min, max), differentiable=True)
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
@@ -205,7 +270,11 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
         raise TypeError(f"where: the condition must be bool, got {kind}")
     (a, b), dtype = operands("where", a, b)
     out = apply("where", condition, a, b, dtype=dtype, kinds=("bool", *(dtype.kind,) * 3))
-    return record("where", out, (a, b), lambda g, c: (lambda: where(c, g, 0), lambda: where(c, 0, g)), (condition,))
+
+    def backward(g: Tensor, condition: Tensor) -> tuple[Any, ...]:
+        return lambda: where(condition, g, 0), lambda: where(condition, 0, g)
+
+    return record("where", out, (a, b), backward, (condition,), differentiable=True)
 
 
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
@@ -260,12 +329,14 @@ def to(x: Tensor, dtype: DType) -> Tensor:
     """x in another type, or x itself if it has that type."""
     if not isinstance(dtype, DType):
         raise TypeError(f"to: expected a type such as gl.float32, got {dtype!r}; tensors are always on the device")
-    return x if dtype is x.dtype else record("cast", apply("copy", x, dtype=dtype, name="cast"), (x,), lambda g: (g,))
+    if dtype is x.dtype:
+        return x
+    return record("cast", apply("copy", x, dtype=dtype, name="cast"), (x,), lambda g: (g,), differentiable=True)
 
 
 def clone(x: Tensor) -> Tensor:
     """A contiguous copy."""
-    return record("clone", copy(x), (x,), lambda g: (g,))
+    return record("clone", copy(x), (x,), lambda g: (g,), differentiable=True)
 
 
 bitwise_and, bitwise_or, bitwise_xor, bitwise_not = map(_bitwise, ("and", "or", "xor", "not"))

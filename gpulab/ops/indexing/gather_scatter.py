@@ -123,7 +123,8 @@ def flip(x: Tensor, *dims: Any) -> Tensor:
     axes = [axis_index("flip", dim, x.shape) for dim in integers("flip", dims)] if x.ndim else []
     if len(set(axes)) < len(axes):
         raise ValueError(f"flip: {axes} names an axis of shape {x.shape} twice")
-    return record("flip", _flip(x, frozenset(axes), allocate(x.shape, x.dtype)), (x,), lambda g: (flip(g, axes),))
+    out = _flip(x, frozenset(axes), allocate(x.shape, x.dtype))
+    return record("flip", out, (x,), lambda g: (flip(g, axes),), differentiable=True)
 
 
 def pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, power_of_two_above
-from gpulab.graph import record
+from gpulab.graph import record, record_linear
 from gpulab.ops.creation import arange, as_tensor
 from gpulab.ops.sort.ordering import THREADS, count_below, launch_threads, sort_lines, value_defines
 from gpulab.runtime import device as runtime
@@ -196,10 +196,17 @@ def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = 
     _read(op, table, indices, out, 0, shape[-2])
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
-        indices = indices if frozen_row is None else indices.long().masked_fill(indices == frozen_row, -1)
-        return (_write(f"{op}_grad", None, indices, g, allocate(shape, dtype), overwrite=False),)
+        def add_up(g: Tensor) -> Tensor:
+            rows = indices if frozen_row is None else indices.long().masked_fill(indices == frozen_row, -1)
+            return _write(f"{op}_grad", None, rows, g, allocate(shape, dtype), overwrite=False)
 
-    return record(op, out, (table,), backward, (indices,))
+        def take(table: Tensor) -> Tensor:
+            rows = take_rows(op, table, indices)
+            return rows if frozen_row is None else rows.masked_fill((indices == frozen_row).unsqueeze(-1), 0)
+
+        return (record_linear(f"{op}_grad", g, add_up, take),)
+
+    return record(op, out, (table,), backward, (indices,), differentiable=True)
 
 
 def put_rows(op: str, table: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
@@ -216,4 +223,4 @@ def put_rows(op: str, table: Tensor, indices: Tensor, source: Tensor, accumulate
 
         return untouched, lambda: take_rows(f"{op}_grad", g, indices)
 
-    return record(op, out, (table, source), backward, (indices,))
+    return record(op, out, (table, source), backward, (indices,), differentiable=True)

@@ -8,10 +8,10 @@ from typing import Any
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, round_up
 from gpulab.dtypes import DType
-from gpulab.graph import matmul_operands, needs_gradient, record
+from gpulab.graph import StandIn, matmul_operands, needs_gradient, record
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.matmul.gemm import Gemm, launch_gemm, matrix_type
-from gpulab.ops.reductions import reduce
+from gpulab.ops.reductions import record_sum, reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, team_launch
@@ -126,11 +126,35 @@ def _multiply_halves(a: Tensor, b: Tensor, out: Tensor, name: str) -> None:
         apply("add", *partial, dtype=out.dtype, out=out)
 
 
+def _transposed(x: Tensor) -> Tensor:
+    return record("transpose", swapped(x), (x,), lambda g: (_transposed(g),), differentiable=True)
+
+
 def _like(x: Tensor, left: Tensor, right: Tensor, dtype: DType, name: str) -> Tensor:
     """left @ right, laid out as x is, so that the gradient of a transposed weight needs no transposing."""
     if _is_row_major(x):
-        return multiply(left, right, dtype, name)
-    return swapped(multiply(swapped(right), swapped(left), dtype, name))
+        return _product(left, right, dtype, name)
+    return _transposed(_product(_transposed(right), _transposed(left), dtype, name))
+
+
+def _product(left: Tensor, right: Tensor, dtype: DType, name: str, row_sums: Tensor | None = None) -> Tensor:
+    """`multiply`, in the autograd graph."""
+    out = multiply(left, right, dtype, name, row_sums)
+    if not needs_gradient(left, right):
+        return out
+    return _record_product(out, StandIn(left, left), StandIn(right, right))
+
+
+def _record_product(out: Tensor, a: StandIn, b: StandIn) -> Tensor:
+    types = a.input.dtype, b.input.dtype
+
+    def backward(g: Tensor, left: Tensor, right: Tensor) -> tuple[Any, ...]:
+        return (
+            lambda: _like(left, g, _transposed(right), types[0], "matmul_grad_a"),
+            lambda: _like(right, _transposed(left), g, types[1], "matmul_grad_b"),
+        )
+
+    return record("matmul", out, (a.input, b.input), backward, (a, b), differentiable=True)
 
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -145,23 +169,11 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     elif a.ndim == 1:
         result = matmul(a.unsqueeze(0), b).squeeze(-2)
     else:
-        result = _matrices(a, b)
+        left, right = matmul_operands("matmul", a, b)
+        result = _record_product(multiply(left, right, left.dtype), StandIn(left, a), StandIn(right, b))
     if out is not None and out.shape != result.shape:
         raise ValueError(f"matmul: the result has shape {result.shape}, but out has {out.shape}")
     return result if out is None else out.copy_(result)
-
-
-def _matrices(a: Tensor, b: Tensor) -> Tensor:
-    left, right = matmul_operands("matmul", a, b)
-    types = a.dtype, b.dtype
-
-    def backward(g: Tensor, left: Tensor, right: Tensor) -> tuple[Any, ...]:
-        return (
-            lambda: _like(left, g, swapped(right), types[0], "matmul_grad_a"),
-            lambda: _like(right, swapped(left), g, types[1], "matmul_grad_b"),
-        )
-
-    return record("matmul", multiply(left, right, left.dtype), (a, b), backward, (left, right))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -180,21 +192,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     weight_type, wants_weight, wants_bias = weight.dtype, needs_gradient(weight), needs_gradient(bias)
 
     def backward(g: Tensor, inputs: Tensor, weights: Tensor) -> tuple[Any, ...]:
-        g = reshaped(g, (rows, features))
+        g = g if g.ndim == 2 else g.reshape(rows, features)
         bias_grad = allocate((features,), dtypes.float32) if wants_bias else None
         weight_grad = None
         if wants_weight:
-            weight_grad = multiply(swapped(g), inputs, weight_type, "linear_grad_weight", bias_grad)
+            weight_grad = _product(_transposed(g), inputs, weight_type, "linear_grad_weight", bias_grad)
         elif bias_grad is not None:
             reduce("sum", g, [0], bias_grad, "linear_grad_bias")
 
         def input_grad() -> Tensor:
-            return reshaped(multiply(g, weights, g.dtype, "linear_grad_input"), shape)
+            by_row = _product(g, weights, g.dtype, "linear_grad_input")
+            return by_row if len(shape) == 2 else by_row.reshape(shape)
 
-        return input_grad, weight_grad, bias_grad
+        return input_grad, weight_grad, None if bias_grad is None else record_sum(bias_grad, g, [0])
 
-    saved = inputs if wants_weight else None, weights if needs_gradient(x) else None
-    return record("linear", reshaped(out, (*shape[:-1], features)), (x, weight, bias), backward, saved)
+    saved = StandIn(inputs, x) if wants_weight else None, StandIn(weights, weight) if needs_gradient(x) else None
+    out = reshaped(out, (*shape[:-1], features))
+    return record("linear", out, (x, weight, bias), backward, saved, differentiable=True)
 
 
 def outer(a: Tensor, b: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.errors import NeedsFloatsError
-from gpulab.graph import no_grad, record
+from gpulab.graph import mode, no_grad, record
 from gpulab.ops.creation import as_tensor
+from gpulab.ops.norm.normalising import standardising_gradient
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.mapping import apply
@@ -55,7 +56,13 @@ def batch_norm(
         shift = 0.0 if bias is None else reshaped(bias, column)
         out = apply("standardise", x, mean, scale, shift, dtype=dtype, name="batch_norm")
 
-    def backward(g: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, scale: Tensor) -> tuple[Any, ...]:
+    def backward(g: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, scale: Tensor, weight: Any) -> tuple[Any, ...]:
+        if mode.recording:
+            h = g if weight is None else g * weight.reshape(column)
+            dx, standardised = (
+                standardising_gradient(h, x, axes, eps) if training else (h * inverse, (x - mean) * inverse)
+            )
+            return dx, lambda: (g * standardised).sum(axes), lambda: g.sum(axes)
         bias_grad = total(g, "batch_norm_grad_bias")
         moment = total(apply("times_deviation", g, x, mean, dtype=dtypes.float32), "batch_norm_grad_weight")
 
@@ -70,7 +77,9 @@ def batch_norm(
 
         return input_grad, reshaped(moment * inverse, column[:1]), reshaped(bias_grad, column[:1])
 
-    return record("batch_norm", out, (x, weight, bias), backward, (x, mean, inverse, scale))
+    return record(
+        "batch_norm", out, (x, weight, bias), backward, (x, mean, inverse, scale, weight), differentiable=True
+    )
 
 
 def _check(x: Tensor, training: bool, **per_channel: Tensor | None) -> None:

@@ -44,11 +44,14 @@ def _softmax(op: str, x: Tensor, dim: int | None, dtype: DType | None, temperatu
     launch_rows("norm/softmax", op, rows, size, {"x": x, "y": out}, **settings)
 
     def backward(g: Tensor, y: Tensor) -> tuple[Tensor]:
+        if mode.recording:
+            dx = y * (g - (g * y).sum(axis, True)) if op == "softmax" else g - y.exp() * g.sum(axis, True)
+            return (dx / temperature,)
         dx = allocate(shape, input_type)
         launch_rows("norm/softmax_grad", f"{op}_grad", rows, size, {"g": g, "y": y, "dx": dx}, **settings)
         return (dx,)
 
-    return record(op, out, (x,), backward, (out,))
+    return record(op, out, (x,), backward, (out,), differentiable=True)
 
 
 def softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
@@ -64,6 +67,17 @@ def log_softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *
 def normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     """x divided by its p-norm along an axis, or by eps if that is larger."""
     return (x / x.float().norm(p, dim, keepdim=True).clamp(min=eps)).to(floating(x.dtype))
+
+
+def standardising_gradient(
+    g: Tensor, x: Tensor, axes: Sequence[int], eps: float, centred: bool = True
+) -> tuple[Tensor, Tensor]:
+    """In plain ops, for second derivatives: the gradient through (x - mean) / sqrt(var + eps), and that value."""
+    g, x, axes = g.float(), x.float(), tuple(axes)
+    g, x = (g - g.mean(axes, True), x - x.mean(axes, True)) if centred else (g, x)
+    rstd = (x.square().mean(axes, True) + eps).rsqrt()
+    standardised = x * rstd
+    return rstd * (g - standardised * (g * standardised).mean(axes, True)), standardised
 
 
 def _rows_per_team(rows: int, size: int) -> int:
@@ -103,6 +117,10 @@ def _norm(
         dx = g_total[0] if g_total else None
         if g is None:
             return dx, dx, None, None
+        if mode.recording:
+            own, standardised = standardising_gradient(g * weight, x, range(lead, len(shape)), eps, centred)
+            dx = own if dx is None else own + dx
+            return dx, dx, lambda: g * standardised, g
         partial_sums: dict[str, Tensor] = {}
         if wants_input:
             own = allocate(shape, dtype)
@@ -137,7 +155,7 @@ def _norm(
     learned = [key for key, parameter in (("weight", weight), ("bias", bias)) if needs_gradient(parameter)]
     outputs = [out] if total is None else [out, total]
     saved = x if total is None else total, scale, means, rstds
-    return record(op, outputs, (x, residual, weight, bias), backward, saved)
+    return record(op, outputs, (x, residual, weight, bias), backward, saved, differentiable=True)
 
 
 def layer_norm(

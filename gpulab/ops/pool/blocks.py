@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpulab import dtypes
-from gpulab.graph import Node, needs_gradient, record
+from gpulab.graph import Node, mode, needs_gradient, record, record_linear
 from gpulab.ops.windows import in_blocks
 from gpulab.tensors.mapping import apply, positions
 from gpulab.tensors.tensor import Tensor, allocate, strided
@@ -18,16 +18,19 @@ def _spread(x: Tensor) -> Tensor:
 
 
 def average_blocks(op: str, x: Tensor) -> Tensor:
-    shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
-    out = allocate(blocks.shape[:4], dtype)
-    apply("block_mean", blocks, dtype=dtype, out=_spread(out), name=op)
+    shape, dtype = x.shape, x.dtype
 
-    def backward(g: Tensor) -> tuple[Tensor]:
+    def average(x: Tensor) -> Tensor:
+        out = allocate(in_blocks(x).shape[:4], dtype)
+        apply("block_mean", in_blocks(x), dtype=dtype, out=_spread(out), name=op)
+        return out
+
+    def share_out(g: Tensor) -> Tensor:
         dx = allocate(shape, dtype)
         apply("mul", _spread(g), 0.25, dtype=dtype, out=in_blocks(dx), name=f"{op}_grad")
-        return (dx,)
+        return dx
 
-    return record(op, out, (x,), backward)
+    return record_linear(op, x, average, share_out)
 
 
 def max_blocks(op: str, x: Tensor, indices: Tensor | None) -> Tensor:
@@ -45,14 +48,21 @@ def max_blocks(op: str, x: Tensor, indices: Tensor | None) -> Tensor:
     announce = _spare_relu_output(x.node, out.detach()) if x.node and after_relu else None
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
-        dx = allocate(shape, dtype)
-        into: dict[str, Any] = {"dtype": dtype, "out": in_blocks(dx), "name": f"{op}_grad"}
-        apply("to_winner", _spread(g), _spread(indices), places, kinds=("float", "int", "int", "float"), **into)
+        def only_winners(blocks: Tensor) -> Tensor:
+            dx = allocate(shape, dtype)
+            into: dict[str, Any] = {"dtype": dtype, "out": in_blocks(dx), "name": f"{op}_grad"}
+            apply("to_winner", blocks, _spread(indices), places, kinds=("float", "int", "int", "float"), **into)
+            return dx
+
+        def at_winners(x: Tensor) -> Tensor:
+            return in_blocks(only_winners(in_blocks(x))).sum((4, 5))
+
+        dx = record_linear(f"{op}_grad", g, lambda g: only_winners(_spread(g)), at_winners)
         if announce:
             announce(dx)
         return (dx,)
 
-    return record(op, out, (x,), backward, (indices,))
+    return record(op, out, (x,), backward, (indices,), differentiable=True)
 
 
 def _spare_relu_output(relu: Node, maxima: Tensor) -> Callable[[Tensor], None]:
@@ -67,7 +77,7 @@ def _spare_relu_output(relu: Node, maxima: Tensor) -> Callable[[Tensor], None]:
     def backward(g: Tensor, y: Tensor) -> Any:
         is_intact = any(g is dx and g.storage.version == then for dx, then in announced)
         announced.clear()
-        if not is_intact or maxima.storage.version != version:
+        if not is_intact or mode.recording or maxima.storage.version != version:
             return plain and plain(g, y)
         dx = allocate(g.shape, g.dtype)
         apply("relu_grad", in_blocks(g), _spread(maxima), dtype=g.dtype, out=in_blocks(dx))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div
-from gpulab.graph import needs_gradient, record
+from gpulab.graph import needs_gradient, record, record_linear
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.pool.blocks import average_blocks, max_blocks
 from gpulab.ops.windows import Axis, Sizes, as_images, axis_defines, bindable_parts, like_input, per_axis
@@ -99,6 +99,16 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
     return _adaptive_avg_pool("adaptive_avg_pool2d", 2, as_tensor(input), output_size)
 
 
+def adaptive_max_pool1d(input: Tensor, output_size: Sizes, return_indices: bool = False) -> Any:
+    """The largest elements of `output_size` windows that share out the length of [batch, channels, length]."""
+    return _adaptive_max_pool("adaptive_max_pool1d", 1, as_tensor(input), output_size, return_indices)
+
+
+def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
+    """The largest elements of a grid of `output_size` windows that share out each image. None keeps a size."""
+    return _adaptive_max_pool("adaptive_max_pool2d", 2, as_tensor(input), output_size, return_indices)
+
+
 def _windows(
     op: str, rank: int, x: Tensor, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> _Pooling:
@@ -132,7 +142,11 @@ def _max_pool(
     return_indices: bool,
 ) -> Any:
     images = as_images(op, x := as_tensor(x), rank)
-    pooling = _windows(op, rank, x, kernel, stride, padding, dilation, ceil)._replace(maximum=True)
+    pooling = _windows(op, rank, x, kernel, stride, padding, dilation, ceil)
+    return _maxima(op, rank, x, images, pooling._replace(maximum=True), return_indices)
+
+
+def _maxima(op: str, rank: int, x: Tensor, images: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
     wanted = return_indices or (needs_gradient(x) and not _is_in_blocks(images, pooling))
     indices = allocate((*images.shape[:2], *pooling.out_size), dtypes.int32) if wanted else None
     out = like_input(_pool(op, images, pooling, indices), x, rank)
@@ -156,15 +170,24 @@ def _avg_pool(
     return like_input(_pool(op, images, pooling._replace(count_padding=bool(count_padding), divisor=divisor)), x, rank)
 
 
-def _adaptive_avg_pool(op: str, rank: int, x: Tensor, wanted: Any) -> Tensor:
-    images = as_images(op, x, rank)
+def _adaptive_windows(op: str, rank: int, images: Tensor, wanted: Any) -> _Pooling:
     if isinstance(wanted, (tuple, list)) and len(wanted) == rank:
-        wanted = [size if each is None else each for size, each in zip(x.shape[-rank:], wanted, strict=True)]
+        wanted = [size if each is None else each for size, each in zip(images.shape[-rank:], wanted, strict=True)]
     out_size = (1,) * (2 - rank) + per_axis(op, "output_size", wanted, rank, 1)
-    if out_size == (1, 1):
-        return x.mean(tuple(range(-rank, 0)), keepdim=True)
     axes = [Axis(_longest_window(size, count)) for size, count in zip(images.shape[2:], out_size, strict=True)]
-    return like_input(_pool(op, images, _Pooling(axes, out_size, adaptive=True)), x, rank)
+    return _Pooling(axes, out_size, adaptive=True)
+
+
+def _adaptive_avg_pool(op: str, rank: int, x: Tensor, wanted: Any) -> Tensor:
+    pooling = _adaptive_windows(op, rank, images := as_images(op, x, rank), wanted)
+    if pooling.out_size == (1, 1):
+        return x.mean(tuple(range(-rank, 0)), keepdim=True)
+    return like_input(_pool(op, images, pooling), x, rank)
+
+
+def _adaptive_max_pool(op: str, rank: int, x: Tensor, wanted: Any, return_indices: bool) -> Any:
+    pooling = _adaptive_windows(op, rank, images := as_images(op, x, rank), wanted)
+    return _maxima(op, rank, x, images, pooling._replace(maximum=True), return_indices)
 
 
 def _longest_window(size: int, count: int) -> int:
@@ -219,7 +242,7 @@ def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) 
             ALL_INSIDE=all_inside and not pooling.adaptive and defines["TEAM"] == 1,
         )
 
-    def backward(g: Tensor, indices: Tensor | None) -> tuple[Tensor]:
+    def spread(g: Tensor, indices: Tensor | None) -> Tensor:
         dx = allocate(shape, dtype)
         down, across = (
             _longest_window(n, size) if pooling.adaptive else ceil_div(a.reach, a.stride) for a, size, n in sides
@@ -239,6 +262,14 @@ def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) 
                 RUN=math.gcd(shape[3], 4),
                 **_arguments(pooling, results.shape),
             )
-        return (dx,)
+        return dx
 
-    return record(op, out, (x,), backward, (indices,))
+    def backward(g: Tensor, indices: Tensor | None) -> tuple[Tensor]:
+        def pool_alike(x: Tensor) -> Tensor:
+            if indices is None:
+                return _pool(op, x, pooling)
+            return x.flatten(2).gather(2, indices.flatten(2)).reshape(indices.shape)
+
+        return (record_linear(f"{op}_grad", g, lambda g: spread(g, indices), pool_alike),)
+
+    return record(op, out, (x,), backward, (indices,), differentiable=True)

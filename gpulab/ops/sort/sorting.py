@@ -57,7 +57,7 @@ def cumsum(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     axis = axis_index("cumsum", dim, x.shape)
     out = allocate(x.shape, dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64))
     scan_lines(*((each.detach() if x.ndim else each.detach()[None]).movedim(axis, -1) for each in (x, out)))
-    return record("cumsum", out, (x,), lambda g: (flip(cumsum(flip(g, axis), axis), axis),))
+    return record("cumsum", out, (x,), lambda g: (flip(cumsum(flip(g, axis), axis), axis),), differentiable=True)
 
 
 def nonzero_positions(x: Tensor) -> Tensor:
