@@ -213,9 +213,15 @@ class Methods:
     _repr_html_ = tensor_repr.as_html
     _repr_mimebundle_ = tensor_repr.as_bundle
 
-    def backward(self: Any, gradient: Any = None, retain_graph: builtins.bool = False) -> None:
+    def backward(
+        self: Any,
+        gradient: Any = None,
+        retain_graph: builtins.bool | None = None,
+        create_graph: builtins.bool = False,
+        inputs: Any = None,
+    ) -> None:
         """Adds this tensor's gradients to the `grad` of every leaf that it depends on."""
-        engine.backward([self], [gradient], retain_graph)
+        engine.backward([self], [gradient], retain_graph, create_graph, inputs)
 
     @property
     def data(self: Any) -> Tensor:

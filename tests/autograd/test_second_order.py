@@ -34,6 +34,13 @@ def cubed_by_hand(lib, x):
     return Cube.apply(x.tanh())
 
 
+def layer_norm(lib, x):
+    if lib is GPULAB:
+        return lib.F.layer_norm(x, (4,), x[0], x[1])
+    # PyTorch's own takes its statistics for constants from the third derivative on.
+    return (x - x.mean(1, True)) / (x.var(1, False, True) + 1e-5).sqrt() * x[0] + x[1]
+
+
 FUNCTIONS = {
     "in place": written_in_place,
     "Function": cubed_by_hand,
@@ -41,7 +48,7 @@ FUNCTIONS = {
     "powers": lambda lib, x: x**x + 2**x + x**1 + x**3,
     "attention": lambda lib, x: lib.F.scaled_dot_product_attention(x, x, x, is_causal=True).square(),
     "loss": lambda lib, x: lib.F.cross_entropy(x @ x.T, lib.tensor([0, -100, 2]), label_smoothing=0.1).exp(),
-    "norm": lambda lib, x: lib.F.linear(lib.F.layer_norm(x, (4,), x[0], x[1]), x, x[:, 0]).softmax(-1)[:, 0],
+    "norm": lambda lib, x: lib.F.linear(layer_norm(lib, x), x, x[:, 0]).softmax(-1)[:, 0],
 }
 
 
