@@ -69,7 +69,7 @@ def device_report() -> DeviceReport:
 
 def _limits(info: DeviceInfo) -> dict[str, str]:
     return {
-        "cores": str(info.cores),
+        "cores": f"{info.cores} ({info.cores_source})",
         "subgroup": f"{info.subgroup_size} threads",
         "workgroup": f"{info.threads:,} threads",
         "shared memory": format_bytes(info.shared_bytes),

@@ -30,7 +30,7 @@ _HELD_BY = {
 # SPIR-V's capabilities, each with the device feature that it needs. A driver may crash on one that is not switched on.
 _FEATURES = {
     **dict.fromkeys((0, 1, *range(61, 69)), ""),  # shaders, and subgroup operations
-    **{9: "float16", 22: "int16", 4433: "storage16", 4448: "storage8", 4466: "preserve_nan"},
+    **{9: "float16", 22: "int16", 4433: "storage16", 4448: "storage8", 4466: "preserve_nan", 4467: "round_float16"},
     **{5345: "memory_model", 5346: "memory_model", 6022: "cooperative_matrix", 5116: "bfloat16", 5118: "bfloat16"},
     **dict.fromkeys((*range(5430, 5435), 5439), "cooperative_matrix2"),
     **{10: "double", 11: "64-bit integers", 39: "8-bit arithmetic", 5347: "buffer references"},

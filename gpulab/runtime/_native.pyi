@@ -37,13 +37,17 @@ class Pipeline:
         push_words: int,
         subgroup_size: int,
         unchecked: bool,
+        flags: int = 0,
+        stage_flags: int = 0,
     ) -> None: ...
+    def statistics(self) -> dict[str, int]: ...
 
 class Recipe:
     def __init__(
         self,
         steps: Sequence[tuple[Pipeline, Sequence[tuple[int, int, int]], Sequence[int], Sequence[int], bool]],
         feeds_host: bool,
+        base: Sequence[int] = (0, 0, 0),
     ) -> None: ...
 
 class Program:

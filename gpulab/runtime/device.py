@@ -29,7 +29,7 @@ if os.environ.get("GPULAB_DEBUG", "0") != "0":
 
 _LIMITS = (
     *("memory_bytes", "allocation_bytes", "binding_bytes", "bindings", "push_bytes", "shared_bytes"),
-    *("threads", "groups", "cores", "subgroup_size", "timestamp_bits", "kind"),
+    *("threads", "groups", "cores", "subgroup_size", "matrix_shape", "timestamp_bits", "kind"),
 )
 
 
@@ -188,7 +188,7 @@ def _choose(wanted: str | int | None, without: Iterable[str], limits: dict[str, 
         listing = ", ".join(f"{info.index}: {info.name}" for info in devices())
         raise DeviceError(f"no device matches {wanted!r}; there are {listing}")
     pairs = (entry.partition("=") for entry in _listed("GPULAB_LIMITS"))
-    limits = {name: int(value) for name, _, value in pairs} | limits
+    limits = {name: _parse_limit(value) for name, _, value in pairs} | limits
     return _restrict((by_index or by_name)[0], {*without, *_listed("GPULAB_WITHOUT")}, limits)
 
 
@@ -196,10 +196,21 @@ def _listed(variable: str) -> list[str]:
     return os.environ.get(variable, "").replace(",", " ").split()
 
 
+def _parse_limit(text: str) -> int | tuple[int, ...]:
+    return tuple(map(int, text.split("x"))) if "x" in text else int(text)
+
+
 def _restrict(info: DeviceInfo, without: set[str], limits: dict[str, Any]) -> DeviceInfo:
     features = info.features | info.missing.keys()
     if unknown := (without - features) | (limits.keys() - set(_LIMITS)):
         raise ValueError(f"unknown {sorted(unknown)}: the features are {sorted(features)}; the limits, {_LIMITS}")
+    if shape := limits.pop("matrix_shape", None):
+        if not (shapes := tuple(each for each in info.matrix_shapes if each[1:] == tuple(shape))):
+            offered = sorted({each[1:] for each in info.matrix_shapes})
+            raise ValueError(f"{info.name} offers matrices of {offered}, not {shape}")
+        info = dataclasses.replace(info, matrix_shapes=shapes)
+    if "subgroup_control" in without:  # which alone makes a subgroup's size certain
+        without = without | {"subgroups"}
     for name, value in limits.items():
         if name == "subgroup_size":
             if value not in info.subgroup_sizes:

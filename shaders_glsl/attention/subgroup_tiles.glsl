@@ -38,7 +38,7 @@ uvec2 nearest_halves(vec4 values) {
 }
 #else
 vec4 vector_of(uvec4 pack, uint i) { return unpack4_float16(i == 0 ? pack.xy : pack.zw); }
-half nearest_half(float x) { return half(x); }
+half nearest_half(float x) { return half(CONVERSIONS_ROUND ? x : nearest_float16(x)); }
 uvec2 nearest_halves(vec4 values) { return pack4_float16(values); }
 #endif
 void set_vector(inout uvec4 pack, uint i, vec4 values) {

@@ -18,10 +18,17 @@
 #else
 #define thread gl_LocalInvocationIndex
 #endif
+#define CONVERSIONS_ROUND (HAS_FLOAT16 != 0 && HAS_ROUND_FLOAT16 != 0)
+#if HAS_PRESERVE_NAN || CONVERSIONS_ROUND
+#extension GL_EXT_spirv_intrinsics : require
+#endif
 #if HAS_PRESERVE_NAN
 // SignedZeroInfNanPreserve: without it a compiler may assume that no value is ever NaN or infinite.
-#extension GL_EXT_spirv_intrinsics : require
 spirv_execution_mode(capabilities = [4466], 4461, 32);
+#endif
+#if CONVERSIONS_ROUND
+// RoundingModeRTE: without it some devices truncate to float16. An overflow then gives 65504, which no loss scale sees.
+spirv_execution_mode(capabilities = [4467], 4462, 16);
 #endif
 
 #define INFINITY uintBitsToFloat(0x7F800000u)
@@ -56,7 +63,7 @@ float nearest_float16(float x) {  // on the bits, because compilers drop a conve
   if (!(abs(x) < 65520.0)) return x * INFINITY;
   return uintBitsToFloat((bits + 0xFFFu + (bits >> 13 & 1u)) & 0xFFFFE000u);
 }
-#if HAS_FLOAT16
+#if CONVERSIONS_ROUND
 uint pack2_float16(vec2 v) { return packFloat2x16(f16vec2(v)); }
 #else
 // packHalf2x16 may round as it likes, so it is handed exact values.

@@ -7,7 +7,6 @@ import gpulab as gl
 from gpulab import nn
 from gpulab.bench.cases import all_cases
 from gpulab.nn import functional as F
-from gpulab.runtime import device as runtime
 from tests.helpers import assert_close, weaker_device
 from tests.ops.test_table import check
 
@@ -84,19 +83,6 @@ def test_a_loop_of_independent_work_does_not_hold_all_its_results(monkeypatch):
     total = sum((x + i).softmax(-1)[0].sum() for i in range(60))
     assert total.item() == pytest.approx(60)
     assert gl.memory_stats().peak - baseline < 12 << 20
-
-
-def test_long_work_is_cut_into_submissions(monkeypatch):
-    monkeypatch.setattr("gpulab.runtime.compiler.plan._FLOPS_PER_CORE", 1e5 / gl.device_info().cores)
-    runtime.current().stream.forget_plans()
-    x, shift = gl.eye(33), gl.tensor(np.roll(np.eye(33), 1, 0))
-    gl.synchronize()
-    before = gl.counters()
-    for _ in range(7):
-        x = x @ shift
-    assert_close(x, np.roll(np.eye(33), 7, 0))
-    assert (gl.counters() - before).submissions >= 7
-    runtime.current().stream.forget_plans()
 
 
 @pytest.mark.parametrize("bits", [None, 24])

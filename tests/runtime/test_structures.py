@@ -20,7 +20,7 @@ def test_a_structure_has_the_header_s_type_and_layout(structure):
     body = re.search(rf"typedef struct VkPhysicalDevice{name} {{(.*?)}}", HEADER, re.DOTALL)[1].split("pNext;")[-1]
     starts, word = {}, 0
     for kind, member in re.findall(r"(\w+) +(\w+)(?:\[\w+\])?;", body):
-        word += word % 2 if kind == "VkDeviceSize" else 0
+        word += word % 2 if kind in ("VkDeviceSize", "uint64_t") else 0
         starts[member] = word
-        word += {"VkDeviceSize": 2, "char": 64}.get(kind, 1)
+        word += {"VkDeviceSize": 2, "uint64_t": 2, "char": 64}.get(kind, 1)
     assert structure.members == {member: starts[member] for member in structure.members}

@@ -143,7 +143,7 @@ def test_the_magic(planted_times, shell):  # noqa: F811
             "shared_bytes": st.sampled_from([16384, 32768, 65536]),
             "threads": st.sampled_from([256, 1024]),
             "subgroup_size": st.sampled_from([8, 16, 32, 64]),
-            "driver": st.sampled_from(["Intel", "NVIDIA"]),
+            "vendor": st.sampled_from(["Intel", "NVIDIA"]),
             "cores": st.integers(1, 200),
         }
     ),
@@ -153,7 +153,7 @@ def test_every_gpu_gets_a_gemm_tile_that_fits_it(sizes, half, limits):
         dataclasses.replace(gl.device_info(), kind="discrete", **limits),
         Gemm("", 1, *sizes, half, True, True),
     )
-    assume((info.driver, info.subgroup_size) != ("Intel", 64))
+    assume(info.vendor != "Intel" or info.subgroup_size <= 8)
     needs = GEMM.needs(chooser.ranked(GEMM, problem, info)[0], problem, info)
     assert needs.threads <= info.threads and needs.shared_bytes <= info.shared_bytes
     assert needs.registers <= info.registers

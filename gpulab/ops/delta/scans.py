@@ -188,7 +188,10 @@ def _subgroup_tiles(problem: Problem, info: DeviceInfo) -> Iterator[Tile]:
 def _shader_for(tile: Tile, scan: Scan, info: DeviceInfo) -> tuple[str, dict[str, Any]]:
     defines = tile.defines(info) | {"BLOCK": tile.k}
     if tile.subgroup:
-        defines |= {"CONVERTS": "cooperative_matrix2" in info.features, **matrix_defines(scan.problem.dtype, info)}
+        defines |= {
+            "CONVERTS": {"cooperative_matrix2", "round_float16"} <= info.features,
+            **matrix_defines(scan.problem.dtype, info),
+        }
         return "delta/blocks_on_cooperative_matrices", defines
     defines["TEAM"] = tile.m // tile.inner[0]
     if scan.chunked:

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpulab.errors import LimitError
 from gpulab.runtime import _native
-from gpulab.runtime.compiler import fusion, variants
+from gpulab.runtime.compiler import fusion, variants, watchdog
 from gpulab.runtime.compiler.codegen import Assembly, assemble
 from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
 from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
 from gpulab.runtime.memory.pool import ALIGNMENT, Buffer, align, format_bytes
 from gpulab.runtime.vulkan.adapters import DeviceInfo
-from gpulab.runtime.vulkan.pipelines import Pipelines
+from gpulab.runtime.vulkan.pipelines import Pipelines, Wanted
 
 KEPT, HOST = -1, -2
-
-# Drivers reset a GPU whose submission runs for two seconds. A slow core does these FLOPs in a quarter of that.
-_FLOPS_PER_CORE = 1e10
-_MOST_STEPS = 4096  # of one submission, which bounds the descriptor sets that are in flight
 
 
 class Signature(NamedTuple):
@@ -59,10 +55,11 @@ class Step:
 
 @dataclass(eq=False)
 class Part:
-    """The steps of one submission."""
+    """The steps of one submission, or one step that takes several."""
 
     steps: list[Step]
-    recipe: _native.Recipe
+    recipes: list[_native.Recipe]  # one for each piece
+    recipes_to_stamp: list[_native.Recipe]  # the same, or one for each step where timestamps cannot lie between them
     runs: int = 0
     warm_us: float | None = None  # of its last run without stamps inside, unless that was its first
 
@@ -79,12 +76,16 @@ class Plan:
         if signature.fuse:
             _pick_variants(nodes, info.cores)
         steps = [_make_step(node, signature, info) for node in nodes]
-        built = pipelines.get([(node.call.shader, step.assembly) for node, step in zip(nodes, steps, strict=True)])
+        costs = [watchdog.cost(step.flops, step.bytes) for step in steps]
+        pieces = [watchdog.pieces(step.assembly.grid, cost, info) for step, cost in zip(steps, costs, strict=True)]
+        built = pipelines.get(
+            [Wanted(node.call.shader, steps[i].assembly, len(pieces[i]) > 1) for i, node in enumerate(nodes)]
+        )
 
         bindings = [binding for step in steps for binding in step.assembly.bindings]
         self.external = sorted({binding.view.buffer for binding in bindings} & kept)
         self.written = {binding.view.buffer for binding in bindings if binding.writes}
-        submissions, temporaries = list(_submissions(steps, info)), _lifetimes(steps, states)
+        submissions, temporaries = list(watchdog.submissions(costs, info)), _lifetimes(steps, states)
         # An interrupt between two submissions must not leave a temporary in a tensor.
         lends = signature.specialise and len(submissions) == 1
         lodged = lodge(temporaries, _vacancies(nodes, states)) if lends else {}
@@ -105,7 +106,22 @@ class Plan:
                     ranges.append((block, base + start, stop - start))
                 barrier = i == first or step.level != steps[i - 1].level
                 recipe.append((built[i], ranges, step.assembly.grid, step.assembly.push, barrier))
-            self.parts.append(Part(steps[first:end], _native.Recipe(recipe, not self.written.isdisjoint(on_host))))
+            recipes = _recipes(recipe, pieces[first], not self.written.isdisjoint(on_host), info)
+            self.parts.append(Part(steps[first:end], *recipes))
+
+
+def _recipes(
+    dispatches: list[tuple[Any, ...]], pieces: list[watchdog.Piece], feeds_host: bool, info: DeviceInfo
+) -> tuple[list[_native.Recipe], list[_native.Recipe]]:
+    """Those of a `Part`. `pieces` are its first dispatch's."""
+    if len(pieces) > 1:
+        ((pipeline, ranges, _, push, _),) = dispatches
+        recipes = [_native.Recipe([(pipeline, ranges, grid, push, True)], feeds_host, base) for base, grid in pieces]
+        return recipes, recipes
+    recipes = [_native.Recipe(dispatches, feeds_host)]
+    if "inner_timestamps" in info.features or "timestamps" not in info.features:
+        return recipes, recipes
+    return recipes, [_native.Recipe([(*dispatch[:-1], True)], feeds_host) for dispatch in dispatches]
 
 
 def _pick_variants(nodes: list[Node], cores: int) -> None:
@@ -164,16 +180,3 @@ def _vacancies(nodes: list[Node], states: tuple[int, ...]) -> list[Vacancy]:
             inner = align(view.offset * view.dtype.itemsize), view.end // ALIGNMENT * ALIGNMENT
             found.append(Vacancy(view.buffer, *inner, node.level))
     return found
-
-
-def _submissions(steps: list[Step], info: DeviceInfo) -> Iterator[tuple[int, int]]:
-    """Cuts the steps into runs that end well before a driver's watchdog would."""
-    first, cost = 0, 0
-    for i, step in enumerate(steps):
-        own = step.flops + fusion.FLOPS_PER_BYTE * step.bytes
-        if i > first and (cost + own > _FLOPS_PER_CORE * info.cores or i - first == _MOST_STEPS):
-            yield first, i
-            first, cost = i, 0
-        cost += own
-    if steps:
-        yield first, len(steps)

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpulab.errors import DeviceError
 from gpulab.runtime import _native
+from gpulab.runtime.vulkan import hardware, quirks
 from gpulab.runtime.vulkan import structures as vk
 
 INSTALL_HELP = (
@@ -30,6 +31,7 @@ _SUBGROUP_OPERATIONS = 0x1F  # basic, vote, arithmetic, ballot, shuffle
 _FLOAT32 = 1
 _COMPONENTS = {0: "float16", _FLOAT32: "float32", 1000141000: "bfloat16"}  # VkComponentTypeKHR
 _SUBGROUP_SCOPE = 3  # VkScopeKHR
+_MATRIX_SIDES = {8, 16}  # shaders move halves in packs of eight, and their tiles are multiples of sixteen
 
 
 class _Feature(NamedTuple):
@@ -52,6 +54,7 @@ _FEATURES = {
     "subgroup_control": _Feature("VK_EXT_subgroup_size_control", vk.SUBGROUP_CONTROL),
     "robust_access2": _Feature("VK_EXT_robustness2", vk.ROBUSTNESS_2),
     "pipeline_robustness": _Feature("VK_EXT_pipeline_robustness", vk.PIPELINE_ROBUSTNESS),
+    "pipeline_statistics": _Feature("VK_KHR_pipeline_executable_properties", vk.PIPELINE_STATISTICS),
     "maintenance4": _Feature("VK_KHR_maintenance4", vk.MAINTENANCE_4),  # for SPIR-V 1.6's LocalSizeId
     "cooperative_matrix": _Feature("VK_KHR_cooperative_matrix", vk.COOPERATIVE_MATRIX),
     "cooperative_matrix2": _Feature("VK_NV_cooperative_matrix2", vk.COOPERATIVE_MATRIX_2),
@@ -72,6 +75,7 @@ class DeviceInfo:
     name: str
     kind: str
     is_cpu: bool  # whichever kind it is opened as
+    vendor: str
     driver: str
     vulkan: str
     memory_bytes: int
@@ -83,9 +87,11 @@ class DeviceInfo:
     threads: int
     groups: tuple[int, int, int]
     cores: int
+    cores_source: str = field(compare=False)  # how that is known
     subgroup_size: int
     subgroup_sizes: tuple[int, ...]
-    most_subgroups: int  # in a workgroup that requires their size
+    sets_subgroup_size: bool  # whether a pipeline can ask for one
+    most_subgroups: int  # in a workgroup that relies on their size
     timestamp_ns: float
     timestamp_bits: int
     features: frozenset[str]
@@ -99,13 +105,15 @@ class DeviceInfo:
 
     @property
     def registers(self) -> int:
-        """The floats that a thread can hold without spilling. Intel's subgroups share 128 registers of eight floats."""
-        return 1024 // self.subgroup_size if "Intel" in self.driver else 1 << 20 if self.is_software else 255
+        """The floats that a thread can keep through a loop without spilling."""
+        if self.is_software:
+            return 1 << 20
+        return hardware.registers(self.vendor, self.subgroup_size, min(self.subgroup_sizes))
 
     def matrix_shape(self, dtype_name: str) -> tuple[int, int, int] | None:
         """The cooperative matrix size that kernels use for inputs of this type, if there is one."""
         needs = {"cooperative_matrix", "subgroups", "memory_model", "float16", "storage16", dtype_name}
-        shapes = [shape[1:] for shape in self.matrix_shapes if shape[0] == dtype_name and max(shape[1:]) <= 16]
+        shapes = [shape[1:] for shape in self.matrix_shapes if shape[0] == dtype_name and {*shape[1:]} <= _MATRIX_SIDES]
         return max(shapes) if shapes and needs <= self.features else None
 
 
@@ -197,23 +205,30 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
     missing = _missing_features(adapter, extensions)
 
     subgroup_size, stages, operations = vk.SUBGROUPS.words(adapter, "subgroupSize")[:3]
-    smallest, largest, most_subgroups = subgroup_size, subgroup_size, 0
+    smallest, largest, most_subgroups, required_stages = subgroup_size, subgroup_size, 0, 0
     if "subgroup_control" not in missing:
         smallest, largest, most_subgroups, required_stages = vk.SUBGROUP_SIZES.words(adapter, "minSubgroupSize")[:4]
-        if not required_stages & _COMPUTE_STAGE:
-            missing["subgroup_control"] = "the device lacks it"
-    sizes = tuple(size for size in (4, 8, 16, 32, 64, 128) if smallest <= size <= largest)
+    sets_size = bool(required_stages & _COMPUTE_STAGE)
+    sizes = tuple(1 << n for n in range(8) if smallest <= 1 << n <= largest) if sets_size else (subgroup_size,)
+    vendor, kind = hardware.VENDORS.get(facts["vendor"], ""), _KINDS[facts["type"]]
+    driver_id = vk.DRIVER.read(adapter, "driverID")
     timestamp_bits = facts["queue_families"][_compute_family(facts)][1]
     offered = {
         # Kernels use subgroups only where their size is certain.
         "subgroups": bool(stages & _COMPUTE_STAGE)
         and operations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
-        and "subgroup_control" not in missing,
+        and "subgroup_control" not in missing
+        and (sets_size or smallest == largest or vendor == "Apple"),  # MoltenVK says 4 to 32, and Metal uses 32
         "timestamps": timestamp_bits > 0 and "host_query_reset" not in missing,
         "preserve_nan": bool(vk.FLOAT_CONTROLS.read(adapter, "shaderSignedZeroInfNanPreserveFloat32")),
+        "round_float16": bool(vk.FLOAT_CONTROLS.read(adapter, "shaderRoundingModeRTEFloat16")),
+        "inner_timestamps": timestamp_bits > 0,  # between the dispatches of one command buffer
+        "matrix_layout": "cooperative_matrix" not in missing,  # attention may ask which lane holds which element
         "memory_budget": "VK_EXT_memory_budget" in extensions,
     }
     missing |= {feature: "the device lacks it" for feature, present in offered.items() if not present}
+    missing = quirks.switched_off(driver_id, vendor, subgroup_size) | missing
+    cores, cores_source = hardware.count_cores(adapter, kind)
 
     shapes = [] if "cooperative_matrix" in missing else adapter.matrix_shapes()
     driver = np.array(vk.DRIVER.words(adapter, "driverName")[:128], np.uint32).view("S256")  # and driverInfo
@@ -222,8 +237,9 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
     return DeviceInfo(
         index=index,
         name=facts["name"],
-        kind=_KINDS[facts["type"]],
-        is_cpu=_KINDS[facts["type"]] == "software",
+        kind=kind,
+        is_cpu=kind == "software",
+        vendor=vendor,
         driver=" ".join(part.decode(errors="replace").partition("\0")[0] for part in driver),
         vulkan=f"{version >> 22}.{version >> 12 & 0x3FF}",
         memory_bytes=_device_heap(adapter, with_budget=False)[0],
@@ -235,10 +251,12 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         shared_bytes=facts["shared_bytes"],
         threads=facts["threads"],
         groups=tuple(facts["groups"]),
-        cores=_count_cores(adapter, extensions, _KINDS[facts["type"]]),
-        subgroup_size=32 if 32 in sizes else subgroup_size,
+        cores=cores,
+        cores_source=cores_source,
+        subgroup_size=hardware.best_subgroup_size(vendor, sizes),
         subgroup_sizes=sizes,
-        most_subgroups=most_subgroups,
+        sets_subgroup_size=sets_size,
+        most_subgroups=most_subgroups if sets_size else facts["threads"] // subgroup_size,
         timestamp_ns=facts["timestamp_period"],
         timestamp_bits=timestamp_bits,
         features=frozenset((_FEATURES.keys() | offered.keys()) - missing.keys()),
@@ -250,12 +268,3 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         missing=missing,
         adapter=adapter,
     )
-
-
-def _count_cores(adapter: _native.Adapter, extensions: set[str], kind: str) -> int:
-    """How many workgroups it takes to give the whole device something to do."""
-    if "VK_NV_shader_sm_builtins" in extensions:
-        return vk.NVIDIA_CORES.read(adapter, "shaderSMCount")
-    if "VK_AMD_shader_core_properties2" in extensions:
-        return vk.AMD_CORES.read(adapter, "activeComputeUnitCount")
-    return {"software": os.cpu_count() or 1, "discrete": 32}.get(kind, 12)

@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from gpulab.errors import ShaderError
 from gpulab.runtime import _native
@@ -17,6 +18,7 @@ from gpulab.runtime.compiler.shaders import Shader, is_edited
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.memory.pool import ALIGNMENT
 from gpulab.runtime.spirv.bounds import confine
+from gpulab.runtime.spirv.grid import pin_grid
 from gpulab.runtime.spirv.module import Module
 from gpulab.runtime.spirv.specialization import specialise
 from gpulab.runtime.vulkan.adapters import DeviceInfo
@@ -24,6 +26,14 @@ from gpulab.runtime.vulkan.adapters import DeviceInfo
 log = logging.getLogger("gpulab")
 
 _REMEMBERED = 1024
+_DISPATCH_BASE, _CAPTURE_STATISTICS = 0x10, 0x40  # VkPipelineCreateFlagBits
+_FULL_SUBGROUPS = 0x2  # VkPipelineShaderStageCreateFlagBits
+
+
+class Wanted(NamedTuple):
+    shader: Shader
+    assembly: Assembly
+    in_pieces: bool = False  # whether its grid is dispatched a box at a time
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
@@ -45,13 +55,15 @@ def _is_checked(shader: Shader, assembly: Assembly) -> bool:
 class Pipelines:
     def __init__(self, device: _native.Device, info: DeviceInfo, counters: Counters) -> None:
         self.device, self.info, self.counters = device, info, counters
+        self.with_statistics = False  # whether those built from now on can tell their registers and spills
         self._placeholder = device.slab(ALIGNMENT, False, 0)  # Kompute wants tensors before it builds a pipeline
         self._built: OrderedDict[Hashable, _native.Pipeline] = OrderedDict()
 
-    def get(self, wanted: list[tuple[Shader, Assembly]]) -> list[_native.Pipeline]:
+    def get(self, wanted: list[Wanted]) -> list[_native.Pipeline]:
         keys: list[Hashable] = [
             (shader.spirv or assembly.source, shader.specialisation, _is_checked(shader, assembly))
-            for shader, assembly in wanted
+            + assembly.grid * in_pieces
+            for shader, assembly, in_pieces in wanted
         ]
         missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in self._built}
         if missing:
@@ -67,21 +79,25 @@ class Pipelines:
             self._built.popitem(last=False)
         return pipelines
 
-    def _build(self, wanted: tuple[Shader, Assembly]) -> _native.Pipeline:
-        shader, assembly = wanted
+    def _build(self, wanted: Wanted) -> _native.Pipeline:
+        shader, assembly, in_pieces = wanted
         started = time.perf_counter()
         # Built-in shaders check their own indices, so they need not pay for the device's checks.
         checked = _is_checked(shader, assembly)
         unchecked = not checked and "pipeline_robustness" in self.info.features
-        sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size
+        sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size * self.info.sets_subgroup_size
+        flags = _DISPATCH_BASE * in_pieces | _CAPTURE_STATISTICS * self.with_statistics
+        stage_flags = _FULL_SUBGROUPS if assembly.subgroup_size else 0
         code = shader.spirv or compile_glsl(assembly.source)
         if shader.specialisation:
             specialise(module := Module(code), dict(shader.specialisation))
             code = module.assemble()
         if checked:
             code = confine(code, self.info)
+        if in_pieces:
+            code = pin_grid(code, assembly.grid)
         try:
-            pipeline = _native.Pipeline(self.device, self._placeholder, code, *sizes, unchecked)
+            pipeline = _native.Pipeline(self.device, self._placeholder, code, *sizes, unchecked, flags, stage_flags)
         except _native.VulkanError as error:
             raise ShaderError(f"{self.info.name} cannot build {shader.name}: {error}") from None
         log.debug("compile %s in %.1f ms", shader.name, 1e3 * (time.perf_counter() - started))

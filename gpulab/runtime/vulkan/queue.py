@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -52,8 +53,8 @@ class Observer(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Submission:
-    program: _native.Program
-    idle: list[_native.Program]  # where the program goes afterwards
+    programs: list[_native.Program]  # one, unless the part runs in pieces
+    idle: list[list[_native.Program]]  # where they go afterwards
     part: Part
     timing: Timing
     origins: Sequence[Origin]
@@ -79,7 +80,7 @@ class Queue:
         self._recent: deque[Part] = deque(maxlen=IN_FLIGHT + 1)
         # Pools hand out the same addresses again and again, so a loop soon finds its programs already recorded.
         capacity = _REMEMBERED_IN_SOFTWARE if info.is_cpu else _REMEMBERED
-        self._idle: WeighedCache[tuple, list[_native.Program]] = WeighedCache(capacity)
+        self._idle: WeighedCache[tuple, list[list[_native.Program]]] = WeighedCache(capacity)
         self._timing = Timing.WHOLE if "timestamps" in info.features else Timing.NONE
         self._spin_ns = 0 if info.is_cpu else _SPIN_NS  # a software device needs the core itself
 
@@ -90,41 +91,57 @@ class Queue:
         timing, observers = self._timing, self.observers
         if observers and any([observer.wants_each_step(plan) for observer in observers]):  # noqa: C419  (ask them all)
             timing = Timing.NONE if timing is Timing.NONE else Timing.EACH
-        submission = None
+        submission = interrupt = None
         for part in plan.parts:
-            if submission is not None:
-                self.make_room()
+            if submission is not None and interrupt is None:
+                try:
+                    self.make_room()
+                except KeyboardInterrupt as error:  # the rest must still run, or tensors would be left half made
+                    interrupt = error
             key = (part, timing is Timing.EACH, *addresses)
             idle = self._idle.get(key) or self._record(key, part, addresses, timing)
             submission = Submission(idle.pop(), idle, part, timing, origins, staging, observers, time.perf_counter())
+            in_pieces = len(submission.programs) > 1
+            if in_pieces and self._held:
+                self._start_held()
             self._running.append(submission)
             self._held.append(submission)
             self._recent.append(part)
-            if len(self._held) >= min(self._batch, len(self._running)) or not submission.is_short:
+            if len(self._held) >= min(self._batch, len(self._running)) or not submission.is_short or in_pieces:
                 self._start_held()
             self.counters.submissions += 1
             self.counters.dispatches += len(part.steps)
             if log.isEnabledFor(logging.DEBUG):
                 _log_steps(part.steps, origins)
+        if interrupt is not None:
+            raise interrupt
         return submission
 
-    def _record(self, key: tuple, part: Part, addresses: list[Address], timing: Timing) -> list[_native.Program]:
-        """Adds a program to those of this key, which are all running."""
+    def _record(self, key: tuple, part: Part, addresses: list[Address], timing: Timing) -> list[list[_native.Program]]:
+        """Adds a recording to those of this key, which are all running."""
+        recipes = part.recipes_to_stamp if timing is Timing.EACH else part.recipes
         try:
-            program = _native.Program(self.device, part.recipe, addresses, timing)
+            programs = [_native.Program(self.device, recipe, addresses, timing) for recipe in recipes]
         except _native.VulkanError as error:
             raise self._lose(error) from None
-        idle = self._idle.add(key, [], max(len(part.steps), _PROGRAM_OVERHEAD))
-        idle.append(program)
+        idle = self._idle.add(key, [], max(len(part.steps), _PROGRAM_OVERHEAD * len(programs)))
+        idle.append(programs)
         return idle
 
     def _start_held(self) -> None:
         held, self._held = self._held, []
-        *earlier, fence_owner = [submission.program for submission in held]
+        *earlier, fence_owner = [submission.programs[-1] for submission in held]
+        pieces = iter(held[0].programs[:-1])
         for submission in held:
             submission.fence_owner = fence_owner
         try:
-            fence_owner.submit(earlier)
+            try:
+                for piece in pieces:
+                    piece.submit([])
+            finally:  # whatever an interrupt has cut short
+                for piece in pieces:
+                    piece.submit([])
+                fence_owner.submit(earlier)
         except _native.VulkanError as error:
             raise self._lose(error) from None
 
@@ -147,8 +164,9 @@ class Queue:
         fence_owner, started = self._running[0].fence_owner, time.perf_counter()
         assert fence_owner is not None
         try:
-            while not fence_owner.wait(self._spin_ns, _SLEEP_NS):
-                pass
+            for program in (*self._running[0].programs[:-1], fence_owner):
+                while not program.wait(self._spin_ns, _SLEEP_NS):
+                    pass
         except _native.VulkanError as error:
             raise self._lose(error) from None
         finally:
@@ -166,18 +184,19 @@ class Queue:
         start = total = each = None
         if submission.timing is not Timing.NONE:
             asked = time.perf_counter()
-            stamps = submission.program.timestamps()
+            stamps = [program.timestamps() for program in submission.programs]
             self.counters.waiting += time.perf_counter() - asked  # lavapipe first finishes all that was submitted
-            microseconds, wrap = self.info.timestamp_ns / 1e3, 1 << self.info.timestamp_bits
-            start, total = stamps[0] * microseconds, (stamps[-1] - stamps[0]) % wrap * microseconds
+            microseconds = self.info.timestamp_ns / 1e3
+            spans = [ticks * microseconds for ticks in _spans(stamps, 1 << self.info.timestamp_bits)]
+            start, total = stamps[0][0] * microseconds, sum(spans)
             self.counters.compute += total / 1e6
             submission.part.runs += 1
             if submission.timing is Timing.WHOLE and submission.part.runs > 1:
                 submission.part.warm_us = total
             if submission.timing is Timing.EACH:
-                each = [(stamps[i + 1] - stamps[i]) % wrap * microseconds for i in range(len(stamps) - 1)]
-        submission.idle.append(submission.program)
-        del submission.program, submission.idle  # whoever keeps the submission must not keep the slabs
+                each = [total] if len(submission.part.steps) == 1 else spans
+        submission.idle.append(submission.programs)
+        del submission.programs, submission.idle  # whoever keeps the submission must not keep the slabs
         for observer in submission.observers:
             steps = submission.part.steps
             observer.observe(Execution(steps, submission.origins, submission.submitted_at, start, total, each))
@@ -191,6 +210,15 @@ class Queue:
         self._running.clear()
         self._held.clear()
         return DeviceError(self.lost)
+
+
+def _spans(stamps: list[list[int]], wrap: int) -> Iterator[int]:
+    """The ticks from each timestamp of some programs to its next. A program may start before the last has ended."""
+    ended = stamps[0][0]
+    for own in stamps:
+        for begin, end in itertools.pairwise(own):
+            yield min((end - begin) % wrap, (end - ended) % wrap)
+            ended = end
 
 
 def _log_steps(steps: list[Step], origins: Sequence[Origin]) -> None:

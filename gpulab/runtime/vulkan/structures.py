@@ -47,6 +47,9 @@ SUBGROUP_CONTROL = Structure(
 ROBUSTNESS_2 = Structure("Robustness2FeaturesKHR", 1000286000, _in_order("robustBufferAccess2"))
 PIPELINE_ROBUSTNESS = Structure("PipelineRobustnessFeatures", 1000068001, _in_order("pipelineRobustness"))
 MAINTENANCE_4 = Structure("Maintenance4Features", 1000413000, _in_order("maintenance4"))
+PIPELINE_STATISTICS = Structure(
+    "PipelineExecutablePropertiesFeaturesKHR", 1000269000, _in_order("pipelineExecutableInfo")
+)
 COOPERATIVE_MATRIX = Structure("CooperativeMatrixFeaturesKHR", 1000506000, _in_order("cooperativeMatrix"))
 COOPERATIVE_MATRIX_2 = Structure(
     "CooperativeMatrix2FeaturesNV",
@@ -72,8 +75,13 @@ SUBGROUP_SIZES = Structure(
     1000225000,
     _in_order("minSubgroupSize", "maxSubgroupSize", "maxComputeWorkgroupSubgroups", "requiredSubgroupSizeStages"),
 )
-FLOAT_CONTROLS = Structure("FloatControlsProperties", 1000197000, {"shaderSignedZeroInfNanPreserveFloat32": 3})
-DRIVER = Structure("DriverProperties", 1000196000, {"driverName": 1, "driverInfo": 65})
+FLOAT_CONTROLS = Structure(
+    "FloatControlsProperties",
+    1000197000,
+    {"shaderSignedZeroInfNanPreserveFloat32": 3, "shaderRoundingModeRTEFloat16": 11},
+)
+DRIVER = Structure("DriverProperties", 1000196000, {"driverID": 0, "driverName": 1, "driverInfo": 65})
 MAINTENANCE_3 = Structure("Maintenance3Properties", 1000168000, {"maxMemoryAllocationSize": 2})
 NVIDIA_CORES = Structure("ShaderSMBuiltinsPropertiesNV", 1000154001, _in_order("shaderSMCount"))
 AMD_CORES = Structure("ShaderCoreProperties2AMD", 1000227000, {"activeComputeUnitCount": 1})
+ARM_CORES = Structure("ShaderCoreBuiltinsPropertiesARM", 1000497001, {"shaderCoreCount": 2})

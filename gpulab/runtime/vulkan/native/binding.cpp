@@ -51,6 +51,8 @@ struct Adapter {
     nb::dict facts;
     facts["name"] = properties.deviceName.data();
     facts["type"] = int(properties.deviceType);
+    facts["vendor"] = properties.vendorID;
+    facts["model"] = properties.deviceID;
     facts["api_version"] = properties.apiVersion;
     facts["driver_version"] = properties.driverVersion;
     facts["binding_bytes"] = limits.maxStorageBufferRange;
@@ -138,12 +140,17 @@ vector<Adapter> adapters(const string& loader_path) {
 // Everything made from a device shares its handle, so the device is destroyed last, whatever Python drops first.
 struct Device {
   static constexpr uint32_t POOL_SETS = 128, POOL_DESCRIPTORS = 2048;
+  // Programs share query pools, two timestamps at a time, because Metal allows 32 pools of up to 4,096.
+  static constexpr uint32_t POOL_QUERIES = 4096;
+  using QueryPair = std::pair<vk::QueryPool, uint32_t>;
   shared_ptr<vk::PhysicalDevice> physical;
   shared_ptr<vk::Device> handle;
   shared_ptr<vk::Queue> queue;
   uint32_t family;
   vector<vk::UniqueDescriptorPool> idle_pools;
   vector<VkFence> idle_fences;
+  vector<vk::UniqueQueryPool> query_pools;
+  vector<QueryPair> idle_queries;
 
   Device(const Adapter& adapter, uint32_t family, const vector<string>& extensions, const std::map<uint32_t, Words>& features)
       : physical(make_shared<vk::PhysicalDevice>(adapter.physical)), family(family) {
@@ -191,6 +198,16 @@ struct Device {
     return pool;
   }
 
+  QueryPair take_queries() {
+    if (idle_queries.empty()) {
+      query_pools.push_back(handle->createQueryPoolUnique({{}, vk::QueryType::eTimestamp, POOL_QUERIES}));
+      for (uint32_t end = POOL_QUERIES; end; end -= 2) idle_queries.emplace_back(*query_pools.back(), end - 2);
+    }
+    auto pair = idle_queries.back();
+    idle_queries.pop_back();
+    return pair;
+  }
+
   VkFence take_fence() {
     VkFence fence;
     VkFenceCreateInfo info{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
@@ -207,9 +224,10 @@ struct Pipeline {
   shared_ptr<kp::Algorithm> algorithm;
   vk::UniqueDescriptorSetLayout set_layout;
   vk::UniquePipelineLayout layout;
+  vk::Pipeline handle;  // the algorithm's
 
   Pipeline(Device& owner, shared_ptr<kp::Tensor> placeholder, nb::bytes spirv, uint32_t bindings, uint32_t push_words,
-           uint32_t subgroup_size, bool unchecked)
+           uint32_t subgroup_size, bool unchecked, uint32_t flags, uint32_t stage_flags)
       : device(owner.handle) {
     auto* words = reinterpret_cast<const uint32_t*>(spirv.c_str());
     Words code(words, words + spirv.size() / 4);
@@ -218,12 +236,24 @@ struct Pipeline {
     mend::call = {};
     mend::call.subgroup_size = subgroup_size;
     mend::call.unchecked = unchecked;
+    mend::call.flags = flags;
+    mend::call.stage_flags = stage_flags;
     algorithm = make_shared<kp::Algorithm>(device, tensors, code, kp::Workgroup{1, 1, 1}, Words(), Words(push_words));
+    handle = mend::call.pipeline;
     vector<vk::DescriptorSetLayoutBinding> slots;
     for (uint32_t i = 0; i < bindings; i++) slots.emplace_back(i, vk::DescriptorType::eStorageBuffer, 1, vk::ShaderStageFlagBits::eCompute);
     set_layout = device->createDescriptorSetLayoutUnique({{}, slots});
     vk::PushConstantRange push(vk::ShaderStageFlagBits::eCompute, 0, 4 * push_words);
     layout = device->createPipelineLayoutUnique({{}, 1, &*set_layout, push_words ? 1u : 0u, &push});
+  }
+
+  // The driver's counts, such as registers and spills, under its own names. `flags` must have asked for them.
+  std::map<string, uint64_t> statistics() const {
+    using Format = vk::PipelineExecutableStatisticFormatKHR;
+    std::map<string, uint64_t> counts;
+    for (auto& each : device->getPipelineExecutableStatisticsKHR({handle, 0}))
+      if (each.format == Format::eUint64 || each.format == Format::eInt64) counts[each.name.data()] = each.value.u64;
+    return counts;
   }
 };
 
@@ -233,6 +263,7 @@ using Step = std::tuple<shared_ptr<Pipeline>, vector<Range>, kp::Workgroup, Word
 struct Recipe {
   vector<Step> steps;
   bool feeds_host;
+  kp::Workgroup base;  // the first workgroup, for a piece of a longer dispatch
 };
 
 struct Recording : kp::OpBase {
@@ -251,7 +282,7 @@ struct Program {
   shared_ptr<Recipe> recipe;
   vector<Block> blocks;
   vector<vk::UniqueDescriptorPool> pools;
-  vk::UniqueQueryPool queries;  // ours, because Kompute never resets its own
+  vector<Device::QueryPair> queries;  // ours, because Kompute never resets its own
   uint32_t stamps = 0, sets_left = 0, descriptors_left = 0;
   VkFence fence;
   VkCommandBuffer recorded;
@@ -274,6 +305,7 @@ struct Program {
     }
     sequence.reset();
     device->idle_fences.push_back(fence);
+    device->idle_queries.insert(device->idle_queries.end(), queries.begin(), queries.end());
     for (auto& pool : pools) device->idle_pools.push_back(std::move(pool));
   }
 
@@ -298,12 +330,12 @@ struct Program {
     auto barrier = [&](Stage stage, vk::AccessFlags access) {
       commands.pipelineBarrier(Stage::eComputeShader, stage, {}, vk::MemoryBarrier(Access::eShaderWrite, access), {}, {});
     };
-    auto stamp = [&] { commands.writeTimestamp(Stage::eComputeShader, *queries, stamps++); };
-    if (timing != Timing::NONE) {
-      uint32_t count = timing == Timing::EACH ? recipe->steps.size() + 1 : 2;
-      queries = device->handle->createQueryPoolUnique({{}, vk::QueryType::eTimestamp, count});
-      stamp();
-    }
+    auto stamp = [&] {
+      if (stamps % 2 == 0) queries.push_back(device->take_queries());
+      commands.writeTimestamp(Stage::eComputeShader, queries.back().first, queries.back().second + stamps++ % 2);
+    };
+    if (timing != Timing::NONE) stamp();
+    auto& base = recipe->base;
     for (auto& [pipeline, ranges, grid, push, barrier_first] : recipe->steps) {
       if (barrier_first || timing == Timing::EACH) barrier(Stage::eComputeShader, Access::eShaderRead | Access::eShaderWrite);
       auto& algorithm = *pipeline->algorithm;
@@ -312,7 +344,8 @@ struct Program {
       algorithm.setPushConstants(push.data(), push.size(), 4);
       algorithm.recordBindPush(commands);
       algorithm.setWorkgroup(grid);
-      algorithm.recordDispatch(commands);
+      if (base == kp::Workgroup{}) algorithm.recordDispatch(commands);
+      else commands.dispatchBase(base[0], base[1], base[2], grid[0], grid[1], grid[2]);
       if (timing == Timing::EACH) stamp();
     }
     if (timing == Timing::WHOLE) stamp();
@@ -320,7 +353,7 @@ struct Program {
   }
 
   void add_to_batch() {
-    if (queries) device->handle->resetQueryPool(*queries, 0, stamps);
+    for (auto [pool, first] : queries) device->handle->resetQueryPool(pool, first, 2);
     mend::call.batch.push_back(recorded);
   }
 
@@ -357,7 +390,13 @@ struct Program {
 
   vector<uint64_t> timestamps() const {
     auto flags = vk::QueryResultFlagBits::e64 | vk::QueryResultFlagBits::eWait;
-    return device->handle->getQueryPoolResults<uint64_t>(*queries, 0, stamps, 8 * stamps, 8, flags).value;
+    vector<uint64_t> found(stamps);
+    for (uint32_t i = 0; i < stamps; i += 2) {
+      auto [pool, first] = queries[i / 2];
+      uint32_t count = stamps - i > 1 ? 2 : 1;
+      check(VkResult(device->handle->getQueryPoolResults(pool, first, count, 8 * count, &found[i], 8, flags)), "vkGetQueryPoolResults");
+    }
+    return found;
   }
 };
 
@@ -387,8 +426,10 @@ NB_MODULE(_native, module) {
       .def(nb::init<const Adapter&, uint32_t, const vector<string>&, const std::map<uint32_t, Words>&>())
       .def("slab", &Device::slab);
   nb::class_<Pipeline>(module, "Pipeline")
-      .def(nb::init<Device&, shared_ptr<kp::Tensor>, nb::bytes, uint32_t, uint32_t, uint32_t, bool>());
-  nb::class_<Recipe>(module, "Recipe").def(nb::init<vector<Step>, bool>());
+      .def(nb::init<Device&, shared_ptr<kp::Tensor>, nb::bytes, uint32_t, uint32_t, uint32_t, bool, uint32_t, uint32_t>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("flags") = 0, nb::arg("stage_flags") = 0)
+      .def("statistics", &Pipeline::statistics);
+  nb::class_<Recipe>(module, "Recipe").def(nb::init<vector<Step>, bool, kp::Workgroup>(), nb::arg(), nb::arg(), nb::arg("base") = kp::Workgroup{});
   nb::class_<Program>(module, "Program")
       .def(nb::init<shared_ptr<Device>, shared_ptr<Recipe>, vector<Program::Block>, Timing>())
       .def("submit", &Program::submit)

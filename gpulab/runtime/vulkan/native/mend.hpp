@@ -22,6 +22,8 @@ struct Call {
   uint32_t preferred_memory_types = 0;
   uint32_t subgroup_size = 0;
   bool unchecked = false;
+  uint32_t flags = 0, stage_flags = 0;  // of a pipeline, for which Kompute sets none
+  VkPipeline pipeline = {};             // Kompute keeps it private
 };
 
 inline thread_local Call call;
@@ -59,12 +61,12 @@ inline void install() {
     VkComputePipelineCreateInfo info = *original;
     vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo size(call.subgroup_size);
     Robustness robustness;
-    if (call.subgroup_size) {
-      info.stage.pNext = &size;
-      info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
-    }
+    if (call.subgroup_size) info.stage.pNext = &size;
     if (call.unchecked) info.pNext = &robustness;
-    return driver.vkCreateComputePipelines(device, cache, 1, &info, allocator, pipeline);
+    info.flags |= call.flags, info.stage.flags |= call.stage_flags;
+    VkResult result = driver.vkCreateComputePipelines(device, cache, 1, &info, allocator, pipeline);
+    call.pipeline = *pipeline;
+    return result;
   };
 }
 
