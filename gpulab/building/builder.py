@@ -131,7 +131,7 @@ def mark_places(block: Built, source: Source) -> None:
     """Makes the dispatches of each layer name its line. Where the user wrote `forward`, they name that."""
     for built in block.walk() if source.file else ():
         code = built.module.function if built.make is Apply else type(built.module).forward
-        vars(built.module)["_place"] = (source.file, built.spec.line) if shapes.is_built_in(code) else None
+        vars(built.module)["_gl_place"] = (source.file, built.spec.line) if shapes.is_built_in(code) else None
 
 
 def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> dict[int, int]:

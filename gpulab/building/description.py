@@ -13,6 +13,7 @@ from gpulab.building.layers import Apply, Chain
 from gpulab.building.net import Net
 from gpulab.building.parsing import spelled
 from gpulab.inspect.text import shorten
+from gpulab.nn.module import path_of
 
 COLUMNS = ("layer", "built as", "output", "parameters", "weights")
 
@@ -51,7 +52,7 @@ def _rows(built: Built, depth: int) -> Iterator[LayerRow]:
     inner = {id(parameter) for child in built.children() for parameter in child.module.parameters()}
     own = sum(parameter.numel() for parameter in built.module.parameters() if id(parameter) not in inner)
     weights = "" if not own else "kept" if built.kept else "new"
-    yield LayerRow(built.module.path, _call_text(built), str(built.output), own, weights, depth)
+    yield LayerRow(path_of(built.module), _call_text(built), str(built.output), own, weights, depth)
     for child in built.children():
         is_implied = child.make in (nn.Sequential, Chain) and len(built.children()) == 1
         for each in child.children() if is_implied else [child]:

@@ -17,6 +17,7 @@ from gpulab.building.shapes import BATCH, is_built_in
 from gpulab.building.writer import Writer, definition
 from gpulab.graph import no_grad
 from gpulab.inspect.model.restore_state import without_side_effects
+from gpulab.nn.module import path_of
 from gpulab.ops.random import manual_seed
 from gpulab.tensors.tensor import Tensor
 
@@ -77,9 +78,9 @@ def _differences(net: Net, model: nn.Module, writer: Writer) -> Iterator[tuple[s
 def _refusal(layer: nn.Module, key: str, value: Any) -> ValueError:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
     if any(isinstance(item, nn.Module) for item in items):
-        return ValueError(f"export: the layers in {layer.path}.{key} are in no state dict; use an nn.ModuleList")
+        return ValueError(f"export: the layers in {path_of(layer)}.{key} are in no state dict; use an nn.ModuleList")
     return ValueError(
-        f"export: {layer.path}.{key}, a {type(value).__name__}, is not as its code now makes it. {ADVICE}"
+        f"export: {path_of(layer)}.{key}, a {type(value).__name__}, is not as its code now makes it. {ADVICE}"
     )
 
 
@@ -98,7 +99,7 @@ def _refuse_hooks_that_change_results(net: Net, model: nn.Module, x: Tensor) -> 
     def watched(hook: Callable[..., Any], layer: nn.Module, *args: Any) -> None:
         if hook(layer, *args) is not None:
             raise ValueError(
-                f"export: a hook changes what {layer.path or 'the network'} computes, and hooks are not exported. "
+                f"export: a hook changes what {path_of(layer) or 'the network'} computes, and hooks are not exported. "
                 "Remove it, and write what it does as a line of the block"
             )
 
@@ -122,7 +123,7 @@ def _pairs(code: str, ours: nn.Module, theirs: nn.Module, writer: Writer) -> Ite
         or list(children) != list(made)
         or (was_redefined and definition(kind)[0] not in writer.definitions)
     ):
-        raise ValueError(f"export: layer {ours.path}, a {kind.__name__}, is not as its code now makes it. {ADVICE}")
+        raise ValueError(f"export: layer {path_of(ours)}, a {kind.__name__}, is not as its code now makes it. {ADVICE}")
     yield code, ours, theirs
     for i, (name, child) in enumerate(children.items()):
         step = f".{name}" if name.isidentifier() else f"[{i if isinstance(ours, nn.ModuleList) else name!r}]"
@@ -136,7 +137,7 @@ def _settings(layer: nn.Module, mentioned: set[str]) -> dict[str, Any]:
         name: value
         for name, value in (of_classes | vars(layer)).items()
         if (name in mentioned or name == "forward" or (is_built_in(type(layer)) and name[0] != "_"))
-        and not (name.startswith("__") or name == "training" or layer._buffers.get(name))
+        and not (name.startswith("__") or name == "training" or layer._gl_buffers.get(name))
         and not isinstance(value, (nn.Module, nn.Parameter))
     }
 

@@ -20,6 +20,7 @@ from gpulab.building.builder import Built, settings_of
 from gpulab.building.parsing import Written
 from gpulab.building.source import global_names
 from gpulab.dtypes import DType
+from gpulab.nn.module import path_of
 from gpulab.tensors.tensor import Tensor
 
 CONSTANTS_SUFFIX = ".constants.safetensors"
@@ -41,7 +42,7 @@ class Writer:
             return self.value(built.args[0])
         if settings_of(built.module) != built.settings:
             raise ValueError(
-                f"export: layer {built.module.path} was changed by hand, from {built.make.__name__}"
+                f"export: layer {path_of(built.module)} was changed by hand, from {built.make.__name__}"
                 f"({built.settings[0]}); undo the change, or write it in the block's cell"
             )
         make = self.value(built.make)

@@ -1,56 +1,105 @@
-"""Modules that hold other modules in order or by name."""
+"""Modules that hold other modules, or parameters, in order or by name."""
 
 from __future__ import annotations
 
+import operator
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from gpulab.nn.module import Module
+from gpulab.nn.module import Module, Parameter, layers_of
 
 
-class ModuleList(Module):
-    """A list whose modules count as children."""
+class _OfModules(Module):
+    def _gl_entries(self) -> list[tuple[str, Any]]:
+        return layers_of(self)
 
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        super().__init__()
-        for i, module in enumerate(modules):
-            self.add_module(str(i), module)
+    def _gl_put(self, name: str, value: Any) -> None:
+        self.add_module(name, value)
 
-    def __iter__(self) -> Iterator[Module]:
-        return iter([module for _, module in self._layers()])
+
+class _OfParameters(_OfModules):
+    def _gl_entries(self) -> list[tuple[str, Any]]:
+        return list(self.named_parameters(recurse=False, remove_duplicate=False))
+
+    def _gl_put(self, name: str, value: Any) -> None:
+        self.register_parameter(name, value if value is None or isinstance(value, Parameter) else Parameter(value))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}: {list(x.shape)}" for name, x in self._gl_entries())
+
+
+class _List(_OfModules):
+    def __iter__(self) -> Iterator[Any]:
+        return iter([value for _, value in self._gl_entries()])
 
     def __len__(self) -> int:
-        return len(self._layers())
+        return len(self._gl_entries())
 
     def __getitem__(self, index: int | slice) -> Any:
-        return list(self)[index] if isinstance(index, slice) else self._layers()[index][1]
+        return self._gl_part(self._gl_entries()[index]) if isinstance(index, slice) else self._gl_entries()[index][1]
 
-    def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(self._layers()[index][0], module)
+    def _gl_part(self, entries: list[tuple[str, Any]]) -> Module:
+        part = ParameterList() if isinstance(self, ParameterList) else ModuleList()
+        vars(part).update({str(i): value for i, (_, value) in enumerate(entries)})  # they keep their paths in the whole
+        return part
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._gl_put(self._gl_entries()[index][0], value)
 
     def __delitem__(self, index: int | slice) -> None:
-        modules = list(self)
-        del modules[index]
-        self._renumber(modules)
+        values = list(self)
+        del values[index]
+        self._gl_renumber(values)
 
-    def insert(self, index: int, module: Module) -> Self:
-        modules = list(self)
-        modules.insert(index, module)
-        return self._renumber(modules)
+    def __iadd__(self, values: Iterable[Any]) -> Self:
+        return self.extend(values)
 
-    def append(self, module: Module) -> Self:
-        self.add_module(str(len(self)), module)
+    def __add__(self, other: Iterable[Any]) -> Any:
+        return self._gl_part([(str(i), value) for i, value in enumerate([*self, *other])])
+
+    def insert(self, index: int, module: Any) -> Self:
+        values = list(self)
+        values.insert(index, module)
+        return self._gl_renumber(values)
+
+    def append(self, module: Any) -> Self:
+        number = len(self)
+        while str(number) in vars(self):  # a slice of a Sequential keeps the numbers of the whole
+            number += 1
+        self._gl_put(str(number), module)
         return self
 
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
-            self.append(module)
+    def extend(self, modules: Iterable[Any]) -> Self:
+        for i, value in enumerate(list(modules), len(self)):
+            self.append(value) if str(i) in vars(self) else self._gl_put(str(i), value)
         return self
 
-    def _renumber(self, modules: list[Module]) -> Self:
-        for name, _ in self._layers():
+    def pop(self, key: int | slice = -1) -> Any:
+        value = self[key]
+        del self[key]
+        return value
+
+    def _gl_renumber(self, values: list[Any]) -> Self:
+        for name, _ in self._gl_entries():
             delattr(self, name)
-        return self.extend(modules)
+        return self.extend(values)
+
+
+class ModuleList(_List):
+    """A list whose modules count as children."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        super().__init__()
+        self.extend(() if modules is None else modules)
+
+
+class ParameterList(_OfParameters, _List):
+    """A list whose tensors count as parameters."""
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        super().__init__()
+        self.extend(() if values is None else values)
 
 
 class Sequential(ModuleList):
@@ -62,11 +111,9 @@ class Sequential(ModuleList):
         for name, layer in layers[0].items() if named else ():
             self.add_module(name, layer)
 
-    def __getitem__(self, index: int | slice) -> Any:
-        if not isinstance(index, slice):
-            return super().__getitem__(index)
+    def _gl_part(self, entries: list[tuple[str, Any]]) -> Module:
         part = Sequential()
-        part.__dict__.update(self._layers()[index])  # the layers keep their paths in the whole
+        vars(part).update(entries)
         return part
 
     def forward(self, x: Any) -> Any:
@@ -75,33 +122,63 @@ class Sequential(ModuleList):
         return x
 
 
-class ModuleDict(Module):
-    """A dict whose modules count as children."""
+class _Dict(_OfModules):
+    def __getitem__(self, key: str) -> Any:
+        return dict(self._gl_entries())[key]
 
-    def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
-        super().__init__()
-        for name, module in (modules or {}).items():
-            self.add_module(name, module)
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._gl_put(key, value)
 
-    def __getitem__(self, name: str) -> Module:
-        return dict(self._layers())[name]
-
-    def __setitem__(self, name: str, module: Module) -> None:
-        self.add_module(name, module)
-
-    def __delitem__(self, name: str) -> None:
-        delattr(self, name)
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, _ in self._layers())
+        return iter(self.keys())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._gl_entries())
 
-    keys = __iter__
+    def keys(self) -> Any:
+        return dict(self._gl_entries()).keys()
 
-    def values(self) -> list[Module]:
-        return [module for _, module in self._layers()]
+    def values(self) -> list[Any]:
+        return [value for _, value in self._gl_entries()]
 
-    def items(self) -> list[tuple[str, Module]]:
-        return list(self._layers())
+    def items(self) -> list[tuple[str, Any]]:
+        return list(self._gl_entries())
+
+    def pop(self, key: str) -> Any:
+        value = self[key]
+        delattr(self, key)
+        return value
+
+    def clear(self) -> None:
+        for key in self:
+            delattr(self, key)
+
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        for key, value in dict(modules).items():
+            self[key] = value
+
+
+class ModuleDict(_Dict):
+    """A dict whose modules count as children."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        super().__init__()
+        self.update(() if modules is None else modules)
+
+
+class ParameterDict(_OfParameters, _Dict):
+    """A dict whose tensors count as parameters. As in PyTorch, those of a plain dict come in the order of its keys."""
+
+    def __init__(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
+        super().__init__()
+        self.update(() if parameters is None else parameters)
+
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        is_plain = isinstance(modules, Mapping) and not isinstance(modules, OrderedDict)
+        super().update(sorted(dict(modules).items(), key=operator.itemgetter(0)) if is_plain else modules)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return dict(self._gl_entries()).get(key, default)

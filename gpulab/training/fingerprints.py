@@ -34,7 +34,7 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _ENTRIES = {"forward", "__call__", "__iter__", "__next__", "__getitem__", "__len__"}  # called without being named
 # What counts of a library's object: the contents of a data loader, a kernel's source, a decorated function.
 _CONTENTS = "dataset", "datasets", "tensors", "indices", "data", "targets", "batch_size", "source", "__wrapped__"
-_BOOKKEEPING = {*vars(Module()), "_place"}
+_BOOKKEEPING = set(vars(Module()))
 _FILLERS = {"EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "RESUME"}
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _LONGEST_TEXT, _MOST_ITEMS = 60, 16

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes, nn
 from gpulab.errors import NeedsFloatsError
+from gpulab.nn.module import path_of
 from gpulab.ops.losses import (
     Labelled,
     LossTerm,
@@ -79,8 +80,8 @@ def _main_output(output: Any) -> Any:
 def default_loss_for(model: Any) -> Callable[..., Tensor]:
     """`default_loss`, told of the layers that may make the model's logits."""
     layers = list(model.modules()) if isinstance(model, nn.Module) else []
-    heads = {each.path: (-1, each.out_features) for each in layers if isinstance(each, nn.Linear)}
-    heads |= {each.path: (1, each.out_channels) for each in layers if isinstance(each, (nn.Conv1d, nn.Conv2d))}
+    heads = {path_of(each): (-1, each.out_features) for each in layers if isinstance(each, nn.Linear)}
+    heads |= {path_of(each): (1, each.out_channels) for each in layers if isinstance(each, (nn.Conv1d, nn.Conv2d))}
     return functools.partial(default_loss, heads=heads)
 
 

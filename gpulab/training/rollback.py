@@ -43,7 +43,7 @@ class Rollback:
 
     def __init__(self, model: Module, optimizer: Any, schedule: Any) -> None:
         self.optimizer, self.schedule = optimizer, schedule
-        self._places = [(vars(module), name) for module in model.modules() for name, _ in module.named_buffers(False)]
+        self._places = [(vars(module), name) for module in model.modules() for name in module._buffers]
         buffers = list({x.storage: x for x in model.buffers() if x.numel()}.values())
         small = [x for x in buffers if x.numel() <= _SMALL and x.dtype.itemsize > 1 and packing.owns_storage(x)]
         packed = set(map(id, small))

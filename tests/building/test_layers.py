@@ -61,7 +61,7 @@ def test_a_block_makes_the_layers_that_are_written_in_full(text, shape, in_full)
 def test_every_layer_of_nn_has_a_case():
     layers = {name for name, value in vars(nn).items() if inspect.isclass(value) and issubclass(value, nn.Module)}
     named = " ".join(in_full for _, _, in_full in CASES)
-    others = {"Module", "ModuleList", "ModuleDict", "Embedding"}
+    others = {"Module", "ParameterDict", "ParameterList", "ModuleList", "ModuleDict", "Embedding"}
     assert {name for name in layers - others if f"{name}(" not in named and not name.endswith("Loss")} == set()
 
 
