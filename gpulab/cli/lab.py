@@ -45,5 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.copy_only:
         opening = f"--LabApp.default_url=/lab/tree/{min(TUTORIALS.glob('*.ipynb')).name}"
         os.chdir(folder)
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "jupyterlab", opening, *arguments.jupyter])
+        from jupyterlab.labapp import LabApp  # late: it is slow to import
+
+        LabApp.launch_instance([opening, *arguments.jupyter])
     return 0

@@ -71,7 +71,7 @@ def _job(arguments: argparse.Namespace, earlier: Run | None) -> Job:
     """What the command asks for, and for the rest what the earlier run had."""
     before = earlier.record if earlier else {}
     program = Program(arguments.target, before.get("shaders"))
-    if earlier and Path(before["target"]).name != Path(program.name).name:
+    if earlier and record.file_name(before["target"]) != record.file_name(program.name):
         raise ValueError(f"{earlier.folder} has a run of {before['target']}, not of {program.name}")
     parameters = dict(earlier.parameters) if earlier else {}
     for name, text in map(split_setting, arguments.parameter):

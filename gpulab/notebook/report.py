@@ -11,6 +11,7 @@ from typing import Any
 import plotly.graph_objects as go
 import plotly.offline
 
+from gpulab.filesystem import replacing
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.plots import as_figure
 from gpulab.notebook.html.static_figures import static_figure
@@ -20,7 +21,6 @@ from gpulab.notebook.views.run_view import run_parts
 from gpulab.runs import record
 from gpulab.runs.comparing import Runs
 from gpulab.runs.record import Run
-from gpulab.training.files import replacing
 
 _FIGURE = "application/vnd.plotly.v1+json"
 _LOG_BYTES = 20_000

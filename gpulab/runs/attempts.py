@@ -6,6 +6,7 @@ import itertools
 import shutil
 from pathlib import Path
 
+from gpulab.filesystem import move
 from gpulab.runs import curves, record
 from gpulab.runs.record import Run
 from gpulab.training.files import FormatError
@@ -34,7 +35,7 @@ def shelve(folder: Path, everything: bool = False) -> Path | None:
     shelf = next(path for n in itertools.count(1) if not (path := folder / FOLDER / str(n)).exists())
     shelf.mkdir(parents=True)
     for name in names:
-        (shutil.copy2 if name == record.FILE else shutil.move)(folder / name, shelf / name)
+        (shutil.copy2 if name == record.FILE else move)(folder / name, shelf / name)
     return shelf
 
 
@@ -57,8 +58,9 @@ def take_back_if_futile(attempt: Run, shelf: Path) -> None:
     assert own is not None
     for name in RECORD_FILES:
         if (shelf / name).exists():
-            (shelf / name).replace(attempt.folder / name)
-    own.replace(shelf)
+            move(shelf / name, attempt.folder / name)
+    shelf.rmdir()
+    move(own, shelf)
     if is_refused(attempt):
         shutil.rmtree(shelf)
         if not any(shelf.parent.iterdir()):

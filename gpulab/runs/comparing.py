@@ -124,8 +124,10 @@ class Runs(list[Run]):
         """The folders' names, with as much of their paths as tells them apart."""
         if len({run.name for run in self}) == len(self):
             return [run.name for run in self]
+        if len({run.folder.drive for run in self}) > 1:
+            return [run.folder.as_posix() for run in self]
         common = os.path.commonpath([run.folder.parent for run in self])
-        return [str(run.folder.relative_to(common)) for run in self]
+        return [run.folder.relative_to(common).as_posix() for run in self]
 
     def columns(self, labels: list[str] | None = None) -> dict[str, list[str]]:
         """The table as text. A setting appears where it differs and the labels do not say so."""
@@ -165,7 +167,7 @@ def _apart(parameter: str, taken: set[str]) -> str:
 
 
 def _program(run: Run) -> str:
-    return Path(run.record["target"]).name
+    return record.file_name(run.record["target"])
 
 
 def _swaps_label(shaders: dict[str, str]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
-import pickle
 import platform
 import signal
 import subprocess
@@ -17,11 +16,11 @@ from typing import Literal
 
 import filelock
 
-from gpulab.runs import attempts, record, recorder, tracing
+from gpulab.filesystem import remove_partials
+from gpulab.runs import attempts, lifeline, record, recorder, tracing
 from gpulab.runs.job import Job
 from gpulab.runs.record import Run
 from gpulab.runs.values import as_code, as_json
-from gpulab.training.files import remove_partials
 
 # What becomes of a run that the folder has. "resume" takes the new run back if it comes to nothing, and "retry" keeps
 # it even so. Both leave a checkpoint in its place, which "restart" puts aside too.
@@ -30,6 +29,7 @@ Start = Literal["new", "resume", "retry", "restart"]
 _WORKER = "import sys; from gpulab.runs.worker import main; sys.exit(main())"
 _POLL_SECONDS = 0.1
 _INTERRUPTS_TO_KILL = 3
+_WINDOWS_CRASHES = 0xC0000000  # its exit statuses from here up, such as that for a bad address
 
 
 @contextlib.contextmanager
@@ -97,7 +97,7 @@ def launch(
         _check_folder(folder, start)
         shelf = begin(job, folder, start)
         with (folder / record.LOG).open("ab") as log:
-            # In a session of its own, or a terminal's Ctrl-C would reach it twice.
+            # In a session of its own, or on Windows a hidden console, or a terminal's Ctrl-C would reach it twice.
             process = subprocess.Popen(
                 [sys.executable, "-Pu", "-X", "faulthandler", "-c", _WORKER],
                 stdin=subprocess.PIPE,
@@ -106,49 +106,57 @@ def launch(
                 cwd=job.directory,
                 env=environment,
                 start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
                 bufsize=0,
             )
         with process:
             assert process.stdin is not None
-            with contextlib.suppress(BrokenPipeError), open(process.stdin.fileno(), "wb", closefd=False) as pipe:
-                pickle.dump(job, pipe)
-            interrupted = _wait(process, folder / record.LOG, watch, stop or threading.Event())
+            lifeline.send_job(process.stdin, job)
+            interrupts = _wait(process, folder / record.LOG, watch, stop or threading.Event())
         for name in (record.FILE, record.TRACE, record.NOTEBOOK):
             remove_partials(folder / name)
-        record.conclude(folder, *_outcome(process.returncode, interrupted, folder / record.LOG))
+        record.conclude(folder, *_outcome(process.returncode, interrupts, folder / record.LOG))
         run = Run(folder)
         if start == "resume" and shelf is not None:
             attempts.take_back_if_futile(run, shelf)
         return run
 
 
-def _wait(process: subprocess.Popen[bytes], log: Path, watch: Callable[[str], None], stop: threading.Event) -> bool:
-    """Says whether it interrupted the process."""
+def _wait(process: subprocess.Popen[bytes], log: Path, watch: Callable[[str], None], stop: threading.Event) -> int:
+    """Says how many times it interrupted the process."""
+    assert process.stdin is not None
     interrupts, decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
     with log.open("rb") as output:
         while True:
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_POLL_SECONDS)
-                watch(decoder.decode(output.read()))
+                watch(decoder.decode(output.read()).replace(os.linesep, "\n"))
                 if process.returncode is not None:
-                    return interrupts > 0
+                    return interrupts
                 if not stop.is_set() or interrupts:
                     continue
             except KeyboardInterrupt:
                 stop.set()
             interrupts += 1
-            process.send_signal(signal.SIGINT if interrupts < _INTERRUPTS_TO_KILL else signal.SIGKILL)
+            if interrupts < _INTERRUPTS_TO_KILL:
+                lifeline.send_interrupt(process.stdin)
+            else:
+                process.kill()
 
 
-def _outcome(returncode: int, interrupted: bool, log: Path) -> tuple[int, str | None]:
+def _outcome(returncode: int, interrupts: int, log: Path) -> tuple[int, str | None]:
     """The exit status, and the error of a process that had no time to record its own."""
-    if returncode in (0, record.INTERRUPTED) or (interrupted and returncode < 0):
+    was_cut_off = not 0 <= returncode < _WINDOWS_CRASHES or interrupts >= _INTERRUPTS_TO_KILL
+    if returncode in (0, record.INTERRUPTED) or (interrupts and was_cut_off):
         return record.INTERRUPTED if returncode else 0, None
-    what = f"the process ended with status {returncode}"
-    if returncode < 0:
+    exit_code, what = returncode, f"the process ended with status {returncode}"
+    if returncode >= _WINDOWS_CRASHES:
+        exit_code, what = 1, f"the process crashed with Windows status 0x{returncode:X}"
+    elif returncode < 0:
+        exit_code = 128 - returncode
         what = f"the process was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
         what += ", as happens when the machine runs out of memory" * (returncode == -signal.SIGKILL)
     with log.open("rb") as output:
         output.seek(max(0, log.stat().st_size - 3000))
-        return returncode if returncode > 0 else 128 - returncode, f"{what}\n{output.read().decode(errors='replace')}"
+        return exit_code, f"{what}\n{output.read().decode(errors='replace')}"

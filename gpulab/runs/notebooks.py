@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 import tempfile
@@ -12,13 +11,14 @@ from typing import Any
 import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
+from gpulab.filesystem import replacing
 from gpulab.inspect.text import shorten
 from gpulab.runs import record, recorder
 from gpulab.runs.job import Job
-from gpulab.training.files import replacing
 
 
 class _Client(NotebookClient):
@@ -46,27 +46,27 @@ def execute_notebook(job: Job, folder: Path) -> tuple[int, str | None]:
     notebook = nbformat.reads(job.content.decode(), as_version=4)
     with tempfile.TemporaryDirectory() as private:
         # Sockets in a folder of our own: no port is opened, and runs that start together cannot collide.
-        manager = AsyncKernelManager(
-            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), transport="ipc", ip=f"{private}/kernel"
-        )
+        # ZeroMQ has none on Windows, where the kernel listens on the loopback address for signed messages.
+        sockets = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{private}/kernel"}
+        manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **sockets)
         client = _Client(notebook, manager, startup_timeout=300, store_widget_state=False, coalesce_streams=True)
         with client.setup_kernel(cleanup_kc=True):
             if error := client.call_recorder(f"start({str(folder)!r})"):
                 return 1, error
             try:
-                exit_code, error = _execute_cells(client, folder, manager.provisioner.pid)  # type: ignore[union-attr]
+                exit_code, error = _execute_cells(client, folder, manager)
                 late_error = client.call_recorder("stop_after_failed_cell()" if error else "stop()")
             except DeadKernelError:
                 return 1, f"the kernel died in cell {client.code_cells_executed}"
     return (1, late_error) if late_error and not exit_code else (exit_code, error)
 
 
-def _execute_cells(client: _Client, folder: Path, kernel: int) -> tuple[int, str | None]:
+def _execute_cells(client: _Client, folder: Path, kernel: AsyncKernelManager) -> tuple[int, str | None]:
     interrupts = []
 
     def pass_on(number: int, frame: object) -> None:
         interrupts.append(number)
-        os.kill(kernel, signal.SIGINT)
+        run_sync(kernel.interrupt_kernel)()
 
     signal.signal(signal.SIGINT, pass_on)
     signal.signal(signal.SIGTERM, pass_on)

@@ -7,15 +7,16 @@ import json
 import math
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
+from gpulab.filesystem import once_free, replacing
 from gpulab.inspect.profiler.sampling import Snapshot
 from gpulab.runs import curves, timings
 from gpulab.runs.values import UNKNOWN, from_code
-from gpulab.training.files import FormatError, replacing
+from gpulab.training.files import FormatError
 from gpulab.training.history import SERIES, History
 
 VERSION = 1
@@ -27,6 +28,11 @@ SILENT_SECONDS = 120  # a live run writes every few seconds
 
 def lock_name(holder: str) -> str:
     return f".{holder}.lock"
+
+
+def file_name(target: str) -> str:
+    """The last part of a recorded path, whichever system recorded it."""
+    return PureWindowsPath(target).name
 
 
 def now() -> str:
@@ -47,7 +53,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path, kind: str) -> dict[str, Any]:
     """A file whose `format` is "gpulab <kind>"."""
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = json.loads(once_free(lambda: path.read_text(encoding="utf-8-sig")))
     except ValueError as error:
         raise FormatError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict) or content.get("format") != f"gpulab {kind}":

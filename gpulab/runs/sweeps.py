@@ -17,12 +17,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpulab.filesystem import replacing
 from gpulab.inspect.text import counted
 from gpulab.kernels.editing import swapped_shaders
 from gpulab.runs import attempts, launching, record
@@ -33,13 +35,14 @@ from gpulab.runs.launching import Start
 from gpulab.runs.record import SWEEP, Run
 from gpulab.runs.values import as_code, as_json
 from gpulab.runtime import device as runtime
-from gpulab.training.files import FormatError, replacing
+from gpulab.training.files import FormatError
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 Files = dict[str, bytes]
 
 _LONGEST_NAME = 100
 _HEARTBEAT_SECONDS = 20
+_WAIT_SECONDS = 0.2  # Ctrl-C does not end a wait on Windows
 _WORD = re.compile("(?!true$|false$|none$)[a-z][a-z0-9_]*")
 
 
@@ -147,7 +150,7 @@ def _index(folder: Path, program: Program, jobs: dict[str, Job]) -> dict[str, An
         earlier = record.read_json(folder / SWEEP, "sweep")
     elif (folder / record.FILE).exists():
         raise FileExistsError(f"{folder} has a run in it; name another folder for the sweep")
-    if Path(earlier["target"]).name != Path(program.name).name:
+    if record.file_name(earlier["target"]) != record.file_name(program.name):
         raise FileExistsError(f"{folder} has a sweep of {earlier['target']}; name another folder for {program.name}")
     return earlier | {"trials": earlier["trials"] | {name: as_json(job.parameters) for name, job in jobs.items()}}
 
@@ -229,14 +232,17 @@ def _run_trials(
         stack.callback(lambda: [future.cancel() for future in futures])
         for name, (job, start) in trials.items():
             futures[executor.submit(trial, job, folder / name, created, start)] = name
+        beat = time.monotonic()
         while futures:
-            for future in concurrent.futures.wait(futures, _HEARTBEAT_SECONDS, "FIRST_COMPLETED").done:
+            for future in concurrent.futures.wait(futures, _WAIT_SECONDS, "FIRST_COMPLETED").done:
                 name = futures.pop(future)
                 run = _collect(future, trials[name], folder / name, began)
                 if progress:
                     outcome = f"{run.status}: {headline(run.error) if run.error else run.position}".rstrip(": ")
                     print(f"[{len(trials) - len(futures)}/{len(trials)}] {name} {outcome}", flush=True)
-            heartbeat()
+            if time.monotonic() >= beat + _HEARTBEAT_SECONDS:
+                beat = time.monotonic()
+                heartbeat()
 
 
 def _on_free_device(devices: Sequence[str | int], stop: threading.Event) -> Callable[..., None]:

@@ -17,6 +17,7 @@ from gpulab.inspect.progress_bar import terminal_bar
 from gpulab.runs import record
 
 _BAR_SECONDS, _LOG_SECONDS = 0.5, 10.0
+_STOP = getattr(signal, "SIGBREAK", signal.SIGTERM)  # what other programs send to ask for an end
 
 
 def tell(text: str) -> None:
@@ -24,11 +25,11 @@ def tell(text: str) -> None:
 
 
 def command(run: Callable[[argparse.Namespace], int | None]) -> Callable[[argparse.Namespace], int | None]:
-    """Makes SIGTERM act as Ctrl-C does, and turns a mistake in the command into a message."""
+    """Makes SIGTERM (on Windows, Ctrl-Break) act as Ctrl-C, and turns a mistake in the command into a message."""
 
     @functools.wraps(run)
     def guarded(arguments: argparse.Namespace) -> int | None:
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        before = signal.signal(_STOP, signal.default_int_handler)
         try:
             return run(arguments)
         except (OSError, ValueError) as error:
@@ -38,7 +39,7 @@ def command(run: Callable[[argparse.Namespace], int | None]) -> Callable[[argpar
             tell("gpulab: interrupted")
             return record.INTERRUPTED
         finally:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(_STOP, before)
 
     return guarded
 

@@ -6,11 +6,11 @@ import json
 from collections import deque
 from pathlib import Path
 
+from gpulab.filesystem import replacing
 from gpulab.inspect.profiler.sampling import Sampler, Snapshot
 from gpulab.inspect.profiler.timeline import Timeline
 from gpulab.inspect.profiler.trace import VERSION, chrome_trace
 from gpulab.runtime.vulkan.queue import Execution
-from gpulab.training.files import replacing
 
 _DISPATCHES = 3000  # for each end of the run
 

@@ -5,20 +5,18 @@ from __future__ import annotations
 import atexit
 import contextlib
 import linecache
-import os
 import pickle
 import shutil
 import signal
 import sys
 import tempfile
-import threading
 import traceback
 import types
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from gpulab.runs import record, recorder
+from gpulab.runs import lifeline, record, recorder
 from gpulab.runs.job import Job
 from gpulab.training.history import History
 
@@ -26,11 +24,7 @@ from gpulab.training.history import History
 def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    lifeline = os.fdopen(os.dup(0), "rb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    job, folder = pickle.load(lifeline), recorder.run_folder()
-    threading.Thread(target=_interrupt_at_end_of, args=[os.dup(lifeline.fileno())], daemon=True).start()
-    lifeline.close()
+    job, folder = lifeline.receive_job(), recorder.run_folder()
     if job.kind == "notebook":
         from gpulab.runs.notebooks import execute_notebook
 
@@ -39,11 +33,6 @@ def main() -> int:
         exit_code, error = _execute(job, folder)
     record.conclude(folder, exit_code, error)
     return exit_code
-
-
-def _interrupt_at_end_of(pipe: int) -> None:
-    os.read(pipe, 1)
-    os.kill(os.getpid(), signal.SIGINT)
 
 
 def _execute(job: Job, folder: Path) -> tuple[int, str | None]:

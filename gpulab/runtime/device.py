@@ -234,4 +234,5 @@ def _forget_after_fork() -> None:
     _current, _opening = None, threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_after_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,7 +1,6 @@
 """`gpulab devices`, `demo` and `lab`."""
 
 import io
-import os
 import re
 import subprocess
 import sys
@@ -43,16 +42,14 @@ def test_the_bar_is_drawn_only_in_a_terminal(is_terminal, monkeypatch):
 def test_lab_copies_the_tutorials_and_keeps_edits(tmp_path, monkeypatch):
     folder, started = tmp_path / "mes leçons", []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "execv", lambda program, arguments: started.append(arguments))
+    monkeypatch.setattr("jupyterlab.labapp.LabApp.launch_instance", started.append)
     assert main(["lab", "--folder", str(folder), "--copy-only"]) == 0
     first, second, *_ = sorted(folder.glob("*.ipynb"))
     first.write_text("mine")
     second.unlink()
     assert main(["lab", "--folder", str(folder), "--", "--port", "8890"]) == 0
     assert (first.read_text(), second.exists()) == ("mine", True)
-    assert [arguments[-4:] for arguments in started] == [
-        ["jupyterlab", f"--LabApp.default_url=/lab/tree/{first.name}", "--port", "8890"]
-    ]
+    assert started == [[f"--LabApp.default_url=/lab/tree/{first.name}", "--port", "8890"]]
 
 
 def test_lab_says_why_it_cannot_copy(tmp_path, capsys):

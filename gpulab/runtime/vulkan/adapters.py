@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +14,8 @@ from gpulab.errors import DeviceError
 from gpulab.runtime import _native
 from gpulab.runtime.vulkan import hardware, quirks
 from gpulab.runtime.vulkan import structures as vk
+from gpulab.runtime.vulkan.loader import install_help, prepare_loader
 
-INSTALL_HELP = (
-    "Install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU:\n"
-    "  Debian, Ubuntu:  apt install libvulkan1 mesa-vulkan-drivers\n"
-    "  Fedora:          dnf install vulkan-loader mesa-vulkan-drivers\n"
-    "  conda:           conda install -c conda-forge libvulkan-loader mesa-lavapipe"
-)
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # VkPhysicalDeviceType, best first
 _VULKAN_1_2 = 1 << 22 | 2 << 12
 _COMPUTE_QUEUE, _COMPUTE_STAGE = 0x2, 0x20
@@ -121,12 +114,12 @@ class DeviceInfo:
 def devices() -> tuple[DeviceInfo, ...]:
     """Every usable device, best first: discrete, integrated, then software; newer Vulkan before older."""
     try:
-        found = [(adapter, adapter.describe()) for adapter in _native.adapters(_prepare_loader())]
+        found = [(adapter, adapter.describe()) for adapter in _native.adapters(prepare_loader())]
     except RuntimeError as error:
-        raise DeviceError(f"No Vulkan driver was found ({error}).\n{INSTALL_HELP}") from None
+        raise DeviceError(f"No Vulkan driver was found ({error}).\n{install_help()}") from None
     usable = [pair for pair in found if pair[1]["api_version"] >= _VULKAN_1_2]
     if not usable:
-        raise DeviceError(f"No device offers Vulkan 1.2.\n{INSTALL_HELP}")
+        raise DeviceError(f"No device offers Vulkan 1.2.\n{install_help()}")
     usable.sort(key=lambda pair: (list(_KINDS).index(pair[1]["type"]), -pair[1]["api_version"]))
     return tuple(_describe(index, adapter) for index, (adapter, _) in enumerate(usable))
 
@@ -156,18 +149,6 @@ def memory_budget(info: DeviceInfo) -> tuple[int, int] | None:
         return None
     _, used, budget = _device_heap(info.adapter, with_budget=True)
     return used, budget
-
-
-def _prepare_loader() -> str:
-    """Points the loader at a conda environment's drivers and layers, which it does not find by itself."""
-    prefix = Path(sys.prefix)
-    for variable, folder in [("VK_ADD_DRIVER_FILES", "icd.d"), ("VK_ADD_LAYER_PATH", "explicit_layer.d")]:
-        path = prefix / "share" / "vulkan" / folder
-        known = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
-        if path.is_dir() and str(path) not in known:
-            os.environ[variable] = os.pathsep.join([*known, str(path)])
-    name = "libvulkan.1.dylib" if sys.platform == "darwin" else "libvulkan.so.1"
-    return str(prefix / "lib" / name) if (prefix / "lib" / name).exists() else name
 
 
 def _compute_family(facts: dict) -> int:
