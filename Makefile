@@ -1,11 +1,19 @@
-# Every target first builds the environment in .env, from conda-forge, if it is missing or out of date.
-CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
+# Every target first builds what it needs: the environment in .env, from conda-forge, and other tools in .tools.
 ENV := $(CURDIR)/.env
+TOOLS := $(CURDIR)/.tools
+BUILD := $(CURDIR)/build
+DIST := $(CURDIR)/dist
+OWN_CONDA := $(TOOLS)/micromamba/bin/micromamba
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || echo "$(OWN_CONDA)")
+CREATE := "$(CONDA)" create --yes --quiet --override-channels --channel conda-forge --prefix
 RUN := PATH="$(ENV)/bin:$$PATH"
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+MACOS := $(filter Darwin,$(shell uname))
 NATIVE := CMakeLists.txt $(wildcard gpulab/runtime/vulkan/native/*)
+# Those that `wheel` and `wheel-windows` build for. 3.12's wheel uses the stable ABI, and so serves every later Python.
+PYTHONS := 3.12
 
-.PHONY: lab demo test test-pretrained lint wheel install chromium
+.PHONY: lab demo test test-pretrained test-drivers test-windows lint wheel wheel-windows wheels install conda chromium wine
 
 lab: install
 	$(RUN) gpulab lab --folder notebooks -- $(if $(SUDO),,--allow-root) $(ARGS)
@@ -17,7 +25,13 @@ test: install chromium
 	$(RUN) pytest -n 2 $(ARGS)
 
 test-pretrained: install
-	$(RUN) pytest -s tests/models/check_pretrained.py
+	$(RUN) pytest -s $(wildcard tests/*/check_pretrained.py) $(ARGS)
+
+test-drivers: install chromium
+	$(RUN) pytest $(wildcard tests/drivers/check_*.py) $(ARGS)
+
+test-windows: install wine wheel-windows
+	$(RUN) WINDOWS_TOOLS="$(TOOLS)" WINDOWS_WHEELS="$(DIST)" xvfb-run -a pytest tests/systems/check_windows.py $(ARGS)
 
 lint: install
 	$(RUN) ruff check .
@@ -25,23 +39,39 @@ lint: install
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-wheel: install
-	rm -rf build/wheel dist
-	$(CONDA) run -p "$(ENV)" python -m pip wheel --no-deps --wheel-dir build/wheel --config-settings build-dir= .
-	$(RUN) LD_LIBRARY_PATH="$(ENV)/lib" auditwheel repair --wheel-dir dist build/wheel/*.whl
+wheel: $(PYTHONS:%=native-wheel-%)
+
+wheel-windows: $(PYTHONS:%=windows-wheel-%)
+
+wheels:
+	$(MAKE) wheel wheel-windows PYTHONS="3.11 3.12"
 
 install: .env/.installed
 
-# The browser tests drive the Chromium on PATH. conda-forge has none, so it comes from Debian.
-chromium:
-	command -v chromium || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq chromium; }
+conda:
+	@command -v "$(CONDA)" >/dev/null || $(MAKE) "$(OWN_CONDA)"
 
-.env/.created: environment.yml
-	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first."; exit 1; }
+# conda-forge has no Chromium. Debian has, and elsewhere Playwright fetches its own.
+chromium: install
+	command -v chromium || command -v chromium-browser || \
+	if grep -qsx ID=debian /etc/os-release && command -v $(or $(SUDO),apt-get); then $(call APT,chromium); \
+	else $(RUN) playwright install $(if $(shell command -v apt-get),--with-deps) chromium; fi
+
+wine:
+	command -v wine && command -v xvfb-run || { $(call APT,wine wine64 xvfb xauth libvulkan1); }
+
+APT = $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(1)
+
+$(OWN_CONDA):
+	python3 tools/micromamba.py "$(TOOLS)/micromamba"
+
+.env/.created: environment$(if $(MACOS),-macos).yml | conda
 	rm -rf "$(ENV)"
-	$(CONDA) env create --yes --quiet --prefix "$(ENV)" --file environment.yml
+	"$(CONDA)" env create --yes --quiet --prefix "$(ENV)" --file $<
 	touch $@
 
 .env/.installed: .env/.created pyproject.toml $(NATIVE)
-	$(CONDA) run -p "$(ENV)" python -m pip install --quiet --editable ".[dev]"
+	"$(CONDA)" run -p "$(ENV)" python -m pip install --quiet --editable ".[dev]"
 	touch $@
+
+include tools/wheels.mk

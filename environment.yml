@@ -1,5 +1,5 @@
 # Everything that is not a Python package: the compiler, the shader compiler and Vulkan itself.
-# PyTorch is the tests' reference; it comes from here because this build carries no CUDA.
+# PyTorch is the tests' reference; it and torchvision come from here because these builds carry no CUDA.
 name: gpulab
 channels: [conda-forge]
 dependencies:
@@ -16,3 +16,4 @@ dependencies:
   - mesa-lavapipe
   - vulkan-validation-layers
   - pytorch-cpu
+  - torchvision=*=cpu*

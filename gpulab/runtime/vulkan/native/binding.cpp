@@ -14,7 +14,6 @@
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
-#include <dlfcn.h>
 #include <functional>
 
 #include "mend.hpp"
@@ -27,6 +26,7 @@ using Stage = vk::PipelineStageFlagBits;
 using Access = vk::AccessFlagBits;
 
 Words compile_glsl(const string& source, bool lines);
+void* load_function(const string& library, const char* name);
 
 // Vulkan's feature and property structs are a header and a row of words. Python names them by structure type, so
 // the build does not depend on the age of the installed headers.
@@ -119,9 +119,7 @@ struct Adapter {
 // The instance lives as long as the process, and the dispatch table is filled from it alone, so it serves any device.
 vector<Adapter> adapters(const string& loader_path) {
   if (!instance) {
-    void* loader = dlopen(loader_path.c_str(), RTLD_NOW);
-    if (!loader) throw std::runtime_error(dlerror());
-    VULKAN_HPP_DEFAULT_DISPATCHER.init(reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(loader, "vkGetInstanceProcAddr")));
+    VULKAN_HPP_DEFAULT_DISPATCHER.init(reinterpret_cast<PFN_vkGetInstanceProcAddr>(load_function(loader_path, "vkGetInstanceProcAddr")));
     vk::ApplicationInfo application("gpulab", 1, "Kompute", 1, VK_API_VERSION_1_3);
     vk::InstanceCreateInfo info({}, &application);
     const char* portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;  // MoltenVK is hidden without it
