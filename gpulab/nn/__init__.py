@@ -6,7 +6,7 @@ from gpulab.nn.attention import SelfAttention
 from gpulab.nn.batch_norm import BatchNorm1d, BatchNorm2d
 from gpulab.nn.branching import Parallel, Residual, SwiGLU
 from gpulab.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
-from gpulab.nn.convolution import Conv1d, Conv2d
+from gpulab.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from gpulab.nn.deltanet import GatedDeltaNet2
 from gpulab.nn.dropout import Dropout
 from gpulab.nn.embedding import Embedding

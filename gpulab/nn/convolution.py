@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from gpulab.nn.linear import uniform_parameter
 from gpulab.nn.module import Module
-from gpulab.ops.conv.convolution import conv1d, conv2d, sliding
+from gpulab.ops.conv import convolution
+from gpulab.ops.conv.convolution import sliding, spread_size
 from gpulab.ops.elementwise import activations
 from gpulab.ops.indexing.gather_scatter import pad
 from gpulab.ops.windows import Sizes, per_axis
@@ -15,6 +17,7 @@ from gpulab.tensors.tensor import Tensor
 
 class _Conv(Module):
     _rank: int
+    transposed = False
 
     def __init__(
         self,
@@ -45,12 +48,13 @@ class _Conv(Module):
         self.padding = padding if isinstance(padding, str) else tuple(-axis.start for axis in axes)
         self.dilation = tuple(axis.dilation for axis in axes)
         self.groups, self.padding_mode, self.activation = groups, padding_mode, activation
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        filters, channels = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
+        shape = (filters, channels // groups, *self.kernel_size)
         self.weight = uniform_parameter(shape, math.prod(shape[1:]))
         self.bias = uniform_parameter((out_channels,), math.prod(shape[1:])) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        name, function, padding = type(self).__name__, conv1d if self._rank == 1 else conv2d, self.padding
+        name, function, padding = type(self).__name__, getattr(convolution, f"conv{self._rank}d"), self.padding
         if self.padding_mode != "zeros":
             axes, after = sliding(name, self.kernel_size, self.stride, padding, self.dilation)
             amounts = [n for axis, end in zip(axes[::-1], after[::-1], strict=True) for n in (-axis.start, end)]
@@ -75,3 +79,66 @@ class Conv2d(_Conv):
     """
 
     _rank = 2
+
+
+class Conv3d(_Conv):
+    """activation(convolution + bias) over [batch, channels, depth, height, width]. The options are `Conv2d`'s."""
+
+    _rank = 3
+
+
+class _ConvTranspose(_Conv):
+    transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+    ) -> None:
+        name = type(self).__name__
+        if padding_mode != "zeros":
+            raise ValueError(f"{name}: padding_mode must be 'zeros', not {padding_mode!r}")
+        padding = per_axis(name, "padding", padding, self._rank, 0)
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        self.output_padding = per_axis(name, "output_padding", output_padding, self._rank, 0)
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extras = self.output_padding if output_size is None else self._padding_for(input, output_size)
+        function = getattr(convolution, f"conv_transpose{self._rank}d")
+        return function(input, self.weight, self.bias, self.stride, self.padding, extras, self.groups, self.dilation)
+
+    def _padding_for(self, x: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
+        name, rank = type(self).__name__, self._rank
+        axes, _ = sliding(name, self.kernel_size, self.stride, self.padding, self.dilation)
+        least = [spread_size(n, axis) for n, axis in zip(x.shape[-rank:], axes, strict=True)]
+        extras = tuple(wanted - n for wanted, n in zip(output_size[-rank:], least, strict=False))
+        if len(extras) < rank or not all(0 <= extra < axis.stride for extra, axis in zip(extras, axes, strict=True)):
+            most = [n + axis.stride - 1 for n, axis in zip(least, axes, strict=True)]
+            raise ValueError(f"{name}: output_size must lie between {least} and {most}, got {list(output_size)}")
+        return extras
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """Spreads each position of [batch, channels, length] over a window, so that a stride makes it longer."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """Spreads each pixel of [batch, channels, height, width] over a window, so that a stride makes it larger."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """`ConvTranspose2d` for [batch, channels, depth, height, width]."""
+
+    _rank = 3

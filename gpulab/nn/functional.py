@@ -1,7 +1,7 @@
 """The layers' operations as plain functions, under PyTorch's names."""
 
 from gpulab.ops.attention.dot_product import scaled_dot_product_attention
-from gpulab.ops.conv.convolution import conv1d, conv2d
+from gpulab.ops.conv.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from gpulab.ops.delta.rule import gated_delta_rule
 from gpulab.ops.delta.substitution import chunk_substitution
 from gpulab.ops.elementwise.activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, swiglu, tanh

@@ -38,16 +38,20 @@ def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int
     return tuple(operator.index(each) for each in values) * (rank // len(values))
 
 
-def as_images(op: str, x: Tensor, rank: int) -> Tensor:
-    """x as [images, channels, height, width]. A sequence is an image one row high, and the batch axis is optional."""
-    x = as_tensor(x)
+def check_rank(op: str, x: Tensor, rank: int) -> None:
+    """That x is a batch of sequences, images or volumes, or one of them."""
     if x.ndim not in (rank + 1, rank + 2):
-        axes = "channels, length" if rank == 1 else "channels, height, width"
+        axes = "channels, " + ("length", "height, width", "depth, height, width")[rank - 1]
         raise ValueError(f"{op}: needs an input of shape [batch, {axes}] or [{axes}], got {x.shape}")
     if not x.dtype.is_floating_point:
         raise NeedsFloatsError(op, x.dtype)
     if 0 in x.shape[-rank:]:
         raise ValueError(f"{op}: an input of shape {x.shape} has nothing to slide over")
+
+
+def as_images(op: str, x: Tensor, rank: int) -> Tensor:
+    """x as [images, channels, height, width]. A sequence is an image one row high, and the batch axis is optional."""
+    check_rank(op, x := as_tensor(x), rank)
     shape = (1,) * (rank + 2 - x.ndim) + x.shape[:-rank] + (1,) * (2 - rank) + x.shape[-rank:]
     return x if shape == x.shape else x.reshape(shape)
 

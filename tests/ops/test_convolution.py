@@ -128,6 +128,26 @@ def test_any_geometry(size, kernel, stride, padding, dilation, planes, groups):
     check(conv(images, weight, stride=stride, padding=padding, dilation=dilation, groups=groups))
 
 
+@settings(max_examples=10)
+@given(pairs(1, 5), pairs(1, 4), pairs(1, 3), pairs(0, 2), pairs(1, 2), pairs(0, 2), pairs(1, 5), st.integers(1, 2))
+def test_any_transposed_geometry(size, kernel, stride, padding, dilation, extra, planes, groups):
+    extra = [e % max(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)]
+    sides = zip(size, stride, kernel, dilation, padding, strict=True)
+    assume(all((n - 1) * s + (k - 1) * d >= 2 * p for n, s, k, d, p in sides))
+    shapes = (2, planes[0] * groups, *size), (planes[0] * groups, planes[1], *kernel), (planes[1] * groups,)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": extra, "groups": groups}
+    check(sliding("conv_transpose2d", shapes, **options))
+
+
+def test_a_transposed_layer_loads_its_twin_and_takes_an_output_size():
+    layer, twin = (lib.ConvTranspose2d(4, 6, 3, 2, 1, groups=2) for lib in (nn, torch.nn))
+    layer.load_state_dict(twin.state_dict())
+    x = torch.randn(2, 4, 3, 5)
+    assert_close(layer(gl.tensor(x), output_size=(2, 6, 6, 9)), twin(x, output_size=(2, 6, 6, 9)))
+    with pytest.raises(ValueError, match=r"between \[5, 9\] and \[6, 10\]"):
+        layer(gl.tensor(x), output_size=(7, 9))
+
+
 def test_a_batch_larger_than_a_binding():
     with weaker_device(binding_bytes=1 << 14), recorded_steps() as steps:
         arrays = [np.random.default_rng(0).standard_normal(shape) for shape in [(9, 2, 20, 20), (3, 2, 3, 3), (3,)]]

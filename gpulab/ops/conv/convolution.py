@@ -1,23 +1,15 @@
-"""conv1d and conv2d: their checks and their gradients."""
+"""Convolutions and transposed convolutions in one to three dimensions: their arguments and checks."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
-from gpulab import dtypes
-from gpulab.arithmetic import ceil_div
-from gpulab.dtypes import DType
-from gpulab.graph import matmul_operands, mode, needs_gradient, record
-from gpulab.ops.conv.direct import is_thin
-from gpulab.ops.conv.methods import convolve, correlate
+from gpulab.errors import NeedsFloatsError
+from gpulab.ops.conv.bilinear import Convolution, convolved
+from gpulab.ops.conv.volumes import convolved_volumes
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.reductions import reduce
-from gpulab.ops.shapes import reshaped
-from gpulab.ops.windows import Axis, Sizes, as_images, like_input, per_axis
-from gpulab.tensors.mapping import apply, copy, fill
-from gpulab.tensors.tensor import Shape, Tensor, allocate, narrowed, permuted, strided
+from gpulab.ops.windows import Axis, Sizes, check_rank, per_axis
+from gpulab.tensors.tensor import Tensor
 
 
 def conv1d(
@@ -33,7 +25,7 @@ def conv1d(
 
     `padding` is the number of zeros at each end, "valid" for none, or "same" to keep the length.
     """
-    return _convolution("conv1d", 1, as_tensor(input), as_tensor(weight), bias, stride, padding, dilation, groups)
+    return _convolution(1, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -49,7 +41,65 @@ def conv2d(
 
     `padding` is the number of zeros on each side, "valid" for none, or "same" to keep the size.
     """
-    return _convolution("conv2d", 2, as_tensor(input), as_tensor(weight), bias, stride, padding, dilation, groups)
+    return _convolution(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slides filters [filters, channels / groups, depth, height, width] over [batch, channels, depth, height, width].
+
+    `padding` is the number of zeros on each side, "valid" for none, or "same" to keep the size.
+    """
+    return _convolution(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The gradient of `conv1d` by its input, as an op. The weight is [channels, outputs / groups, *kernel]."""
+    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The gradient of `conv2d` by its input, as an op. The weight is [channels, outputs / groups, *kernel]."""
+    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The gradient of `conv3d` by its input, as an op. The weight is [channels, outputs / groups, *kernel]."""
+    return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def sliding(
@@ -72,7 +122,6 @@ def sliding(
 
 
 def _convolution(
-    op: str,
     rank: int,
     x: Tensor,
     weight: Tensor,
@@ -82,7 +131,53 @@ def _convolution(
     dilation: Sizes,
     groups: int,
 ) -> Tensor:
-    images = as_images(op, x, rank)
+    op = f"conv{rank}d"
+    x, weight, bias, groups = _checked(op, rank, x, weight, bias, groups, transposed=False)
+    axes, after = sliding(op, weight.shape[2:], stride, padding, dilation)
+    size = [
+        (n - a.start + end - a.reach) // a.stride + 1 for n, a, end in zip(x.shape[-rank:], axes, after, strict=True)
+    ]
+    if min(size) < 1:
+        reach = tuple(axis.reach for axis in axes)
+        raise ValueError(f"{op}: a kernel that spans {reach} does not fit an input of shape {x.shape} with its padding")
+    return _run(op, x, weight, bias, groups, axes, (weight.shape[0], *size), transposed=False)
+
+
+def _transposed(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Tensor:
+    op = f"conv_transpose{rank}d"
+    x, weight, bias, groups = _checked(op, rank, x, weight, bias, groups, transposed=True)
+    axes, _ = sliding(op, weight.shape[2:], stride, per_axis(op, "padding", padding, rank, 0), dilation)
+    extras = per_axis(op, "output_padding", output_padding, rank, 0)
+    if any(extra >= max(axis.stride, axis.dilation) for axis, extra in zip(axes, extras, strict=True)):
+        raise ValueError(f"{op}: output_padding {output_padding} must be less than the stride or the dilation")
+    size = [spread_size(n, axis) + extra for n, axis, extra in zip(x.shape[-rank:], axes, extras, strict=True)]
+    if min(size) < 1:
+        raise ValueError(f"{op}: padding {padding} leaves nothing of the output for an input of shape {x.shape}")
+    return _run(op, x, weight, bias, groups, axes, (weight.shape[1] * groups, *size), transposed=True)
+
+
+def spread_size(windows: int, axis: Axis) -> int:
+    """The least size of an axis that has so many windows."""
+    return (windows - 1) * axis.stride + axis.reach + 2 * axis.start
+
+
+def _checked(
+    op: str, rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
+) -> tuple[Tensor, Tensor, Tensor | None, int]:
+    x, weight, bias = as_tensor(x), as_tensor(weight), None if bias is None else as_tensor(bias)
+    check_rank(op, x, rank)
+    if not weight.dtype.is_floating_point:
+        raise NeedsFloatsError(op, weight.dtype)
     if weight.ndim != rank + 2 or 0 in weight.shape[2:]:
         raise ValueError(
             f"{op}: needs a weight with {rank + 2} axes and a kernel that is not empty, got {weight.shape}"
@@ -90,90 +185,33 @@ def _convolution(
     (groups,), filters = per_axis(op, "groups", groups, 1, 1), weight.shape[0]
     if filters % groups:
         raise ValueError(f"{op}: the {filters} filters of a weight of shape {weight.shape} do not make {groups} groups")
-    if images.shape[1] != weight.shape[1] * groups:
+    inputs, outputs = (filters, weight.shape[1] * groups) if transposed else (weight.shape[1] * groups, filters)
+    if x.shape[-rank - 1] != inputs:
         raise ValueError(
-            f"{op}: an input of shape {x.shape} has {images.shape[1]} channels, but a weight of shape {weight.shape} "
-            f"with groups={groups} needs {weight.shape[1] * groups}"
+            f"{op}: an input of shape {x.shape} has {x.shape[-rank - 1]} channels, but a weight of shape "
+            f"{weight.shape} with groups={groups} needs {inputs}"
         )
-    if bias is not None and bias.shape != (filters,):
+    if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"{op}: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}")
-    axes, after = sliding(op, weight.shape[2:], stride, padding, dilation)
-    axes, after = [Axis()] * (2 - rank) + axes, [0] * (2 - rank) + after
-    size = [
-        (n - a.start + end - a.reach) // a.stride + 1 for n, a, end in zip(images.shape[2:], axes, after, strict=True)
-    ]
-    if min(size) < 1:
-        reach = tuple(axis.reach for axis in axes[-rank:])
-        raise ValueError(f"{op}: a kernel that spans {reach} does not fit an input of shape {x.shape} with its padding")
-    return like_input(_convolve_images(op, images, weight, bias, groups, axes, size), x, rank)
+    return x, weight, bias, groups
 
 
-def _convolve_images(
-    op: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, axes: list[Axis], size: list[int]
+def _run(
+    op: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    groups: int,
+    axes: list[Axis],
+    result: tuple[int, ...],
+    transposed: bool,
 ) -> Tensor:
-    filters, kernel = weight.shape[0], [axis.kernel for axis in axes]
-    if mode.autocast and weight.dtype.is_floating_point and is_thin(filters // groups, math.prod(weight.shape[1:])):
-        inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no tensor core would gain from casts
-    else:
-        inputs, weights = matmul_operands(op, x, weight)
-        dtype = inputs.dtype
-    weights = reshaped(weights, (*weight.shape[:2], *kernel))
-    out = allocate((x.shape[0], filters, *size), dtype if bias is None else dtypes.float32)
-    convolve(op, inputs, weights, out, groups, axes)
-    if bias is not None:
-        out = apply("add", out, reshaped(bias, (filters, 1, 1)), dtype=dtype, name="bias")
-    shapes, types = (x.shape, weights.shape, weight.shape), (x.dtype, weight.dtype)
-    wants_weight, wants_bias = needs_gradient(weight), needs_gradient(bias)
-
-    def backward(g: Tensor, inputs: Tensor, weights: Tensor) -> tuple[Any, ...]:
-        bias_grad = allocate((filters,), dtypes.float32) if wants_bias else None
-        weight_grad = None
-        if wants_weight:
-            weight_grad = allocate(shapes[2], types[1])
-            correlate(f"{op}_grad_weight", inputs, g, reshaped(weight_grad, shapes[1]), bias_grad, groups, axes)
-        elif bias_grad is not None:
-            reduce("sum", g, [0, 2, 3], bias_grad, f"{op}_grad_bias")
-        return lambda: _input_gradient(op, g, weights, shapes[0], types[0], groups, axes), weight_grad, bias_grad
-
-    saved = inputs if wants_weight else None, weights if needs_gradient(x) else None
-    return record(op, out, (x, weight, bias), backward, saved)
-
-
-def _input_gradient(
-    op: str, g: Tensor, weight: Tensor, shape: Shape, dtype: DType, groups: int, axes: Sequence[Axis]
-) -> Tensor:
-    """Another convolution: of g, with the kernel flipped, and with channels and filters exchanged.
-
-    With a stride s, input position i * s + phase meets only every s-th tap of the kernel. So each phase is a filter
-    of its own, on a kernel s times smaller, and no time goes into multiplying the zeros between g's elements.
-    """
-    images, planes, height, width = shape
-    (filters, channels), (down, across) = weight.shape[:2], (axis.stride for axis in axes)
-    turned = [_turned(axis) for axis in axes]
-    sizes = [back.kernel * axis.stride for axis, back in zip(axes, turned, strict=True)]
-    if tuple(sizes) != weight.shape[2:]:
-        spread = fill(allocate((filters, channels, *sizes), weight.dtype), 0)
-        gaps = [1 if axis.stride == 1 else axis.dilation for axis in axes]
-        first = axes[0].start % down * sizes[1] + axes[1].start % across
-        copy(weight, out=strided(spread, weight.shape, (*spread.strides[:2], gaps[0] * sizes[1], gaps[1]), first))
-        weight = spread
-    by_phase = (groups, filters // groups, channels, turned[0].kernel, down, turned[1].kernel, across)
-    weight = permuted(reshaped(weight, by_phase), (0, 2, 4, 6, 1, 3, 5))
-    rows, columns = ceil_div(height, down), ceil_div(width, across)
-    whole = allocate((images, planes, rows, down, columns, across), dtype)
-    phases = permuted(whole, (0, 1, 3, 5, 2, 4))
-    for position, (axis, back) in enumerate(zip(axes, turned, strict=True), 2):
-        if back.kernel == 1 and axis.reach < axis.stride:  # the windows skip some of the input
-            weight, phases = (narrowed(x, position, axis.start % axis.stride, axis.reach) for x in (weight, phases))
-    if phases.numel() < whole.numel():
-        fill(whole, 0)
-    convolve(f"{op}_grad_input", g, weight, phases, groups, turned)
-    return strided(whole, shape, (*whole.strides[:2], columns * across, 1))
-
-
-def _turned(axis: Axis) -> Axis:
-    """The windows in the output's gradient that one phase of the input gathers from."""
-    if axis.stride == 1:
-        return Axis(axis.kernel, 1, -axis.dilation, -axis.start)
-    first, last = axis.start // axis.stride, (axis.start + axis.reach - 1) // axis.stride
-    return Axis(last - first + 1, 1, -1, -first)
+    """`result` is the shape of one sample's."""
+    if x.ndim == len(result):
+        return _run(op, x.unsqueeze(0), weight, bias, groups, axes, result, transposed).squeeze(0)
+    if len(axes) == 1:  # a sequence is an image one row high
+        x, weight, result = x.unsqueeze(2), weight.unsqueeze(2), (result[0], 1, result[1])
+        return _run(op, x, weight, bias, groups, [Axis(), *axes], result, transposed).squeeze(2)
+    images, maps = ((len(x), *result), x.shape) if transposed else (x.shape, (len(x), *result))
+    conv = Convolution(op, groups, axes, images, weight.shape, maps)
+    return (convolved if len(axes) == 2 else convolved_volumes)(conv, x, weight, bias, transposed)

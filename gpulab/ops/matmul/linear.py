@@ -157,9 +157,9 @@ def _record_product(out: Tensor, a: StandIn, b: StandIn) -> Tensor:
     return record("matmul", out, (a.input, b.input), backward, (a, b), differentiable=True)
 
 
-def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The matrix product. Vectors and broadcast batches work as in NumPy."""
-    a, b = as_tensor(a), as_tensor(b)
+    a, b = as_tensor(input), as_tensor(other)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
     if b.ndim == 1:
@@ -176,14 +176,14 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, over the last axis of x. The bias and its gradient share the matmuls' dispatches."""
-    x = as_tensor(x)
+    x = as_tensor(input)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}")
-    inputs, weights = matmul_operands("linear", x, weight)
+    inputs, weights = matmul_operands("linear", as_tensor(input), weight)
     shape, rows, features = x.shape, math.prod(x.shape[:-1]), weight.shape[0]
     inputs = reshaped(inputs, (rows, shape[-1]))
     out = multiply(inputs, swapped(weights), inputs.dtype if bias is None else dtypes.float32, "linear")
@@ -211,8 +211,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return record("linear", out, (x, weight, bias), backward, saved, differentiable=True)
 
 
-def outer(a: Tensor, b: Tensor) -> Tensor:
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """Every element of one vector times every element of another."""
+    a, b = as_tensor(input), as_tensor(vec2)
     if a.ndim != 1 or b.ndim != 1:
         raise ValueError(f"outer: needs two vectors, got shapes {a.shape} and {b.shape}")
     return a.unsqueeze(1) * b

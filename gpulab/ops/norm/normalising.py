@@ -13,7 +13,7 @@ from gpulab import dtypes
 from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.graph import mode, needs_gradient, record
-from gpulab.ops.creation import as_shape
+from gpulab.ops.creation import as_shape, as_tensor
 from gpulab.ops.elementwise.operators import floating
 from gpulab.ops.norm.rows import launch_rows, row_defines
 from gpulab.ops.reductions import reduce
@@ -54,18 +54,21 @@ def _softmax(op: str, x: Tensor, dim: int | None, dtype: DType | None, temperatu
     return record(op, out, (x,), backward, (out,), differentiable=True)
 
 
-def softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
+def softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
     """exp(x / temperature), scaled to sum to one along an axis."""
-    return _softmax("softmax", x, dim, dtype, temperature)
+    return _softmax("softmax", as_tensor(input), dim, dtype, temperature)
 
 
-def log_softmax(x: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0) -> Tensor:
+def log_softmax(
+    input: Tensor, dim: int | None = None, dtype: DType | None = None, *, temperature: float = 1.0
+) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    return _softmax("log_softmax", x, dim, dtype, temperature)
+    return _softmax("log_softmax", as_tensor(input), dim, dtype, temperature)
 
 
-def normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     """x divided by its p-norm along an axis, or by eps if that is larger."""
+    x = as_tensor(input)
     return (x / x.float().norm(p, dim, keepdim=True).clamp(min=eps)).to(floating(x.dtype))
 
 
@@ -159,14 +162,16 @@ def _norm(
 
 
 def layer_norm(
-    x: Tensor,
+    input: Tensor,
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
-    return _norm("layer_norm", x, None, as_shape("layer_norm", (normalized_shape,)), weight, bias, eps)[0]
+    return _norm("layer_norm", as_tensor(input), None, as_shape("layer_norm", (normalized_shape,)), weight, bias, eps)[
+        0
+    ]
 
 
 def _default_eps(eps: float | None) -> float:
@@ -174,10 +179,12 @@ def _default_eps(eps: float | None) -> float:
 
 
 def rms_norm(
-    x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
+    input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """x / sqrt(mean of x squared + eps) * weight, over the last axes."""
-    return _norm("rms_norm", x, None, as_shape("rms_norm", (normalized_shape,)), weight, None, _default_eps(eps))[0]
+    return _norm(
+        "rms_norm", as_tensor(input), None, as_shape("rms_norm", (normalized_shape,)), weight, None, _default_eps(eps)
+    )[0]
 
 
 def residual_rms_norm(

@@ -1,0 +1,132 @@
+"""A convolution, its transpose and its weight's gradient, on checked images. Each one's gradients are the other two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpulab import dtypes
+from gpulab.arithmetic import ceil_div
+from gpulab.dtypes import DType
+from gpulab.graph import StandIn, matmul_operands, mode, needs_gradient, record
+from gpulab.ops.conv.direct import is_thin
+from gpulab.ops.conv.methods import convolve, correlate
+from gpulab.ops.reductions import record_sum, reduce
+from gpulab.ops.shapes import reshaped
+from gpulab.ops.windows import Axis
+from gpulab.tensors.mapping import apply, copy, fill
+from gpulab.tensors.tensor import Shape, Tensor, allocate, narrowed, permuted, strided
+
+_PIXEL_AXES = 0, 2, 3
+
+
+class Convolution(NamedTuple):
+    """`image_shape` is that of the images under the windows, and `map_shape` has a position for each window."""
+
+    op: str
+    groups: int
+    axes: Sequence[Axis]
+    image_shape: Shape
+    weight_shape: Shape
+    map_shape: Shape
+
+
+def convolved(conv: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
+    """The feature maps of the images x or, `transposed`, the images that the feature maps x spread out to."""
+    filters, patch_size = weight.shape[0] // conv.groups, math.prod(weight.shape[1:])
+    if mode.autocast and weight.dtype.is_floating_point and is_thin(filters, patch_size):
+        inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no tensor core would gain from casts
+    else:
+        inputs, weights = matmul_operands(conv.op, x, weight)
+        dtype = inputs.dtype
+    return _apply(conv, conv.op, StandIn(inputs, x), StandIn(weights, weight), bias, dtype, transposed)
+
+
+def _apply(
+    conv: Convolution, name: str, x: StandIn, weight: StandIn, bias: Tensor | None, dtype: DType, transposed: bool
+) -> Tensor:
+    compute = _spread if transposed else _slide
+    out = compute(conv, name, x.value, weight.value, dtype if bias is None else dtypes.float32)
+    if bias is not None:
+        out = apply("add", out, reshaped(bias, (len(bias), 1, 1)), dtype=dtype, name="bias")
+    input_type, weight_type = x.input.dtype, weight.input.dtype
+    wants_weight, wants_bias = needs_gradient(weight.input), needs_gradient(bias)
+
+    def backward(g: Tensor, x: Tensor, weight: Tensor) -> tuple[Any, ...]:
+        bias_grad = allocate(g.shape[1:2], dtypes.float32) if wants_bias else None
+        weight_grad, sums_come_along = None, wants_weight and not transposed
+        if wants_weight:
+            images, maps = (g, x) if transposed else (x, g)
+            weight_grad = _weight_gradient(conv, images, maps, weight_type, bias_grad if sums_come_along else None)
+        if bias_grad is not None:
+            if not sums_come_along:
+                reduce("sum", g, _PIXEL_AXES, bias_grad, f"{conv.op}_grad_bias")
+            record_sum(bias_grad, g, _PIXEL_AXES)
+        return lambda: _input_gradient(conv, g, weight, input_type, not transposed), weight_grad, bias_grad
+
+    saved = x if wants_weight else None, weight if needs_gradient(x.input) else None
+    return record(conv.op, out, (x.input, weight.input, bias), backward, saved, differentiable=True)
+
+
+def _input_gradient(conv: Convolution, g: Tensor, weight: Tensor, dtype: DType, transposed: bool) -> Tensor:
+    return _apply(conv, f"{conv.op}_grad_input", StandIn(g, g), StandIn(weight, weight), None, dtype, transposed)
+
+
+def _weight_gradient(conv: Convolution, images: Tensor, maps: Tensor, dtype: DType, sums: Tensor | None) -> Tensor:
+    """It also fills `sums` with the sum of each feature map."""
+    out, types = allocate(conv.weight_shape, dtype), (images.dtype, maps.dtype)
+    correlate(f"{conv.op}_grad_weight", images.detach(), maps.detach(), out, sums, conv.groups, conv.axes)
+
+    def backward(g: Tensor, images: Tensor, maps: Tensor) -> tuple[Any, ...]:
+        return (
+            lambda: _input_gradient(conv, maps, g, types[0], transposed=True),
+            lambda: _input_gradient(conv, images, g, types[1], transposed=False),
+        )
+
+    return record(f"{conv.op}_grad_weight", out, (images, maps), backward, (images, maps), differentiable=True)
+
+
+def _slide(conv: Convolution, name: str, images: Tensor, weight: Tensor, dtype: DType) -> Tensor:
+    out = allocate(conv.map_shape, dtype)
+    convolve(name, images.detach(), weight.detach(), out, conv.groups, conv.axes)
+    return out
+
+
+def _spread(conv: Convolution, name: str, maps: Tensor, weight: Tensor, dtype: DType) -> Tensor:
+    """Another convolution: of the maps, with the kernel flipped, and with channels and filters exchanged.
+
+    With a stride s, input position i * s + phase meets only every s-th tap of the kernel. So each phase is a filter
+    of its own, on a kernel s times smaller, and no time goes into multiplying the zeros between the maps' elements.
+    """
+    _, groups, axes, shape, *_ = conv
+    images, planes, height, width = shape
+    (filters, channels), (down, across) = weight.shape[:2], (axis.stride for axis in axes)
+    turned = [_turned(axis) for axis in axes]
+    sizes = [back.kernel * axis.stride for axis, back in zip(axes, turned, strict=True)]
+    if tuple(sizes) != weight.shape[2:]:
+        spread = fill(allocate((filters, channels, *sizes), weight.dtype), 0)
+        gaps = [1 if axis.stride == 1 else axis.dilation for axis in axes]
+        first = axes[0].start % down * sizes[1] + axes[1].start % across
+        copy(weight, out=strided(spread, weight.shape, (*spread.strides[:2], gaps[0] * sizes[1], gaps[1]), first))
+        weight = spread
+    by_phase = (groups, filters // groups, channels, turned[0].kernel, down, turned[1].kernel, across)
+    weight = permuted(reshaped(weight, by_phase), (0, 2, 4, 6, 1, 3, 5))
+    rows, columns = ceil_div(height, down), ceil_div(width, across)
+    whole = allocate((images, planes, rows, down, columns, across), dtype)
+    phases = permuted(whole, (0, 1, 3, 5, 2, 4))
+    for position, (axis, back) in enumerate(zip(axes, turned, strict=True), 2):
+        if back.kernel == 1 and axis.reach < axis.stride:  # the windows skip some of the input
+            weight, phases = (narrowed(x, position, axis.start % axis.stride, axis.reach) for x in (weight, phases))
+    if phases.numel() < whole.numel():
+        fill(whole, 0)
+    convolve(name, maps.detach(), weight, phases, groups, turned)
+    return strided(whole, shape, (*whole.strides[:2], columns * across, 1))
+
+
+def _turned(axis: Axis) -> Axis:
+    """The windows in the feature maps that one phase of the images gathers from."""
+    if axis.stride == 1:
+        return Axis(axis.kernel, 1, -axis.dilation, -axis.start)
+    first, last = axis.start // axis.stride, (axis.start + axis.reach - 1) // axis.stride
+    return Axis(last - first + 1, 1, -1, -first)
