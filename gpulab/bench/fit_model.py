@@ -84,7 +84,7 @@ def main() -> None:
             print(f"{name:48} {costs[name]}, off by {error:.0%}", flush=True)
     rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(each)}" for name, each in costs.items())
     header = f'"version": {model.VERSION},\n "device": {json.dumps(info.name)}'
-    arguments.file.write_text(f'{{\n {header},\n "costs": {{\n{rows}\n }}\n}}\n')
+    arguments.file.write_text(f'{{\n {header},\n "costs": {{\n{rows}\n }}\n}}\n', encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen"
 _LIBRARIES = "numpy", "ml_dtypes", "torch", "platformdirs"  # that ops themselves call
 # Standard modules that look inside the objects that they are given.
 _READERS = {"collections", "copy", "dataclasses", "os", "queue", "json", "pickle", "configparser"}
-_LAYERS = "gpulab.nn.", "gpulab.models.", "gpulab.building.net", "gpulab.kernels.layers"
+_LAYERS = "gpulab.distributions", "gpulab.nn.", "gpulab.models.", "gpulab.building.net", "gpulab.kernels.layers"
 _TOOLS = "gpulab.runs.", "gpulab.inspect.", "gpulab.notebook."
 _OUTSIDE_WORLD: dict[Any, str] = {
     **dict.fromkeys([print, input], "it prints"),

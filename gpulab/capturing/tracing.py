@@ -165,7 +165,7 @@ def _cut_off(leaf: Any, has_history: bool) -> Any:
 
 def refuse_backward(x: Tensor) -> None:
     """Gives a result a backward that raises. With none at all, a loss would silently lose this part of its gradient."""
-    x.node, x._requires_grad = Node("capture", [], _no_way_back, (), 1), True
+    x.node, x._requires_grad = Node("capture", [], _no_way_back, 1), True
 
 
 def _no_way_back(*gradients: Tensor) -> None:
