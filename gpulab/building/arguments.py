@@ -12,7 +12,7 @@ from gpulab.building.parsing import Spec, Written, spelled
 from gpulab.building.shapes import BATCH, Flow, is_built_in
 
 _CHANNELS = {"in_channels", "num_features", "num_channels", "channels"}
-_NOT_SIZES = {"kernel_size", "output_size", "dim"}
+_NOT_SIZES = {"kernel_size", "output_size", "dim", "num_groups", "upscale_factor", "downscale_factor"}
 # A line's numbers could be `Conv2d(out, kernel, stride)` or `LSTM(hidden, layers)` up to these. Above, they are widths.
 _LARGEST_KERNEL, _LARGEST_STRIDE, _MOST_STACKED = 7, 2, 4
 
@@ -23,7 +23,9 @@ def complete(spec: Spec, flow: Flow) -> Arguments:
     """The arguments to make the layer with. A call that could mean two things is refused with a line for each."""
     assert spec.make is not None
     call = _Call(spec.make, spec.args, spec.kwargs, flow)
-    call.drop_what_is_not_here()
+    call.refuse_unknown_options()
+    if call.is_ours and call.first == "num_groups":
+        call.complete_channels()
     if call.make in (nn.Softmax, nn.LogSoftmax) and not call.args and call.kwargs.get("dim") is None:
         if len(flow.shape) > 2:
             raise ValueError(
@@ -58,14 +60,9 @@ class _Call:
         # Whether the arguments are those of a layer of `nn`, as they also are in a subclass with no `__init__`.
         self.is_ours = inspect.isclass(make) and make.__init__.__module__.startswith(f"{nn.__name__}.")
 
-    def drop_what_is_not_here(self) -> None:
-        """Leaves out PyTorch's `inplace`, which changes no result, and refuses its other options that `nn` lacks."""
-        if not self.is_ours or self.make is nn.Parallel:
+    def refuse_unknown_options(self) -> None:
+        if not self.is_ours or self.make in (nn.Parallel, nn.Identity):
             return
-        if "inplace" not in self.parameters and self.make in (nn.LeakyReLU, nn.SiLU, nn.Dropout):
-            self.kwargs = {name: value for name, value in self.kwargs.items() if name != "inplace"}
-            if len(self.args) == len(self.parameters) + 1 and isinstance(self.args[-1], bool):
-                self.args = self.args[:-1]
         if unknown := [name for name in self.kwargs if name not in self.parameters]:
             rest = [
                 *map(spelled, self.args),
@@ -75,6 +72,20 @@ class _Call:
                 f"{self.name} has no {' or '.join(unknown)} here; it takes {', '.join(self.parameters) or 'nothing'}. "
                 f"Without that, write {self.name}({', '.join(rest)})"
             )
+
+    def complete_channels(self) -> None:
+        """GroupNorm's input size comes second, after the number of groups."""
+        if len(self.flow.shape) < 2:
+            raise ValueError(f"{self.name}: its input has no axis to take num_channels from")
+        channels, given = self.flow.shape[1], self.kwargs.get("num_channels", [*self.args, None, None][1])
+        if _is_whole(given):
+            if given != channels:
+                whole = self.signature.bind(*self.args, **self.kwargs).arguments
+                raise self._wrong_size("num_channels", channels, whole)
+        elif self.args:
+            self.args = [self.args[0], channels, *self.args[1:]]
+        else:
+            self.kwargs = self.kwargs | {"num_channels": channels}
 
     def takes_size(self) -> bool:
         first = self.parameters.get(self.first)
@@ -138,13 +149,19 @@ class _Call:
         size = given[self.first]
         if self.first == "num_embeddings" or not _is_whole(size) or size == (actual := self.input_size()):
             return
-        advice = f"Leave the size out, and it follows the input: {self.line(given)}"
+        advice = ""
         if self.args and not self.problem([1, *self.args]) and self.second != "eps":
             short = self.signature.bind(1, *self.args, **self.kwargs).arguments
-            advice += f". If {size} is meant as {self.second}, write {self.line(short)}"
-        raise ValueError(f"{self.name}: {self.first} is {size} here, but the input has {actual}. {advice}")
+            advice = f". If {size} is meant as {self.second}, write {self.line(short)}"
+        raise self._wrong_size(self.first, actual, given, advice)
 
-    def line(self, given: dict[str, Any]) -> str:
+    def _wrong_size(self, name: str, actual: int, given: dict[str, Any], advice: str = "") -> ValueError:
+        return ValueError(
+            f"{self.name}: {name} is {given[name]} here, but the input has {actual}. "
+            f"Leave the size out, and it follows the input: {self.line(given, name)}{advice}"
+        )
+
+    def line(self, given: dict[str, Any], size: str | None = None) -> str:
         """The call without its input size, and with every option named, so that it has one meaning."""
         parts = []
         for name, value in given.items():
@@ -153,7 +170,7 @@ class _Call:
                 parts += [f"{key}={spelled(item)}" for key, item in value.items()]
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 parts += map(spelled, value)
-            elif name != self.first:
+            elif name != (size or self.first):
                 is_named = parameter.default is not parameter.empty
                 parts.append(f"{name}={spelled(value)}" if is_named else spelled(value))
         return f"{self.name}({', '.join(parts)})"

@@ -18,8 +18,9 @@ from gpulab.building import fidelity
 from gpulab.building.net import Net
 from gpulab.building.writer import CONSTANTS_SUFFIX, Writer, sorted_imports
 from gpulab.dtypes import float32
+from gpulab.filesystem import replacing
 from gpulab.inspect.model.restore_state import without_side_effects
-from gpulab.training.files import replacing, save
+from gpulab.training.files import save
 
 _MODULE = '''"""{title}, for {kind} of shape [batch{sizes}]."""
 

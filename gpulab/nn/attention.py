@@ -8,7 +8,7 @@ from typing import Any
 from gpulab.dtypes import DType
 from gpulab.graph import mode
 from gpulab.nn.linear import Linear
-from gpulab.nn.module import Module
+from gpulab.nn.parameters import Composite
 from gpulab.ops.attention.cache import KeyValueCache, cached_attention
 from gpulab.ops.attention.dot_product import attention_weights, checked_dropout, checked_mask
 from gpulab.ops.attention.flash import LARGEST_HEAD, Options
@@ -19,7 +19,7 @@ from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
 
 
-class SelfAttention(Module):
+class SelfAttention(Composite):
     """Multi-head self-attention on [batch, tokens, embed_dim]: causal and with RoPE, unless told otherwise.
 
     One matmul, `qkv`, makes the queries, the keys and the values, in that order; flash attention mixes the tokens;
@@ -42,6 +42,8 @@ class SelfAttention(Module):
         scale: float | None = None,
         out_bias: bool | None = None,
         rope_frequencies: Sequence[float] | None = None,
+        device: Any = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
@@ -61,8 +63,8 @@ class SelfAttention(Module):
         self.dropout = checked_dropout("SelfAttention", dropout)
         self._given_frequencies = None if rope_frequencies is None else tuple(map(float, rope_frequencies))
         self._frequencies()  # refuses an odd head size now
-        self.qkv = Linear(embed_dim, (num_heads + 2 * num_kv_heads) * head_dim, bias)
-        self.out = Linear(num_heads * head_dim, embed_dim, bias if out_bias is None else out_bias)
+        self.qkv = Linear(embed_dim, (num_heads + 2 * num_kv_heads) * head_dim, bias, device, dtype)
+        self.out = Linear(num_heads * head_dim, embed_dim, bias if out_bias is None else out_bias, device, dtype)
 
     def new_cache(self, batch: int, max_tokens: int, dtype: DType | None = None) -> KeyValueCache:
         """An empty cache, by default in the type that the layer computes in."""

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
+from gpulab.dtypes import DType
 from gpulab.nn.containers import ModuleList, Sequential
 from gpulab.nn.linear import Linear
 from gpulab.nn.module import Module
+from gpulab.nn.parameters import Composite
+from gpulab.ops.creation import as_tensor
 from gpulab.ops.elementwise.activations import swiglu
 from gpulab.ops.elementwise.operators import add
 from gpulab.ops.joining import cat
@@ -21,6 +25,7 @@ class Residual(Module):
         self.add_module("inner", Sequential(inner, *more) if more else inner)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = as_tensor(x)
         change = self.inner(x)
         if change.shape != x.shape:
             raise ValueError(f"Residual: the inner layers turn shape {x.shape} into {change.shape}")
@@ -51,15 +56,17 @@ class Parallel(ModuleList):
         return total / len(results) if self.combine == "avg" else total
 
 
-class SwiGLU(Module):
+class SwiGLU(Composite):
     """down(silu(gate(x)) * up(x)), the feed-forward half of a Llama block."""
 
-    def __init__(self, in_features: int, hidden_features: int, bias: bool = False) -> None:
+    def __init__(
+        self, in_features: int, hidden_features: int, bias: bool = False, device: Any = None, dtype: DType | None = None
+    ) -> None:
         super().__init__()
         self.in_features, self.hidden_features = in_features, hidden_features
-        self.gate = Linear(in_features, hidden_features, bias)
-        self.up = Linear(in_features, hidden_features, bias)
-        self.down = Linear(hidden_features, in_features, bias)
+        self.gate = Linear(in_features, hidden_features, bias, device, dtype)
+        self.up = Linear(in_features, hidden_features, bias, device, dtype)
+        self.down = Linear(hidden_features, in_features, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(swiglu(self.gate(x), self.up(x)))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from gpulab.nn.linear import uniform_parameter
+from gpulab.dtypes import DType
 from gpulab.nn.module import Module
+from gpulab.nn.parameters import empty_parameter, fill_uniform
 from gpulab.ops.conv import convolution
 from gpulab.ops.conv.convolution import sliding, spread_size
 from gpulab.ops.elementwise import activations
-from gpulab.ops.indexing.gather_scatter import pad
+from gpulab.ops.images.padding import pad
 from gpulab.ops.windows import Sizes, per_axis
 from gpulab.tensors.tensor import Tensor
 
@@ -30,6 +32,9 @@ class _Conv(Module):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: DType | None = None,
+        *,
         activation: str | None = None,
     ) -> None:
         super().__init__()
@@ -50,16 +55,20 @@ class _Conv(Module):
         self.groups, self.padding_mode, self.activation = groups, padding_mode, activation
         filters, channels = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
         shape = (filters, channels // groups, *self.kernel_size)
-        self.weight = uniform_parameter(shape, math.prod(shape[1:]))
-        self.bias = uniform_parameter((out_channels,), math.prod(shape[1:])) if bias else None
+        self.weight = empty_parameter(shape, device, dtype)
+        self.bias = empty_parameter(out_channels, device, dtype) if bias else None
+        self.reset_parameters()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def reset_parameters(self) -> None:
+        fill_uniform([self.weight, self.bias], math.prod(self.weight.shape[1:]))
+
+    def forward(self, input: Tensor) -> Tensor:
         name, function, padding = type(self).__name__, getattr(convolution, f"conv{self._rank}d"), self.padding
         if self.padding_mode != "zeros":
             axes, after = sliding(name, self.kernel_size, self.stride, padding, self.dilation)
             amounts = [n for axis, end in zip(axes[::-1], after[::-1], strict=True) for n in (-axis.start, end)]
-            x, padding = pad(x, amounts, self.padding_mode), "valid"
-        out = function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            input, padding = pad(input, amounts, self.padding_mode), "valid"
+        out = function(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
         return activations.by_name(name, self.activation)(out)
 
 
@@ -102,12 +111,15 @@ class _ConvTranspose(_Conv):
         bias: bool = True,
         dilation: Sizes = 1,
         padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: DType | None = None,
     ) -> None:
         name = type(self).__name__
         if padding_mode != "zeros":
             raise ValueError(f"{name}: padding_mode must be 'zeros', not {padding_mode!r}")
         padding = per_axis(name, "padding", padding, self._rank, 0)
-        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        sizes = in_channels, out_channels, kernel_size
+        super().__init__(*sizes, stride, padding, dilation, groups, bias, device=device, dtype=dtype)
         self.output_padding = per_axis(name, "output_padding", output_padding, self._rank, 0)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:

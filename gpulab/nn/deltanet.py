@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
+from gpulab.dtypes import DType
 from gpulab.nn.attention import checked_lengths
-from gpulab.nn.linear import Linear, uniform_parameter
-from gpulab.nn.module import Module, Parameter
+from gpulab.nn.linear import Linear
 from gpulab.nn.norms import RMSNorm
+from gpulab.nn.parameters import Composite, empty_parameter, fill_uniform
 from gpulab.ops.creation import arange, as_tensor, empty, zeros
 from gpulab.ops.delta.convolution import short_convolution
 from gpulab.ops.delta.rule import MOST_KEYS, gated_delta_rule
@@ -35,7 +37,7 @@ class DeltaCache:
             fill(x, 0)
 
 
-class GatedDeltaNet2(Module):
+class GatedDeltaNet2(Composite):
     """Mixes the tokens of x [batch, tokens, hidden_size] causally with `F.gated_delta_rule` (arXiv 2605.22791).
 
     Queries and keys have `num_heads` heads of `head_dim` channels, by default hidden_size / num_heads. Values have
@@ -53,6 +55,8 @@ class GatedDeltaNet2(Module):
         conv_size: int = 4,
         mode: str = "auto",
         chunk_size: int | None = None,
+        device: Any = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         if head_dim is None:
@@ -76,21 +80,33 @@ class GatedDeltaNet2(Module):
         self.chunk_size = min(64, max(16, head_dim // 2)) if chunk_size is None else chunk_size
 
         keys, values = num_heads * head_dim, value_heads * value_dim
-        self.q_proj, self.k_proj, self.v_proj = (Linear(hidden_size, n, bias=False) for n in (keys, keys, values))
+        dense = functools.partial(Linear, bias=False, device=device, dtype=dtype)
+        self.q_proj, self.k_proj, self.v_proj = (dense(hidden_size, n) for n in (keys, keys, values))
         self.q_conv, self.k_conv, self.v_conv = (
-            uniform_parameter((n, conv_size), conv_size) for n in (keys, keys, values)
+            empty_parameter((n, conv_size), device, dtype) for n in (keys, keys, values)
         )
-        self.decay_down = Linear(hidden_size, value_dim, bias=False)
-        self.decay_up = Linear(value_dim, keys, bias=False)
-        self.A_log = Parameter(empty(num_heads).uniform_(1, 16).log())
-        time_step = empty(keys).uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.dt_bias = Parameter(time_step.expm1().log())  # the inverse of softplus
-        self.erase_gate = Linear(hidden_size, keys, bias=False, activation="sigmoid")
-        self.write_gate = Linear(hidden_size, values, bias=False, activation="sigmoid")
-        self.gate_down = Linear(hidden_size, value_dim, bias=False)
-        self.gate_up = Linear(value_dim, values)
-        self.norm = RMSNorm(value_dim, eps=1e-5)
-        self.out = Linear(values, hidden_size, bias=False)
+        self._reset_convolutions()
+        self.decay_down, self.decay_up = dense(hidden_size, value_dim), dense(value_dim, keys)
+        self.A_log, self.dt_bias = (empty_parameter(n, device, dtype) for n in (num_heads, keys))
+        self._reset_decay()
+        self.erase_gate = dense(hidden_size, keys, activation="sigmoid")
+        self.write_gate = dense(hidden_size, values, activation="sigmoid")
+        self.gate_down, self.gate_up = dense(hidden_size, value_dim), dense(value_dim, values, bias=True)
+        self.norm = RMSNorm(value_dim, eps=1e-5, device=device, dtype=dtype)
+        self.out = dense(values, hidden_size)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._reset_convolutions()
+        self._reset_decay()
+
+    def _reset_convolutions(self) -> None:
+        fill_uniform([self.q_conv, self.k_conv, self.v_conv], self.conv_size)
+
+    def _reset_decay(self) -> None:
+        self.A_log.detach().copy_(empty(self.A_log.shape).uniform_(1, 16).log())
+        time_step = empty(self.dt_bias.shape).uniform_(math.log(0.001), math.log(0.1)).exp()
+        self.dt_bias.detach().copy_(time_step.expm1().log())  # the inverse of softplus
 
     def new_cache(self, batch: int, max_tokens: int | None = None) -> DeltaCache:
         """An empty cache. Its size does not depend on `max_tokens`, which is there because attention's does."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from gpulab.nn.module import Module, Parameter
-from gpulab.ops.creation import empty
+from typing import Any
+
+from gpulab.dtypes import DType
+from gpulab.nn.module import Module
+from gpulab.nn.parameters import empty_parameter, fill_uniform
+from gpulab.ops.creation import as_tensor
 from gpulab.ops.elementwise import activations
 from gpulab.ops.matmul.linear import linear
 from gpulab.tensors.tensor import Tensor
-
-
-def uniform_parameter(shape: tuple[int, ...], fan_in: int) -> Parameter:
-    """Uniform within 1 / sqrt(fan_in), which is how PyTorch starts most weights and biases."""
-    bound = fan_in**-0.5 if fan_in else 0.0
-    return Parameter(empty(shape).uniform_(-bound, bound))
 
 
 class Linear(Module):
@@ -21,15 +19,28 @@ class Linear(Module):
     `activation` is None, "relu", "leaky_relu", "sigmoid", "tanh", "gelu" or "silu".
     """
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True, activation: str | None = None) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: DType | None = None,
+        *,
+        activation: str | None = None,
+    ) -> None:
         super().__init__()
         activations.by_name("Linear", activation)
         self.in_features, self.out_features, self.activation = in_features, out_features, activation
-        self.weight = uniform_parameter((out_features, in_features), in_features)
-        self.bias = uniform_parameter((out_features,), in_features) if bias else None
+        self.weight = empty_parameter((out_features, in_features), device, dtype)
+        self.bias = empty_parameter(out_features, device, dtype) if bias else None
+        self.reset_parameters()
 
-    def forward(self, x: Tensor) -> Tensor:
-        return activations.by_name("Linear", self.activation)(linear(x, self.weight, self.bias))
+    def reset_parameters(self) -> None:
+        fill_uniform([self.weight, self.bias], self.in_features)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.by_name("Linear", self.activation)(linear(as_tensor(input), self.weight, self.bias))
 
 
 class Flatten(Module):
@@ -39,8 +50,8 @@ class Flatten(Module):
         super().__init__()
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.flatten(self.start_dim, self.end_dim)
+    def forward(self, input: Tensor) -> Tensor:
+        return as_tensor(input).flatten(self.start_dim, self.end_dim)
 
 
 class Unflatten(Module):
@@ -50,12 +61,15 @@ class Unflatten(Module):
         super().__init__()
         self.dim, self.unflattened_size = dim, tuple(unflattened_size)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.unflatten(self.dim, self.unflattened_size)
+    def forward(self, input: Tensor) -> Tensor:
+        return as_tensor(input).unflatten(self.dim, self.unflattened_size)
 
 
 class Identity(Module):
-    """Returns its input."""
+    """Returns its input. It takes any arguments and ignores them, so that it can stand in for another layer."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input

@@ -38,15 +38,15 @@ class _MaxPool(_Pool):
 class MaxPool1d(_MaxPool):
     """The largest element of each window of [batch, channels, length]. By default windows do not overlap."""
 
-    def forward(self, x: Tensor) -> Any:
-        return self._pool(pooling.max_pool1d, x, dilation=self.dilation, return_indices=self.return_indices)
+    def forward(self, input: Tensor) -> Any:
+        return self._pool(pooling.max_pool1d, input, dilation=self.dilation, return_indices=self.return_indices)
 
 
 class MaxPool2d(_MaxPool):
     """The largest element of each window of [batch, channels, height, width]. By default windows do not overlap."""
 
-    def forward(self, x: Tensor) -> Any:
-        return self._pool(pooling.max_pool2d, x, dilation=self.dilation, return_indices=self.return_indices)
+    def forward(self, input: Tensor) -> Any:
+        return self._pool(pooling.max_pool2d, input, dilation=self.dilation, return_indices=self.return_indices)
 
 
 class AvgPool1d(_Pool):
@@ -63,8 +63,8 @@ class AvgPool1d(_Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad = count_include_pad
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._pool(pooling.avg_pool1d, x, count_include_pad=self.count_include_pad)
+    def forward(self, input: Tensor) -> Tensor:
+        return self._pool(pooling.avg_pool1d, input, count_include_pad=self.count_include_pad)
 
 
 class AvgPool2d(_Pool):
@@ -82,9 +82,9 @@ class AvgPool2d(_Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         return self._pool(
-            pooling.avg_pool2d, x, count_include_pad=self.count_include_pad, divisor_override=self.divisor_override
+            pooling.avg_pool2d, input, count_include_pad=self.count_include_pad, divisor_override=self.divisor_override
         )
 
 
@@ -95,8 +95,8 @@ class AdaptiveAvgPool1d(Module):
         super().__init__()
         self.output_size = output_size
 
-    def forward(self, x: Tensor) -> Tensor:
-        return pooling.adaptive_avg_pool1d(x, self.output_size)
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.adaptive_avg_pool1d(input, self.output_size)
 
 
 class AdaptiveAvgPool2d(Module):
@@ -106,5 +106,25 @@ class AdaptiveAvgPool2d(Module):
         super().__init__()
         self.output_size = output_size
 
-    def forward(self, x: Tensor) -> Tensor:
-        return pooling.adaptive_avg_pool2d(x, self.output_size)
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.adaptive_avg_pool2d(input, self.output_size)
+
+
+class _AdaptiveMaxPool(Module):
+    def __init__(self, output_size: Any, return_indices: bool = False) -> None:
+        super().__init__()
+        self.output_size, self.return_indices = output_size, return_indices
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """The largest elements of `output_size` windows that share out [batch, channels, length], whatever the length."""
+
+    def forward(self, input: Tensor) -> Any:
+        return pooling.adaptive_max_pool1d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """The largest elements of a grid of `output_size` windows that share out images of any size."""
+
+    def forward(self, input: Tensor) -> Any:
+        return pooling.adaptive_max_pool2d(input, self.output_size, self.return_indices)

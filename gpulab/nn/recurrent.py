@@ -1,19 +1,22 @@
-"""Recurrent layers."""
+"""Recurrent layers, over whole sequences."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from gpulab.nn.linear import uniform_parameter
+from gpulab.dtypes import DType
+from gpulab.nn.cells import checked_nonlinearity, checked_state, state_pair
 from gpulab.nn.module import Module
+from gpulab.nn.parameters import empty_parameter, fill_uniform
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.recurrent.rnn import Weights, recurrent
+from gpulab.ops.recurrent.cells import GATES, Weights
+from gpulab.ops.recurrent.rnn import recurrent
 from gpulab.tensors.tensor import Tensor
 
 
 class _Recurrent(Module):
-    _gates: int
+    _kind: str
 
     def __init__(
         self,
@@ -24,6 +27,9 @@ class _Recurrent(Module):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         name, sizes = type(self).__name__, (input_size, hidden_size, num_layers)
@@ -31,40 +37,52 @@ class _Recurrent(Module):
             raise ValueError(f"{name}: input_size, hidden_size and num_layers must be at least 1, got {sizes}")
         if not 0 <= dropout <= 1:
             raise ValueError(f"{name}: dropout must be between 0 and 1, got {dropout}")
+        if proj_size and not (self._kind == "lstm" and 0 < proj_size < hidden_size):
+            raise ValueError(f"{name}: proj_size is for an LSTM, and smaller than its hidden_size; got {proj_size}")
         self.input_size, self.hidden_size, self.num_layers = sizes
         self.bias, self.batch_first, self.dropout, self.bidirectional = bias, batch_first, dropout, bidirectional
-        width = self._gates * hidden_size
+        self.proj_size = proj_size
+        width, outputs = GATES[self._kind] * hidden_size, proj_size or hidden_size
         for layer in range(num_layers):
-            features = hidden_size * len(self._directions) if layer else input_size
-            shapes = [(width, features), (width, hidden_size), (width,), (width,)]
+            features = outputs * len(self._directions) if layer else input_size
+            shapes = [(width, features), (width, outputs), (width,), (width,), (proj_size, hidden_size)]
             for reverse in self._directions:
-                for key, shape in zip(self._keys(layer, reverse), shapes, strict=False):
-                    self.register_parameter(key, uniform_parameter(shape, hidden_size))
+                for field, key in self._keys(layer, reverse).items():
+                    self.register_parameter(key, empty_parameter(shapes[Weights._fields.index(field)], device, dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        fill_uniform(list(self.parameters()), self.hidden_size)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing. Code written for PyTorch calls it."""
+
+    def extra_repr(self) -> str:
+        return super().extra_repr().replace(", proj_size=0", "")
 
     @property
     def _directions(self) -> tuple[bool, ...]:
         return (False, True) if self.bidirectional else (False,)
 
-    def _keys(self, layer: int, reverse: bool) -> list[str]:
-        return [f"{field}_l{layer}{'_reverse' * reverse}" for field in Weights._fields[: 4 if self.bias else 2]]
+    def _keys(self, layer: int, reverse: bool) -> dict[str, str]:
+        present = True, True, self.bias, self.bias, self.proj_size
+        fields = [field for field, is_there in zip(Weights._fields, present, strict=True) if is_there]
+        return {field: f"{field}_l{layer}{'_reverse' * reverse}" for field in fields}
 
-    def flatten_parameters(self) -> None:
-        """Does nothing. Code written for PyTorch calls it."""
+    def _weights(self, layer: int, reverse: bool) -> Weights:
+        return Weights(**{field: getattr(self, key) for field, key in self._keys(layer, reverse).items()})
 
-    def _run(self, kind: str, x: Tensor, state: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-        x = as_tensor(x)
-        self._check(x, state)
-        layers = [
-            [Weights(*(getattr(self, key) for key in self._keys(layer, reverse))) for reverse in self._directions]
-            for layer in range(self.num_layers)
-        ]
+    def _run(self, kind: str, input: Tensor, state: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        x = as_tensor(input)
+        state = self._checked(x, state)
+        layers = [[self._weights(layer, reverse) for reverse in self._directions] for layer in range(self.num_layers)]
         dropout = self.dropout if self.training else 0.0
         if x.ndim == 3:
             return recurrent(kind, x, layers, state, self.batch_first, dropout)
         state = [each if each is None else each.unsqueeze(1) for each in state]
         return tuple(each.squeeze(1) for each in recurrent(kind, x.unsqueeze(1), layers, state, False, dropout))
 
-    def _check(self, x: Tensor, state: Sequence[Tensor | None]) -> None:
+    def _checked(self, x: Tensor, state: Sequence[Tensor | None]) -> list[Tensor | None]:
         name, axes = type(self).__name__, "batch, time" if self.batch_first else "time, batch"
         if x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
             size = self.input_size
@@ -72,12 +90,9 @@ class _Recurrent(Module):
         time_axis = int(self.batch_first and x.ndim == 3)
         if not x.shape[time_axis]:
             raise ValueError(f"{name}: an input of shape {x.shape} has no time steps")
-        batch = (x.shape[1 - time_axis],) if x.ndim == 3 else ()
-        shape = (self.num_layers * len(self._directions), *batch, self.hidden_size)
-        for each in state:
-            if each is not None and not (isinstance(each, Tensor) and each.shape == shape):
-                got = each.shape if isinstance(each, Tensor) else type(each).__name__
-                raise ValueError(f"{name}: an input of shape {x.shape} needs a state of shape {shape}, got {got}")
+        lead = (self.num_layers * len(self._directions), *((x.shape[1 - time_axis],) if x.ndim == 3 else ()))
+        widths = self.proj_size or self.hidden_size, self.hidden_size
+        return [checked_state(name, x, each, (*lead, width)) for each, width in zip(state, widths, strict=False)]
 
 
 class RNN(_Recurrent):
@@ -87,7 +102,7 @@ class RNN(_Recurrent):
     States are [num_layers * directions, batch, hidden_size], and start as zeros unless given.
     """
 
-    _gates = 1
+    _kind = "tanh"
 
     def __init__(
         self,
@@ -99,27 +114,38 @@ class RNN(_Recurrent):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        device: Any = None,
+        dtype: DType | None = None,
     ) -> None:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
-        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+        checked_nonlinearity("RNN", nonlinearity)
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, 0, device, dtype
+        )
         self.nonlinearity = nonlinearity
 
-    def forward(self, x: Tensor, hx: Tensor | None = None) -> tuple[Tensor, ...]:
-        return self._run(self.nonlinearity, x, (hx,))
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, ...]:
+        return self._run(self.nonlinearity, input, (hx,))
+
+
+class GRU(_Recurrent):
+    """A gated recurrent unit, with the gates in the order reset, update, candidate. It is called as RNN is."""
+
+    _kind = "gru"
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, ...]:
+        return self._run("gru", input, (hx,))
 
 
 class LSTM(_Recurrent):
     """Long short-term memory, with the gates in the order i, f, g, o.
 
     `output, (h_n, c_n) = lstm(x, (h_0, c_0))`. x is [time, batch, input_size], or [batch, time, input_size] with
-    `batch_first`. States are [num_layers * directions, batch, hidden_size], and start as zeros unless given.
+    `batch_first`. States are [num_layers * directions, batch, hidden_size], and start as zeros unless given. With
+    `proj_size`, a matmul narrows h to that width at every step.
     """
 
-    _gates = 4
+    _kind = "lstm"
 
-    def forward(self, x: Tensor, hx: Sequence[Tensor] | None = None) -> tuple[Tensor, Any]:
-        if hx is not None and not (isinstance(hx, (tuple, list)) and len(hx) == 2):
-            raise ValueError(f"LSTM: the state must be a pair (h, c), got {type(hx).__name__}")
-        output, h, c = self._run("lstm", x, (None, None) if hx is None else hx)
+    def forward(self, input: Tensor, hx: Sequence[Tensor] | None = None) -> tuple[Tensor, Any]:
+        output, h, c = self._run("lstm", input, state_pair("LSTM", hx))
         return output, (h, c)

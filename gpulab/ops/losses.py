@@ -1,16 +1,16 @@
-"""Loss functions."""
+"""Losses over classes, and what all losses share: their reduction, and reporting it to metrics."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpulab import dtypes
 from gpulab.graph import StandIn, mode, needs_gradient, record
 from gpulab.ops.creation import arange, as_tensor
-from gpulab.ops.elementwise.activations import softplus
+from gpulab.ops.indexing.lookup import take_rows
 from gpulab.ops.norm.rows import launch_rows
 from gpulab.ops.reductions import reduce
 from gpulab.ops.shapes import reshaped
@@ -60,51 +60,81 @@ def _report(value: Tensor, reduction: str, denominator: Tensor | int | None, lab
     return value
 
 
-def _reduce(op: str, losses: Tensor, reduction: str, labelled: Labelled | None = None) -> Tensor:
+def reduction_of(op: str, size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """PyTorch's two older options still come before `reduction`, and overrule it."""
+    if size_average is None and reduce is None:
+        return reduction
+    if not all(option is None or isinstance(option, bool) for option in (size_average, reduce)):
+        raise TypeError(
+            f"{op}: size_average and reduce are True or False, got {size_average!r} and {reduce!r}; "
+            "give reduction= and the other options by name"
+        )
+    return "none" if reduce is False else "sum" if size_average is False else "mean"
+
+
+def reduce_losses(
+    op: str, losses: Tensor, reduction: str, denominator: Tensor | int | None = None, labelled: Labelled | None = None
+) -> Tensor:
+    """A mean divides by `denominator`, which is by default the number of losses."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    return _report(losses if reduction == "none" else getattr(losses, reduction)(), reduction, losses.numel(), labelled)
+    denominator = losses.numel() if denominator is None else denominator
+    value = losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / denominator
+    return _report(value, reduction, denominator, labelled)
 
 
-def _same_shape(op: str, prediction: Tensor, target: Any) -> tuple[Tensor, Tensor]:
-    """Both in float32. Broadcasting [n, 1] against [n] is a classic silent mistake, so it is refused."""
-    target = as_tensor(target)
-    if prediction.shape != target.shape:
-        raise ValueError(f"{op}: the input has shape {prediction.shape}, but the target has {target.shape}")
-    return prediction.float(), target.float()
+def _classes_last(op: str, input: Tensor, weight: Tensor | None) -> Tensor:
+    if not input.ndim or not input.dtype.is_floating_point:
+        raise TypeError(f"{op}: needs floating-point logits with a class axis, got {input.dtype} {input.shape}")
+    logits = input if input.ndim <= 2 else input.movedim(1, -1)
+    if not logits.shape[-1] or (weight is not None and weight.shape != logits.shape[-1:]):
+        raise ValueError(f"{op}: logits of shape {input.shape} need classes, and one weight for each")
+    return logits
 
 
-def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    """The squared error."""
-    input, target = _same_shape("mse_loss", input, target)
-    return _reduce("mse_loss", (input - target).square(), reduction)
+def _checked_labels(op: str, input: Tensor, logits: Tensor, target: Tensor) -> Tensor:
+    if not target.dtype.is_integer or target.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"{op}: logits of shape {input.shape} need integer labels of shape {logits.shape[:-1]}, "
+            f"got {target.dtype} {target.shape}"
+        )
+    return target if target.dtype.itemsize >= 4 else target.int()  # a byte cannot be compared with -100
 
 
-def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    """The absolute error."""
-    input, target = _same_shape("l1_loss", input, target)
-    return _reduce("l1_loss", (input - target).abs(), reduction)
+def _label_weights(weight: Tensor, labels: Tensor, counted: Tensor) -> Tensor:
+    return weight[labels.clamp(0, len(weight) - 1)].float().where(counted, 0.0)
 
 
-def binary_cross_entropy_with_logits(
+def nll_loss(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
-    pos_weight: Tensor | None = None,
 ) -> Tensor:
-    """The cross-entropy of sigmoid(input) against targets in [0, 1], without overflow."""
-    input, target = _same_shape("binary_cross_entropy_with_logits", input, target)
-    positive = target * softplus(-input)
-    losses = (1 - target) * softplus(input) + (positive if pos_weight is None else positive * pos_weight)
-    return _reduce("binary_cross_entropy_with_logits", losses if weight is None else losses * weight, reduction)
+    """Minus each label's log-probability, in float32. After `log_softmax` that is `cross_entropy`."""
+    input, weight = as_tensor(input), None if weight is None else as_tensor(weight)
+    logits = _classes_last("nll_loss", input, weight)
+    labels = _checked_labels("nll_loss", input, logits, as_tensor(target))
+    counted = labels != ignore_index
+    picked = take_rows("nll_loss", logits.unsqueeze(-1), labels.where(counted, 0).unsqueeze(-1)).reshape(labels.shape)
+    weights = counted if weight is None else _label_weights(weight, labels, counted)
+    losses = (-picked.float()).where(counted, 0.0)
+    reduction = reduction_of("nll_loss", size_average, reduce, reduction)
+    total = weights.sum() if reduction == "mean" else None
+    labelled = Labelled(logits, labels, ignore_index)
+    return reduce_losses("nll_loss", losses if weight is None else losses * weights, reduction, total, labelled)
 
 
 def cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
@@ -113,44 +143,31 @@ def cross_entropy(
     The target holds class labels, or probabilities in the logits' shape. A label out of range raises IndexError at
     the next read, and no weight is updated from it.
     """
-    target = as_tensor(target)
-    if not input.ndim or not input.dtype.is_floating_point:
-        raise TypeError(
-            f"cross_entropy: needs floating-point logits with a class axis, got {input.dtype} {input.shape}"
-        )
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"cross_entropy: label_smoothing must be between 0 and 1, got {label_smoothing}")
-    logits = input if input.ndim <= 2 else input.movedim(1, -1)
+    op, input, target = "cross_entropy", as_tensor(input), as_tensor(target)
+    weight, reduction = None if weight is None else as_tensor(weight), reduction_of(op, size_average, reduce, reduction)
+    logits = _classes_last(op, input, weight)
     classes = logits.shape[-1]
-    if not classes or (weight is not None and weight.shape != (classes,)):
-        raise ValueError(f"cross_entropy: logits of shape {input.shape} need classes, and one weight for each")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"{op}: label_smoothing must be between 0 and 1, got {label_smoothing}")
     if target.dtype.is_floating_point and target.shape == input.shape:
         wanted = (target if input.ndim <= 2 else target.movedim(1, -1)) * (1 - label_smoothing)
-        return _reduce("cross_entropy", _against(logits, wanted + label_smoothing / classes, weight), reduction)
-    if not target.dtype.is_integer or target.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"cross_entropy: logits of shape {input.shape} need integer labels of shape {logits.shape[:-1]}, "
-            f"got {target.dtype} {target.shape}"
-        )
-    target = target if target.dtype.itemsize >= 4 else target.int()  # a byte cannot be compared with -100
+        return reduce_losses(op, _against(logits, wanted + label_smoothing / classes, weight), reduction)
+    target = _checked_labels(op, input, logits, target)
     labelled = Labelled(logits, target, ignore_index)
     if weight is None:
         count = allocate((), dtypes.int32) if reduction == "mean" else None
         losses = _from_labels(logits, target, ignore_index, label_smoothing, count)
         if count is not None:
             return _report(losses / count, reduction, count, labelled)
-        return _reduce("cross_entropy", losses, reduction, labelled)
+        return reduce_losses(op, losses, reduction, None, labelled)
     counted = target != ignore_index
-    label_weights = weight[target.clamp(0, classes - 1)].float().where(counted, 0.0)
+    label_weights = _label_weights(weight, target, counted)
     losses = (1 - label_smoothing) * label_weights * _from_labels(logits, target, ignore_index, 0.0)
     if label_smoothing:
         # Ignored rows may hold anything, so they are replaced: NaN times zero would be NaN, forward and backward.
         smoothed = _against(logits.where(counted.unsqueeze(-1), 0.0), label_smoothing / classes, weight)
         losses = losses + smoothed.where(counted, 0.0)
-    if reduction == "mean":
-        total = label_weights.sum()
-        return _report(losses.sum() / total, reduction, total, labelled)
-    return _reduce("cross_entropy", losses, reduction, labelled)
+    return reduce_losses(op, losses, reduction, label_weights.sum() if reduction == "mean" else None, labelled)
 
 
 def _against(logits: Tensor, probabilities: Tensor | float, weight: Tensor | None) -> Tensor:

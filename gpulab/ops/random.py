@@ -144,15 +144,6 @@ def randint_like(
     return randint(*((0, low) if high is None else (low, high)), x.shape, dtype or x.dtype)
 
 
-def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """Zeroes each element with probability p and scales up the rest. A captured step draws a new mask every time."""
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout: p must be between 0 and 1, got {p}")
-    if not training or p == 0:
-        return x
-    return x * (rand(x.shape) >= p) * (1 / (1 - p) if p < 1 else 0.0)
-
-
 def uniform_(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     """Fills x with uniform numbers."""
     return x.copy_(rand(x.shape) * (high - low) + low)

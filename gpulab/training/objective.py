@@ -10,14 +10,8 @@ from typing import Any, NamedTuple
 from gpulab import dtypes, nn
 from gpulab.errors import NeedsFloatsError
 from gpulab.nn.module import path_of
-from gpulab.ops.losses import (
-    Labelled,
-    LossTerm,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    mse_loss,
-    observe_losses,
-)
+from gpulab.ops.losses import Labelled, LossTerm, cross_entropy, observe_losses
+from gpulab.ops.pointwise_losses import binary_cross_entropy_with_logits, mse_loss
 from gpulab.tensors.tensor import Tensor
 from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 

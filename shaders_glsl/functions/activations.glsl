@@ -48,3 +48,29 @@ float op_softplus_grad(float g, float x, float beta, float threshold) {
 
 float op_swiglu(float gate, float up) { return op_silu(gate) * up; }
 float op_swiglu_gate_grad(float g, float gate, float up) { return op_silu_grad(g * up, gate); }
+
+// The piecewise ones have no slope at their corners, where `clamp` has.
+float op_hardtanh(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+int op_hardtanh(int x, int low, int high) { return clamp(x, low, high); }
+#pragma op selects
+float op_hardtanh_grad(float g, float x, float low, float high) { return x <= low || x >= high ? 0 : g; }
+
+float op_hardsigmoid(float x) { return op_hardtanh(x + 3, 0.0, 6.0) / 6; }
+float op_hardsigmoid_grad(float g, float x) { return abs(x) < 3 ? g / 6 : 0; }
+
+float op_hardswish(float x) { return x * op_hardsigmoid(x); }
+float op_hardswish_grad(float g, float x) { return x <= -3 ? 0 : x >= 3 ? g : g * (x / 3 + 0.5); }
+
+float op_elu(float x, float alpha, float scale) { return scale * (x <= 0 ? alpha * expm1(x) : x); }
+float op_elu_grad(float g, float x, float alpha, float scale) { return g * scale * (x <= 0 ? alpha * exp(x) : 1); }
+
+// tanh(log(1 + e)) = n / (n + 2) with n = e (e + 2), so one exponential serves. From x = 20 on it is 1.
+float mish_gate(float x) {
+  float e = exp(min(x, 20)), n = e * (e + 2);
+  return n / (n + 2);
+}
+float op_mish(float x) { return x * mish_gate(x); }
+float op_mish_grad(float g, float x) {
+  float t = mish_gate(x);
+  return g * (x >= 20 ? 1 : t + x * sigmoid(x) * (1 - t * t));
+}

@@ -1,6 +1,7 @@
 // One unit of one step against the order of forward.glsl, where dh = dy + dz W_hh and dz is that of the step before:
 //
 //   LSTM   dc += dh o (1 - tanh(c)^2)      dz = (dc g, dc c_old, dc i, dh tanh(c)) times each gate's slope      dc *= f
+//   GRU    dh += dc    dn = dh (1 - u) (1 - n^2)    dz = (dn z.w r', dh (h_old - n) u', dn, dn r)            dc = dh u
 //   RNN    dz = dh times the activation's slope
 input reused float saved_gates[times][samples][units * GATES];
 input reused float saved_cells[slots][samples][units];
@@ -24,12 +25,18 @@ Inputs load_inputs(uint step, uint row, uint unit) {
 }
 
 void run_cell(uint step, uint row, uint unit, Inputs own, float sum, inout float dc) {
+#if GRU
+  float r = own.gates.x, u = own.gates.y, n = own.gates.z, dh = own.dh + sum + dc, dn = dh * (1 - u) * (1 - n * n);
+  carry(step, row, unit, vec4(dn * own.gates.w * r * (1 - r), dh * (own.c_old - n) * u * (1 - u), dn, dn * r));
+  dc = dh * u;
+#else
   float i = own.gates.x, f = own.gates.y, g = own.gates.z, o = own.gates.w, squashed = op_tanh(own.c);
   float dh = own.dh + sum;
   dc += dh * o * (1 - squashed * squashed);
   vec4 slopes = vec4(i * (1 - i), f * (1 - f), 1 - g * g, o * (1 - o));
   carry(step, row, unit, vec4(dc * g, dc * own.c_old, dc * i, dh * squashed) * slopes);
   dc *= f;
+#endif
   store_dc(row, unit, dc);
 }
 #else

@@ -4,7 +4,8 @@
 //
 // Forward carries the hidden state, and backward the gates' gradients. `carried` has one slot more than there are
 // times, so the weights' gradients are single GEMMs over all steps afterwards. An LSTM's four GATES (i, f, g, o)
-// lie together for each unit, so that one vec4 is all a cell needs. A plain RNN has one gate.
+// lie together for each unit, so that one vec4 is all a cell needs. A GRU fills the four places too, because its
+// candidate keeps the input's part and the hidden state's part apart. A plain RNN has one gate.
 
 constant uint times, slots, samples, units;
 constant pushed uint first_step;  // of this dispatch; pushed, so that all steps share a pipeline
@@ -33,7 +34,7 @@ uint slot_after(uint step) { return time_of(step) + 1 - DESCENDING; }
 // The including shader stores what a unit carries, in one sample's row of carried[after].
 void carry(uint step, uint row, uint unit, Carried value);
 
-// Each pass defines `state_before`, the number that an LSTM's unit keeps to itself; `load_inputs`, for what else a cell
+// Each pass defines `state_before`, the number that a gated unit keeps to itself; `load_inputs`, for what else a cell
 // needs; and `run_cell`, the cell itself.
 #if BACKWARD
 #include "recurrent/backward.glsl"

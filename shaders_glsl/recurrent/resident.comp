@@ -1,4 +1,4 @@
-// A persistent RNN or LSTM: many time steps in one dispatch, with the recurrent weights held in registers throughout.
+// A persistent RNN, LSTM or GRU: many time steps in one dispatch, with the recurrent weights held in registers throughout.
 //
 // Each step is a GEMM of carried[samples, K] by weights[K, N]. Samples never meet, so a workgroup takes TILE_M of them
 // through time, with TILE_N columns of the weights. Sliced-K: each thread keeps four columns of one of the SLICES of K,

@@ -1,6 +1,6 @@
-// One time step of an RNN or LSTM, forward or backward: the GEMM of cell.glsl, with the cell as its epilogue.
+// One time step of an RNN, LSTM or GRU, forward or backward: the GEMM of cell.glsl, with the cell as its epilogue.
 //
-// The work is done in matmul/gemm.glsl. A thread that finishes four sums has one LSTM unit's gates, or four units.
+// The work is done in matmul/gemm.glsl. A thread that finishes four sums has one unit's gates, or four units.
 #define PACKED_FETCH
 #include "matmul/gemm.glsl"
 #include "recurrent/cell.glsl"

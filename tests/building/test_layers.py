@@ -9,7 +9,9 @@ import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn
 
-ROWS, SEQUENCE, IMAGE = (6,), (5, 16), (2, 8, 6)
+ROWS, SEQUENCE, IMAGE, VOLUME = (6,), (5, 16), (2, 8, 6), (2, 3, 4, 5)
+RANKS = list(enumerate([SEQUENCE, IMAGE, VOLUME], 1))
+TWO_INPUTS = "CosineSimilarity", "Transformer", "TransformerDecoder", "TransformerDecoderLayer"
 
 # A block's line, the shape of an example, and the same layer in full.
 CASES = [
@@ -45,6 +47,37 @@ CASES = [
     *((line, SEQUENCE, line) for line in ("MaxPool1d(2)", "AvgPool1d(4)", "AdaptiveAvgPool1d(2)", "Softmax(1)")),
     *((line, ROWS, line) for line in ("Unflatten(1, (2, 3))", "Dropout(0.25)", "LogSoftmax()", "LeakyReLU(0.2)")),
     *((f"{name}()", ROWS, f"{name}()") for name in ("ReLU", "GELU", "SiLU", "Sigmoid", "Softplus")),
+    *((f"{name}()", ROWS, f"{name}()") for name in ("ReLU6", "PReLU", "ELU", "SELU", "Mish", "GLU", "LogSigmoid")),
+    *((line, ROWS, line) for line in ("Hardtanh(0, 2)", "Hardsigmoid()", "Hardswish(inplace=True)")),
+    ("GroupNorm(1)", IMAGE, "GroupNorm(1, 2)"),
+    ("GroupNorm(2, 1e-3)", IMAGE, "GroupNorm(2, 2, 1e-3)"),
+    ("GroupNorm(num_groups=5, affine=False)", SEQUENCE, "GroupNorm(5, 5, affine=False)"),
+    ("nn.GroupNorm(3, 6)", ROWS, "GroupNorm(3, 6)"),
+    ("Conv3d(4, 2)", VOLUME, "Conv3d(2, 4, 2)"),
+    *((f"ConvTranspose{r}d(8, 4, 2, 1)", shape, f"ConvTranspose{r}d({shape[0]}, 8, 4, 2, 1)") for r, shape in RANKS),
+    ("BatchNorm3d()", VOLUME, "BatchNorm3d(2)"),
+    *((f"InstanceNorm{r}d(affine=True)", shape, f"InstanceNorm{r}d({shape[0]}, affine=True)") for r, shape in RANKS),
+    *((f"Dropout{rank}d(0.1)", shape, f"Dropout{rank}d(0.1)") for rank, shape in RANKS),
+    *(
+        (line := f"{kind}Pad{rank}d(1{', 2.5' * (kind == 'Constant')})", shape, line)
+        for kind in ("Zero", "Constant", "Reflection", "Replication", "Circular")
+        for rank, shape in RANKS
+    ),
+    *(
+        (line, IMAGE, line)
+        for line in ("Upsample(scale_factor=2)", "UpsamplingNearest2d(9)", "UpsamplingBilinear2d(9)")
+    ),
+    *((line, IMAGE, line) for line in ("AdaptiveMaxPool2d(2)", "Unfold(2), AdaptiveMaxPool1d(4), Fold(3, 2)")),
+    ("PixelUnshuffle(2)\nPixelShuffle(2)", IMAGE, "PixelUnshuffle(2), PixelShuffle(2)"),
+    ("GRU(7, bidirectional=True)", SEQUENCE, "GRU(16, 7, batch_first=True, bidirectional=True)"),
+    ("RNNCell(4)\nGRUCell(5)\nLSTMCell(3)", ROWS, "RNNCell(6, 4), GRUCell(4, 5), LSTMCell(5, 3)"),
+    ("MultiheadAttention(4)", SEQUENCE, "MultiheadAttention(16, 4, batch_first=True)"),
+    ("TransformerEncoderLayer(4, 32)", SEQUENCE, "TransformerEncoderLayer(16, 4, 32, batch_first=True)"),
+    (
+        "TransformerEncoder(TransformerEncoderLayer(2, 8), 2, LayerNorm())",
+        SEQUENCE,
+        "TransformerEncoder(TransformerEncoderLayer(16, 2, 8, batch_first=True), 2, LayerNorm(16))",
+    ),
 ]
 
 
@@ -61,7 +94,7 @@ def test_a_block_makes_the_layers_that_are_written_in_full(text, shape, in_full)
 def test_every_layer_of_nn_has_a_case():
     layers = {name for name, value in vars(nn).items() if inspect.isclass(value) and issubclass(value, nn.Module)}
     named = " ".join(in_full for _, _, in_full in CASES)
-    others = {"Module", "ParameterDict", "ParameterList", "ModuleList", "ModuleDict", "Embedding"}
+    others = {"Module", "ParameterDict", "ParameterList", "ModuleList", "ModuleDict", "Embedding", *TWO_INPUTS}
     assert {name for name in layers - others if f"{name}(" not in named and not name.endswith("Loss")} == set()
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import gpulab as gl
 from gpulab import nn
 
-ROWS, SEQUENCE, IMAGE = (6,), (5, 8), (2, 8, 6)
+ROWS, SEQUENCE, IMAGE, VOLUME = (6,), (5, 8), (2, 8, 6), (2, 3, 4, 3)
 LINES = {
     ROWS: [
         *("Linear(6, 1)", "Linear(6, 6)", "Linear(6, 4, False)", "Linear(6, out_features=4, bias=False)"),
@@ -20,19 +20,32 @@ LINES = {
         *("ReLU(True)", "LeakyReLU(0.2, True)", "LeakyReLU(0.2, inplace=True)", "SiLU(inplace=True)", "Sigmoid()"),
         *("Dropout(0.2, inplace=True)", "GELU('tanh')", "Softplus(2, 5)", "Tanh()", "Identity()"),
         *("Unflatten(1, (2, 3))", "LogSoftmax(dim=1)", "Softmax()"),
+        *("ReLU6(True)", "PReLU(6)", "ELU(0.5, True)", "SELU()", "Mish()", "GLU(1)", "LogSigmoid()", "Hardtanh(0, 1)"),
+        *("Hardsigmoid()", "Hardswish()", "Linear(6, 3, device='cpu')", "RNNCell(6, 4)", "GRUCell(6, 2)"),
+        "LSTMCell(6, 6, False)",
     ],
     SEQUENCE: [
         *("Conv1d(5, 16, 3)", "Conv1d(5, 5, 3, 2, 1, groups=5)", "LayerNorm([5, 8])", "Softmax(1)"),
         *("LSTM(8, 16, batch_first=True)", "LSTM(8, 6, 2, True, True)", "RNN(8, 8, 2, batch_first=True)"),
         "LSTM(input_size=8, hidden_size=3, batch_first=True, bidirectional=True)",
-        *("MaxPool1d(2, 1)", "AvgPool1d(2)", "AdaptiveAvgPool1d(2)"),
+        *("MaxPool1d(2, 1)", "AvgPool1d(2)", "AdaptiveAvgPool1d(2)", "AdaptiveMaxPool1d(2)", "Dropout1d()"),
+        *("GRU(8, 6, batch_first=True)", "ConvTranspose1d(5, 8, 2, 2)", "InstanceNorm1d(5)"),
     ],
     IMAGE: [
         *("Conv2d(2, 16, 3)", "Conv2d(2, 4, 3, 1, 1)", "Conv2d(2, 3, (3, 1))", "Conv2d(2, 4, kernel_size=3)"),
         "Conv2d(2, 4, 3, padding='same', padding_mode='reflect')",
         *("BatchNorm2d(2)", "MaxPool2d(2, 2)", "AvgPool2d(2, 1)", "AdaptiveAvgPool2d((1, 1))", "Flatten(2)"),
+        *("ConvTranspose2d(2, 8, 4, 2, 1)", "GroupNorm(1, 2)", "InstanceNorm2d(2, affine=True)", "Dropout2d(0.1)"),
+        *("Upsample(scale_factor=2, mode='bilinear')", "UpsamplingNearest2d(5)", "UpsamplingBilinear2d(5)"),
+        *("AdaptiveMaxPool2d(2)", "PixelUnshuffle(2)", "Unfold(2)"),
     ],
+    VOLUME: ["Conv3d(2, 4, 2)", "ConvTranspose3d(2, 4, 1)", "BatchNorm3d(2)", "InstanceNorm3d(2)", "Dropout3d()"],
+    (4, 2, 2): ["PixelShuffle(2)"],
+    (4, 4): ["Fold(3, 2)"],
 }
+for rank, shape in enumerate([SEQUENCE, IMAGE, VOLUME], 1):
+    LINES[shape] += [f"{kind}Pad{rank}d(1)" for kind in ("Zero", "Reflection", "Replication", "Circular")]
+    LINES[shape].append(f"ConstantPad{rank}d(1, 0.5)")
 CASES = [(shape, line) for shape, lines in LINES.items() for line in lines]
 
 
@@ -70,7 +83,10 @@ def test_each_layer_in_each_spelling(shape, line):
 
 def test_every_layer_that_pytorch_has_too_has_a_case():
     shared = {name for name in vars(nn) if name[0].isupper() and hasattr(torch.nn, name) and "Loss" not in name}
-    others = {"Module", "ModuleList", "ModuleDict", "Sequential", "Parameter", "Embedding"}
+    others = {"Module", "ModuleList", "ModuleDict", "Sequential", "Parameter", "Embedding", "Buffer"}
+    # These take several inputs, or print as a tree of layers.
+    others |= {"ParameterList", "ParameterDict", "CosineSimilarity", "MultiheadAttention"}
+    others |= {name for name in shared if name.startswith("Transformer")}
     assert shared - others == {line.partition("(")[0] for _, line in CASES}
 
 
@@ -104,7 +120,13 @@ def test_lines_from_an_init_lazy_layers_and_embeddings():
     [
         (ROWS, "nn.Linear(64, 10)", "Linear(10)"),
         (ROWS, "Linear(in_features=64, out_features=10, bias=False)", "Linear(10, bias=False)"),
-        (ROWS, "nn.Linear(6, 10, device='cuda')", "Linear(6, 10)"),
+        (ROWS, "nn.Linear(6, 10, fused=True)", "Linear(6, 10)"),
+        (IMAGE, "nn.GroupNorm(2, 64)", "GroupNorm(2)"),
+        (
+            SEQUENCE,
+            "nn.TransformerEncoderLayer(8, 2, 16)",
+            "TransformerEncoderLayer(2, dim_feedforward=16, batch_first=True)",
+        ),
         (ROWS, "BatchNorm1d(7, 0.1)", "BatchNorm1d(eps=0.1)"),
         (IMAGE, "Conv2d(3, 6, 5)", "Conv2d(6, 5)"),
         (IMAGE, "nn.Conv2d(16, 3, 1)", "Conv2d(3, 1)"),
@@ -126,7 +148,7 @@ def test_a_refusal_gives_a_line_that_builds(shape, line, right):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("nn.GRU(6, 4)", "no layer called GRU"),
+        ("nn.Bilinear(6, 6, 4)", "no layer called Bilinear"),
         ("Mine(\n  (fc): Linear(in_features=6, out_features=2)\n)", "does not show what its forward does"),
         ("(0-2): 3 x Linear(in_features=6, out_features=6)", r"\* 3"),
         ("nn.Sequential(*[nn.Linear(6, 6) for _ in range(2)])", r"\* 3"),

@@ -9,7 +9,8 @@ from gpulab import nn
 from gpulab.bench.case import outputs_of
 from tests.helpers import assert_close, poison_free_memory
 
-IMAGES, SEQUENCES, TOKENS = (3, 4, 7, 6), (3, 4, 11), (3, 5, 8)
+IMAGES, SEQUENCES, TOKENS, VOLUMES = (3, 4, 7, 6), (3, 4, 11), (3, 5, 8), (2, 4, 3, 4, 5)
+RANKS = list(enumerate([SEQUENCES, IMAGES, VOLUMES], 1))
 ACTIVATIONS = ["relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu"]
 
 
@@ -108,6 +109,38 @@ TWINS = [
     same("Flatten", IMAGES),
     same("Unflatten", TOKENS, 2, (2, 4)),
     same("Dropout", TOKENS, 0.0),  # no two generators draw the same mask
+    *(same(f"Dropout{rank}d", shape, 1.0) for rank, shape in RANKS),
+    *(same(name, TOKENS) for name in ["ReLU6", "SELU", "Hardsigmoid", "Hardswish", "LogSigmoid", "Mish", "PReLU"]),
+    same("ELU", TOKENS, 0.5),
+    same("Hardtanh", TOKENS, -0.5, 0.7),
+    same("GLU", IMAGES, 1),
+    same("Conv3d", VOLUMES, 4, 2, 2, padding=1, padding_mode="replicate"),
+    *(same(f"ConvTranspose{rank}d", shape, 4, 2, 2, 2, output_padding=1) for rank, shape in RANKS),
+    same("AdaptiveMaxPool1d", SEQUENCES, 4, return_indices=True),
+    same("AdaptiveMaxPool2d", IMAGES, 1),
+    same("BatchNorm3d", VOLUMES, 4),
+    same("GroupNorm", (5, 6), 2, 6, eps=0.1),
+    same("InstanceNorm1d", SEQUENCES[1:], 4, affine=True),
+    same("InstanceNorm2d", IMAGES, 4, momentum=0.3, track_running_stats=True),
+    same("InstanceNorm3d", VOLUMES, 4),
+    *(
+        same(f"{kind}Pad{rank}d", shape, (2, 1, 0, 1, 1, 0)[: 2 * rank], *[2.5] * (kind == "Constant"))
+        for kind in ["Zero", "Constant", "Reflection", "Replication", "Circular"]
+        for rank, shape in RANKS
+    ),
+    same("Upsample", VOLUMES, scale_factor=(1.5, 2, 0.7), mode="trilinear"),
+    same("UpsamplingNearest2d", IMAGES, (9, 4)),
+    same("UpsamplingBilinear2d", IMAGES, scale_factor=2),
+    same("PixelShuffle", (8, 3, 5), 2),
+    same("PixelUnshuffle", (2, 2, 3, 6, 3), 3),
+    same("Unfold", IMAGES, (2, 3), dilation=2, padding=(0, 1), stride=(2, 1)),
+    same("Fold", (8, 6), (4, 7), 2, stride=2),
+    same("GRU", TOKENS, 8, 6, bias=False, batch_first=True),
+    same("LSTM", (2, 3, 8), 8, 6, bidirectional=True, proj_size=3),
+    same("RNNCell", (3, 8), 8, 6, nonlinearity="relu"),
+    same("GRUCell", (3, 8), 8, 6),
+    same("LSTMCell", (8,), 8, 6, bias=False),
+    same("Embedding", None, 9, 6, max_norm=2.5, scale_grad_by_freq=True),
     pytest.param(stack, stack, IMAGES, id="Sequential"),
     pytest.param(lambda _: nn.SwiGLU(8, 9, bias=True), swiglu_twin, TOKENS, id="SwiGLU"),
     pytest.param(lambda _: nn.SelfAttention(8, 2, rope=False), attention_twin, TOKENS, id="SelfAttention"),
@@ -166,5 +199,6 @@ def test_every_layer_has_a_twin():
     layers = {name for name, value in vars(nn).items() if isinstance(value, type) and issubclass(value, nn.Module)}
     # Containers compute nothing, the op table has the losses, and test_deltanet.py has its layer's formulas.
     others = {"Module", "ModuleDict", "ModuleList", "GatedDeltaNet2"} | {name for name in layers if "Loss" in name}
-    others |= {"ParameterDict", "ParameterList"}
+    others |= {"ParameterDict", "ParameterList", "CosineSimilarity", "MultiheadAttention"}
+    others |= {name for name in layers if "Transformer" in name}  # these take more inputs, in test_transformer.py
     assert layers - others == {twin.id.partition("-")[0] for twin in TWINS}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch._decomp import decompositions
 
 import gpulab as gl
 from gpulab.bench.case import GPULAB, Library, draw, outputs_of
@@ -13,8 +14,23 @@ CASES = all_cases()
 # These have no value that a reference could predict, or are the way in. test_creation.py covers them.
 UNTABLED = {"tensor", "as_tensor", "empty", "empty_like", "manual_seed", "initial_seed", "get_rng_state"}
 UNTABLED |= {"set_rng_state", "fork_rng", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
-UNTABLED |= {"randint_like", "dropout", "nonzero", "from_numpy", "equal", "allclose"}
+UNTABLED |= {
+    "randint_like",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "nonzero",
+    "from_numpy",
+    "equal",
+    "allclose",
+}
 FIRST_ORDER_ONLY = {"gated_delta_rule", "chunk_substitution", "short_convolution"}
+# PyTorch has no second derivative of these, so their formulas in its plain ops stand in.
+PLAIN_PEERS = {
+    "hardsigmoid": lambda lib, x: lib.F.relu6(x + 3) / 6,
+    "grid_sample": lambda lib, x, grid: decompositions.grid_sampler_2d(x, grid),
+}
 
 
 def reference(case, dtype):
@@ -120,7 +136,8 @@ def test_second_derivative(case):
             second_derivatives(GPULAB, case.run, arrays, wanted, gl.float32)
         return
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        expected = second_derivatives(Library(torch), case.peer or case.run, arrays, wanted, torch.float64)
+        peer = PLAIN_PEERS.get(case.op, case.peer or case.run)
+        expected = second_derivatives(Library(torch), peer, arrays, wanted, torch.float64)
     for i, pair in enumerate(
         zip(second_derivatives(GPULAB, case.run, arrays, wanted, gl.float32), expected, strict=True)
     ):

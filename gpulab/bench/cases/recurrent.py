@@ -1,16 +1,17 @@
-"""RNNs and LSTMs, with their initial states and weights as inputs."""
+"""RNNs, LSTMs and GRUs, with their initial states and weights as inputs."""
 
 from typing import Any
 
 from gpulab.bench.case import Case, Input, normal
-from gpulab.ops.recurrent.rnn import Weights, recurrent
+from gpulab.ops.recurrent.cells import Weights
+from gpulab.ops.recurrent.rnn import recurrent
 
 
 def network(
     name: str, kind: str, small: Any, large: Any, layers: int = 1, directions: int = 1, half: bool = False
 ) -> Case:
     """Sizes are samples, times, features and units."""
-    states, gates = (2, 4) if kind == "lstm" else (1, 1)
+    states, gates = {"lstm": (2, 4), "gru": (1, 3)}.get(kind, (1, 1))
 
     def inputs(samples: int, times: int, features: int, units: int) -> list[Input]:
         found = [normal(samples, times, features), *[normal(layers * directions, samples, units)] * states]
@@ -25,7 +26,7 @@ def network(
         return recurrent(kind, x, stacked, rest[:states], batch_first=True)
 
     def peer(lib: Any, x: Any, *rest: Any) -> Any:
-        function, state = (lib.lstm, rest[:2]) if kind == "lstm" else (getattr(lib, f"rnn_{kind}"), rest[0])
+        function, state = getattr(lib, kind if gates > 1 else f"rnn_{kind}"), rest[:2] if kind == "lstm" else rest[0]
         return function(x, state, rest[states:], True, layers, 0.0, True, directions == 2, True)
 
     return Case(name, run, inputs(*small), large and inputs(*large), peer, half)
@@ -35,6 +36,8 @@ CASES = [
     network("lstm", "lstm", (3, 5, 7, 9), (64, 64, 128, 256), half=True),
     network("lstm/wide", "lstm", (35, 2, 8, 40), (128, 32, 1024, 1024)),
     network("lstm/stacked", "lstm", (3, 4, 6, 5), (20, 300, 40, 100), layers=2, directions=2),
+    network("gru", "gru", (3, 5, 7, 9), (64, 64, 128, 256), half=True),
+    network("gru/stacked", "gru", (2, 3, 6, 5), (128, 32, 1024, 1024), layers=2, directions=2),
     network("rnn", "tanh", (3, 5, 7, 9), (64, 128, 128, 256), half=True),
     network("rnn/relu", "relu", (3, 4, 6, 5), None, directions=2),
 ]

@@ -6,32 +6,15 @@ An index out of range raises IndexError at the next read, and no weight is updat
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from gpulab import dtypes
 from gpulab.arithmetic import ceil_div
 from gpulab.graph import record
-from gpulab.ops.creation import arange, as_tensor, full, integers
-from gpulab.ops.indexing.lookup import as_indices, checked, halves, put_rows, take_rows
+from gpulab.ops.creation import as_tensor, full, integers
+from gpulab.ops.indexing.lookup import as_indices, halves, put_rows, take_rows
 from gpulab.ops.sort.ordering import launch_threads, value_defines
 from gpulab.tensors.launch import fits_binding
 from gpulab.tensors.tensor import Tensor, allocate, axis_index, narrowed
-
-
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that the integers in `input` name. Row `padding_idx` gets no gradient."""
-    input = as_indices("embedding", input)
-    if weight.ndim != 2 or (padding_idx is not None and not -len(weight) <= padding_idx < len(weight)):
-        raise ValueError(f"embedding: needs a matrix that has row padding_idx={padding_idx}, got {weight.shape}")
-    frozen = None if padding_idx is None else padding_idx % len(weight)
-    return take_rows("embedding", weight, input.reshape(input.numel()), frozen).reshape(*input.shape, weight.shape[1])
-
-
-def one_hot(labels: Tensor, num_classes: int) -> Tensor:
-    """An int64 tensor with a new last axis, which is 1 at each label and 0 elsewhere."""
-    labels = checked("one_hot", as_indices("one_hot", labels), num_classes)
-    return (labels.unsqueeze(-1) == arange(num_classes)).long()
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -125,39 +108,3 @@ def flip(x: Tensor, *dims: Any) -> Tensor:
         raise ValueError(f"flip: {axes} names an axis of shape {x.shape} twice")
     out = _flip(x, frozenset(axes), allocate(x.shape, x.dtype))
     return record("flip", out, (x,), lambda g: (flip(g, axes),), differentiable=True)
-
-
-def pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """Pads the last axes: (before, after) for the last, then for the one before it. A negative amount cuts.
-
-    `mode` is "constant", "reflect", "replicate" or "circular".
-    """
-    amounts = integers("pad", (pad,))
-    if len(amounts) % 2 or len(amounts) > 2 * x.ndim or mode not in ("constant", "reflect", "replicate", "circular"):
-        raise ValueError(f"pad: cannot pad shape {x.shape} by {amounts} in mode {mode!r}")
-    sides = {x.ndim - 1 - i: amounts[2 * i : 2 * i + 2] for i in range(len(amounts) // 2)}
-    for axis, (before, after) in sides.items():
-        size = x.shape[axis]
-        most = {"reflect": size - 1, "circular": size}.get(mode)
-        if size + min(before, 0) + min(after, 0) < 0 or (most is not None and max(before, after) > most):
-            raise ValueError(
-                f"pad: ({before}, {after}) is too much for axis {axis} of shape {x.shape} in mode {mode!r}"
-            )
-    if mode != "constant":
-        for axis, (before, after) in sides.items():
-            size, wanted = x.shape[axis], arange(-before, x.shape[axis] + after, dtype=dtypes.int32)
-            inside = {
-                "reflect": lambda i, n: n - 1 - (n - 1 - i.abs()).abs(),
-                "replicate": lambda i, n: i.clamp(0, n - 1),
-                "circular": lambda i, n: i % n,
-            }
-            x = index_select(x, axis, inside[mode](wanted, size))
-        return x
-    out = full([size + sum(sides.get(axis, ())) for axis, size in enumerate(x.shape)], value or 0, x.dtype)
-    target = out
-    for axis, (before, after) in sides.items():
-        if min(before, after) < 0:
-            x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        target = target.narrow(axis, max(before, 0), x.shape[axis])
-    target.copy_(x)
-    return out

@@ -1,1 +1,1 @@
-"""RNNs and LSTMs."""
+"""RNNs, LSTMs and GRUs."""
