@@ -109,3 +109,40 @@ def as_dtype(dtype: Any) -> DType:
         raise TypeError(f"gpulab has no {name}; {LACKING[name]}")
     check_dtype(found := {"float": float32, "int": int64}.get(name) or BY_NAME.get(name, dtype))
     return found
+
+
+class finfo:
+    """A floating-point type's `eps`, `tiny`, `min`, `max`, `resolution` and `bits`."""
+
+    def __init__(self, type: Any = float32) -> None:
+        if not (dtype := as_dtype(type)).is_floating_point:
+            raise TypeError(f"finfo: needs a floating-point type, got {dtype}; use iinfo")
+        found = ml_dtypes.finfo(dtype.numpy)
+        self.dtype, self.bits, self.resolution = dtype.name, found.bits, 10.0**-found.precision
+        self.eps, self.min, self.max, self.tiny = map(float, (found.eps, found.min, found.max, found.tiny))
+        self.smallest_normal = self.tiny
+
+    def __repr__(self) -> str:
+        return f"finfo({vars(self)})"
+
+
+class iinfo:
+    """An integer type's `min`, `max` and `bits`."""
+
+    def __init__(self, type: Any) -> None:
+        if not (dtype := as_dtype(type)).is_integer:
+            raise TypeError(f"iinfo: needs an integer type, got {dtype}; use finfo")
+        self.dtype, self.bits, (self.min, self.max) = dtype.name, 8 * dtype.itemsize, limits(dtype)
+
+    def __repr__(self) -> str:
+        return f"iinfo({vars(self)})"
+
+
+def promote_types(type1: DType, type2: DType) -> DType:
+    """The type of an operation between tensors of two types."""
+    return promote(as_dtype(type1), as_dtype(type2))
+
+
+def get_default_dtype() -> DType:
+    """float32, the type of a new tensor of fractions."""
+    return float32

@@ -1,4 +1,4 @@
-"""New tensors, and the way back to NumPy."""
+"""New tensors."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import numpy as np
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
+from gpulab.runtime import device as runtime
 from gpulab.tensors import transfer
 from gpulab.tensors.devices import check_device
 from gpulab.tensors.mapping import apply, copy, fill, positions
-from gpulab.tensors.tensor import Shape, Tensor, allocate
+from gpulab.tensors.tensor import Shape, Size, Tensor, allocate
 
 
 def integers(op: str, values: tuple[Any, ...]) -> Shape:
@@ -43,7 +45,12 @@ def dtype_of_number(op: str, value: Any) -> DType:
         return dtypes.int64
     if isinstance(value, numbers.Real):
         return dtypes.float32
-    raise TypeError(f"{op}: expected a tensor or a number, got {type(value).__name__}")
+    raise TypeError(f"{op}: expected a tensor or a number, got {type_name(value)}")
+
+
+def is_foreign_array(value: Any) -> bool:
+    """Whether it is NumPy's array or PyTorch's tensor."""
+    return isinstance(value, np.ndarray) or hasattr(type(value), "__torch_function__")
 
 
 def tensor(data: Any, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
@@ -56,7 +63,7 @@ def tensor(data: Any, dtype: DType | None = None, requires_grad: bool = False, *
     return out.requires_grad_(requires_grad)
 
 
-def as_tensor(data: Any, dtype: DType | None = None, *, device: Any = None) -> Tensor:
+def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
     """`data` itself if it is a tensor of the right type, and otherwise a tensor of its values."""
     check_device("as_tensor", device)
     if isinstance(data, Tensor):
@@ -64,25 +71,41 @@ def as_tensor(data: Any, dtype: DType | None = None, *, device: Any = None) -> T
     return tensor(data, dtype)
 
 
+def from_numpy(array: np.ndarray) -> Tensor:
+    """`tensor(array)`. Unlike PyTorch's, it is a copy."""
+    return tensor(array)
+
+
+def from_sizes_or_values(arguments: tuple[Any, ...], dtype: DType) -> Tensor:
+    """What PyTorch's constructors make: of `Tensor(2, 3)` an unset tensor, and of `Tensor([2, 3])` those values."""
+    if len(arguments) == 1 and not isinstance(arguments[0], (numbers.Number, Size)):
+        return tensor(arguments[0], dtype)
+    return empty(*arguments or (0,), dtype=dtype)
+
+
 def full(
-    size: Any, fill_value: float, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None
+    size: Any,
+    fill_value: Tensor | float,
+    dtype: DType | None = None,
+    requires_grad: bool = False,
+    *,
+    device: Any = None,
 ) -> Tensor:
     """A tensor with every element set to `fill_value`."""
     check_device("full", device)
-    natural = dtype_of_number("full", fill_value)
+    is_number = not isinstance(fill_value, Tensor) or fill_value.ndim
+    natural = dtype_of_number("full", fill_value) if is_number else as_tensor(fill_value).dtype
     return fill(allocate(as_shape("full", (size,)), dtype or natural), fill_value).requires_grad_(requires_grad)
 
 
 def zeros(*size: Any, dtype: DType | None = None, requires_grad: bool = False, device: Any = None) -> Tensor:
     """A tensor of zeros."""
-    check_device("zeros", device)
-    return full(as_shape("zeros", size), 0.0, dtype, requires_grad)
+    return full(as_shape("zeros", size), 0.0, dtype, requires_grad, device=device)
 
 
 def ones(*size: Any, dtype: DType | None = None, requires_grad: bool = False, device: Any = None) -> Tensor:
     """A tensor of ones."""
-    check_device("ones", device)
-    return full(as_shape("ones", size), 1.0, dtype, requires_grad)
+    return full(as_shape("ones", size), 1.0, dtype, requires_grad, device=device)
 
 
 def empty(*size: Any, dtype: DType | None = None, requires_grad: bool = False, device: Any = None) -> Tensor:
@@ -92,52 +115,90 @@ def empty(*size: Any, dtype: DType | None = None, requires_grad: bool = False, d
 
 
 def full_like(
-    x: Tensor, fill_value: float, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None
+    input: Tensor,
+    fill_value: Tensor | float,
+    dtype: DType | None = None,
+    requires_grad: bool = False,
+    *,
+    device: Any = None,
 ) -> Tensor:
-    """`full` with x's shape and type."""
-    check_device("full_like", device)
-    return full(x.shape, fill_value, dtype or x.dtype, requires_grad)
+    """`full` with the input's shape and type."""
+    return full(input.shape, fill_value, dtype or input.dtype, requires_grad, device=device)
 
 
-def zeros_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
-    """`zeros` with x's shape and type."""
-    check_device("zeros_like", device)
-    return full_like(x, 0, dtype, requires_grad)
+def zeros_like(input: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
+    """`zeros` with the input's shape and type."""
+    return full_like(input, 0, dtype, requires_grad, device=device)
 
 
-def ones_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
-    """`ones` with x's shape and type."""
-    check_device("ones_like", device)
-    return full_like(x, 1, dtype, requires_grad)
+def ones_like(input: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
+    """`ones` with the input's shape and type."""
+    return full_like(input, 1, dtype, requires_grad, device=device)
 
 
-def empty_like(x: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
-    """`empty` with x's shape and type."""
-    check_device("empty_like", device)
-    return empty(x.shape, dtype=dtype or x.dtype, requires_grad=requires_grad)
+def empty_like(input: Tensor, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:
+    """`empty` with the input's shape and type."""
+    return empty(input.shape, dtype=dtype or input.dtype, requires_grad=requires_grad, device=device)
+
+
+def read_size(op: str, value: Any) -> Any:
+    """What an op's shape depends on. A tensor is read, which waits for the device."""
+    if not isinstance(value, Tensor):
+        return value
+    runtime.current().stream.refuse_in_capture(f"the shape of {op}'s result")
+    return value.tolist()
 
 
 def arange(
-    start: float, end: float | None = None, step: float = 1, dtype: DType | None = None, *, device: Any = None
+    start: float = 0,
+    end: float | None = None,
+    step: float = 1,
+    dtype: DType | None = None,
+    *,
+    requires_grad: bool = False,
+    device: Any = None,
 ) -> Tensor:
     """The numbers from `start` up to but not including `end`, `step` apart."""
     check_device("arange", device)
-    start, end = (0, start) if end is None else (start, end)
-    if step == 0:
+    first, last, gap = (read_size("arange", x) for x in ((0, start, step) if end is None else (start, end, step)))
+    if gap == 0:
         raise ValueError("arange: the step cannot be zero")
-    whole = all(dtype_of_number("arange", value) is not dtypes.float32 for value in (start, end, step))
+    whole = all(dtype_of_number("arange", value) is not dtypes.float32 for value in (first, last, gap))
     exact = dtypes.float32 if not whole else dtypes.int32 if dtype is dtypes.int32 else dtypes.int64
-    count = max(0, -int((start - end) // step) if whole else math.ceil((end - start) / step))
-    for value in (start, start + (count - 1) * step) if count else ():
+    count = max(0, -int((first - last) // gap) if whole else math.ceil((last - first) / gap))
+    for value in (first, first + (count - 1) * gap) if count else ():
         dtypes.check_fits("arange", value, dtype or exact)
-    offsets = apply("mul", positions((count,)), step, dtype=exact, name="arange")
-    return apply("add", offsets, start, dtype=dtype or exact, kinds=(exact.kind,) * 3, name="arange")
+    offsets = apply("mul", positions((count,)), gap, dtype=exact, name="arange")
+    out = apply("add", offsets, first, dtype=dtype or exact, kinds=(exact.kind,) * 3, name="arange")
+    return out.requires_grad_(requires_grad)
 
 
-def linspace(start: float, end: float, steps: int, dtype: DType | None = None, *, device: Any = None) -> Tensor:
+def linspace(
+    start: float, end: float, steps: int, dtype: DType | None = None, *, requires_grad: bool = False, device: Any = None
+) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`."""
-    check_device("linspace", device)
-    return tensor(np.linspace(start, end, steps), dtype)
+    return tensor(
+        np.linspace(*(read_size("linspace", x) for x in (start, end, steps))), dtype, requires_grad, device=device
+    )
+
+
+def logspace(
+    start: float,
+    end: float,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: DType | None = None,
+    requires_grad: bool = False,
+    device: Any = None,
+) -> Tensor:
+    """`base` to the powers that `linspace` gives."""
+    return tensor(
+        base ** np.linspace(*(read_size("logspace", x) for x in (start, end, steps))),
+        dtype,
+        requires_grad,
+        device=device,
+    )
 
 
 def eye(
@@ -151,42 +212,18 @@ def eye(
     return out.requires_grad_(requires_grad)
 
 
-def from_numpy(array: np.ndarray) -> Tensor:
-    """`tensor(array)`. Unlike PyTorch's, it is a copy."""
-    return tensor(array)
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType | None = None, device: Any = None) -> Tensor:
+    """The rows and the columns of a matrix's elements on and below a diagonal."""
+    return tensor(np.stack(np.tril_indices(row, offset, col)), dtype, device=device)
 
 
-def numpy(x: Tensor) -> np.ndarray:
-    """A copy of the values, once everything that they depend on has run. bfloat16 comes as float32."""
-    values = transfer.download(x)
-    return values.astype(np.float32) if x.dtype is dtypes.bfloat16 else values
-
-
-def item(x: Tensor) -> Any:
-    """The one element, as a Python number."""
-    if x.numel() != 1:
-        raise ValueError(f"item: needs exactly one element, but the shape is {x.shape}")
-    return numpy(x).item()
-
-
-def tolist(x: Tensor) -> Any:
-    """The values as nested lists."""
-    return numpy(x).tolist()
-
-
-def to_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    if copy is False:
-        raise ValueError("a tensor's values are on the GPU, so NumPy can only have a copy")
-    return np.asarray(numpy(x), dtype)
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType | None = None, device: Any = None) -> Tensor:
+    """The rows and the columns of a matrix's elements on and above a diagonal."""
+    return tensor(np.stack(np.triu_indices(row, offset, col)), dtype, device=device)
 
 
 def _from_pickle(values: np.ndarray, dtype: DType, requires_grad: bool, kind: type[Tensor]) -> Tensor:
+    """Stored pickles name this function."""
     out = tensor(values, dtype, requires_grad)
     out.__class__ = kind
-    return out
-
-
-def deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
-    out = tensor(x, requires_grad=x.requires_grad)
-    out.__class__ = type(x)
     return out

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from gpulab import dtypes
-from gpulab.ops.creation import as_shape
+from gpulab.ops.creation import arange, as_shape, read_size
 from gpulab.ops.elementwise.operators import clone, where
+from gpulab.ops.indexing.lookup import as_indices, require
 from gpulab.ops.shapes import concatenated, expand, reshape, unsqueeze
+from gpulab.ops.sort.ordering import count_below
 from gpulab.tensors.mapping import apply, positions
 from gpulab.tensors.tensor import Tensor, allocate, axis_index
 
@@ -18,12 +21,15 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = list(tensors)
     if not parts or not all(isinstance(part, Tensor) and part.ndim for part in parts):
         raise ValueError("cat: needs one or more tensors, each with at least one axis")
+    dtype = functools.reduce(dtypes.promote, [part.dtype for part in parts])
+    if not (parts := [part for part in parts if part.shape != (0,)]):  # that one joins any shape, to start a loop with
+        return allocate((0,), dtype)
     axis = axis_index("cat", dim, parts[0].shape)
     if len({(*part.shape[:axis], -1, *part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
         raise ValueError(f"cat: the shapes {[part.shape for part in parts]} must agree except in axis {dim}")
     sizes = [part.shape[axis] for part in parts]
     shape = (*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :])
-    return concatenated(parts, sizes, axis, allocate(shape, functools.reduce(dtypes.promote, [p.dtype for p in parts])))
+    return concatenated(parts, sizes, axis, allocate(shape, dtype))
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -34,22 +40,41 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([unsqueeze(part, dim) for part in parts], dim)
 
 
-def repeat(x: Tensor, *sizes: int) -> Tensor:
-    """x tiled this many times along each axis."""
-    counts = as_shape("repeat", sizes)
-    if len(counts) < x.ndim:
-        raise ValueError(f"repeat: needs a count for each axis of shape {x.shape}, got {counts}")
-    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
-    spread = expand(reshape(x, [n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
+def repeat(input: Tensor, *repeats: Any) -> Tensor:
+    """The input tiled this many times along each axis."""
+    counts = as_shape("repeat", repeats)
+    if len(counts) < input.ndim:
+        raise ValueError(f"repeat: needs a count for each axis of shape {input.shape}, got {counts}")
+    pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
+    spread = expand(reshape(input, [n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
     return reshape(clone(spread), [count * size for count, size in pairs])
 
 
-def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None) -> Tensor:
-    """Each position of an axis, or each element, `repeats` times in a row."""
-    x = reshape(x, x.numel()) if dim is None or not x.ndim else x
-    axis, (count,) = axis_index("repeat_interleave", dim or 0, x.shape), as_shape("repeat_interleave", (repeats,))
+def repeat_interleave(
+    input: Tensor, repeats: int | Tensor | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Each position of an axis, or each element, `repeats` times in a row.
+
+    With a count for each position it cannot be captured, unless `output_size` gives their sum.
+    """
+    if repeats is None:
+        input, repeats = arange(input.numel(), dtype=input.dtype), input
+    x = input.flatten() if dim is None or not input.ndim else input
+    axis = axis_index("repeat_interleave", dim or 0, x.shape)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    return reshape(clone(expand(unsqueeze(x, axis + 1), *before, size, count, *after)), *before, size * count, *after)
+    if not isinstance(repeats, Tensor):
+        (count,) = as_shape("repeat_interleave", (repeats,))
+        return x.unsqueeze(axis + 1).expand(*before, size, count, *after).clone().reshape(*before, size * count, *after)
+    if repeats.shape not in ((), (1,), (size,)):
+        raise ValueError(f"repeat_interleave: counts of shape {repeats.shape} do not fit axis {axis} of {x.shape}")
+    counts = as_indices("repeat_interleave", repeats).expand(size)
+    total = read_size("repeat_interleave", counts.sum()) if output_size is None else output_size
+    require(
+        "repeat_interleave",
+        (counts >= 0).all() & (counts.sum() == total),
+        "the counts must be 0 or more, and add up to output_size",
+    )
+    return x.index_select(axis, count_below("repeat_interleave", counts.cumsum(0, dtypes.int32), 1, max(total, 0)))
 
 
 def _triangle(op: str, keep: str, x: Tensor, diagonal: int) -> Tensor:
@@ -60,11 +85,11 @@ def _triangle(op: str, keep: str, x: Tensor, diagonal: int) -> Tensor:
     return where(apply(keep, distance, diagonal, dtype=dtypes.bool, kinds=("int", "int", "bool"), name=op), x, False)
 
 
-def tril(x: Tensor, diagonal: int = 0) -> Tensor:
-    """x with zeros above a diagonal of its last two axes."""
-    return _triangle("tril", "le", x, diagonal)
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The input with zeros above a diagonal of its last two axes."""
+    return _triangle("tril", "le", input, diagonal)
 
 
-def triu(x: Tensor, diagonal: int = 0) -> Tensor:
-    """x with zeros below a diagonal of its last two axes."""
-    return _triangle("triu", "ge", x, diagonal)
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The input with zeros below a diagonal of its last two axes."""
+    return _triangle("triu", "ge", input, diagonal)

@@ -14,7 +14,7 @@ from gpulab.graph import mode, record
 from gpulab.ops.creation import integers
 from gpulab.ops.elementwise.operators import floating, maximum, minimum, where
 from gpulab.ops.shapes import reshaped
-from gpulab.ops.sort.ordering import value_defines
+from gpulab.ops.sort.ordering import OPERATIONS, value_defines
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch, team_launch
 from gpulab.tensors.mapping import apply, copy, fill, positions
@@ -23,7 +23,6 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, narrowed,
 
 Dim = int | Sequence[int] | None
 
-_OPERATIONS = {"sum": 0, "amax": 1, "amin": 2}
 _MOST_ITERATIONS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
 
 
@@ -45,7 +44,7 @@ def kept_shape(shape: Shape, axes: Sequence[int], keepdim: bool = True) -> Shape
 
 
 def reduce(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: str | None = None) -> Tensor:
-    """Fills `out` with the sum, amax or amin of x over some axes, outside the autograd graph."""
+    """Fills `out` with the sum, prod, amax or amin of x over some axes, outside the autograd graph."""
     _reduce(operation, x, tuple(axes), out, name or operation)
     return out
 
@@ -53,15 +52,16 @@ def reduce(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, name: st
 @repeatable
 def _reduce(operation: str, x: Tensor, axes: tuple[int, ...], out: Tensor, name: str) -> None:
     size = math.prod([x.shape[axis] for axis in axes])
-    if size == 0 and operation != "sum" and out.numel():
+    if size == 0 and operation in ("amax", "amin") and out.numel():
         raise ValueError(f"{name}: axes {tuple(axes)} of shape {x.shape} are empty, so there is no answer")
     if 0 in x.shape:
-        fill(out, 0)
+        fill(out, int(operation == "prod"))
     elif size == 1:
         copy(reshaped(x, out.shape), out=out, name=name)
     else:
         exact = dtypes.compute_type(x.dtype)
-        if operation == "sum" and exact is dtypes.int32 and size * dtypes.limits(x.dtype)[1] >= 1 << 31:
+        may_overflow = operation == "prod" or (operation == "sum" and size * dtypes.limits(x.dtype)[1] >= 1 << 31)
+        if exact is dtypes.int32 and may_overflow:
             exact = dtypes.compute_type(out.dtype)
         (_reduce_whole if fits_binding(x, out) else _reduce_halves)(operation, x, axes, out, name, exact)
 
@@ -108,7 +108,7 @@ def _reduce_whole(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, n
         parts=parts,
         part_size=part_size,
         **value_defines(exact),
-        OPERATION=_OPERATIONS[operation],
+        OPERATION=OPERATIONS[operation],
         UNROLL=4 if iterations > 1 and not info.is_software else 1,
         **defines,
     )
@@ -131,12 +131,16 @@ def reduced(operation: str, x: Tensor, axes: Sequence[int], dtype: DType, keepdi
     return reduce(operation, x, axes, allocate(kept_shape(x.shape, axes, keepdim), dtype))
 
 
-def sum(x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
+def total_type(dtype: DType) -> DType:
+    return dtype if dtype.is_floating_point else dtypes.int64
+
+
+def sum(input: Tensor, dim: Dim = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
     """The sum over some axes, or over all."""
-    x = x.to(dtype) if dtype is not None and dtypes.category(dtype) != dtypes.category(x.dtype) else x
-    axes = axes_of("sum", dim, x.shape)
-    out = reduced("sum", x, axes, dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64), keepdim)
-    return record_sum(out, x, axes)
+    input = input.to(dtype) if dtype is not None and dtypes.category(dtype) != dtypes.category(input.dtype) else input
+    axes = axes_of("sum", dim, input.shape)
+    out = reduced("sum", input, axes, dtype or total_type(input.dtype), keepdim)
+    return record_sum(out, input, axes)
 
 
 def record_sum(total: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -147,33 +151,38 @@ def record_sum(total: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     )
 
 
-def sum_to_size(x: Tensor, *size: Any, dtype: DType | None = None) -> Tensor:
+def sum_to_size(input: Tensor, *size: Any, dtype: DType | None = None) -> Tensor:
     """Undoes a broadcast from `size`, by summing."""
     shape = integers("sum_to_size", size)
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    if len(padded) != x.ndim or builtins.any(new not in (1, old) for old, new in zip(x.shape, padded, strict=True)):
-        raise ValueError(f"sum_to_size: shape {x.shape} is not a broadcast of {shape}")
-    axes = [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]
-    return (sum(x, axes, dtype=dtype) if axes else x).reshape(shape)
+    padded = (1,) * (input.ndim - len(shape)) + shape
+    if len(padded) != input.ndim or builtins.any(
+        new not in (1, old) for old, new in zip(input.shape, padded, strict=True)
+    ):
+        raise ValueError(f"sum_to_size: shape {input.shape} is not a broadcast of {shape}")
+    axes = [axis for axis in range(input.ndim) if padded[axis] != input.shape[axis]]
+    return (sum(input, axes, dtype=dtype) if axes else input).reshape(shape)
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def mean(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+def mean(input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The mean over some axes, or over all."""
-    total = sum(x, dim, keepdim, dtypes.float32)
-    return (total / _count(x, axes_of("mean", dim, x.shape))).to(floating(x.dtype))
+    total = sum(input, dim, keepdim, dtypes.float32)
+    return (total / _count(input, axes_of("mean", dim, input.shape))).to(dtype or floating(input.dtype))
 
 
 def var(
-    x: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+    input: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
     """The variance, around the mean so that a large offset costs no accuracy. It divides by n - correction."""
-    exact, correction = x.float(), int(unbiased) if correction is None else correction
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)  # as in `x.var(False)`
+    exact, correction = input.float(), int(unbiased) if correction is None else correction
     squares = sum(_deviations(exact, dim).square(), dim, keepdim)
-    return (squares / builtins.max(_count(x, axes_of("var", dim, x.shape)) - correction, 0)).to(floating(x.dtype))
+    return (squares / builtins.max(_count(input, axes_of("var", dim, input.shape)) - correction, 0)).to(
+        floating(input.dtype)
+    )
 
 
 def _deviations(x: Tensor, dim: Dim) -> Tensor:
@@ -189,10 +198,10 @@ def _deviations(x: Tensor, dim: Dim) -> Tensor:
 
 
 def std(
-    x: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+    input: Tensor, dim: Dim = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> Tensor:
     """The square root of `var`."""
-    return safe_root(var(x.float(), dim, unbiased, keepdim, correction=correction), 2).to(floating(x.dtype))
+    return safe_root(var(input.float(), dim, unbiased, keepdim, correction=correction), 2).to(floating(input.dtype))
 
 
 def safe_root(x: Tensor, degree: float) -> Tensor:
@@ -202,43 +211,54 @@ def safe_root(x: Tensor, degree: float) -> Tensor:
     return where(zero, 0.0, inside.sqrt() if degree == 2 else inside ** (1 / degree))
 
 
-def norm(x: Tensor, p: float = 2, dim: Dim = None, keepdim: bool = False) -> Tensor:
-    """The p-norm over some axes, or over all."""
+def norm(
+    input: Tensor, p: float | str | None = "fro", dim: Dim = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The p-norm over some axes, or over all. "fro" is 2. At zero its gradient is zero."""
+    if isinstance(p := 2 if p in (None, "fro") else p, str) or p is None:
+        raise ValueError(f"norm: p must be a number or 'fro', got {p!r}")
+    exact = input.float()
     if math.isinf(p):
-        return (amax if p > 0 else amin)(x.abs(), dim, keepdim)
-    exact = x.float()
-    if p in (0, 1):
+        total = (amax if p > 0 else amin)(exact.abs(), dim, keepdim)
+    elif p in (0, 1):
         total = sum(exact.abs() if p else exact != 0, dim, keepdim, dtypes.float32)
-    else:
+    elif p > 1:
         total = safe_root(sum(exact.square() if p == 2 else exact.abs() ** p, dim, keepdim), p)
-    return total.to(floating(x.dtype))
+    else:  # such a power has no slope at zero
+        powers = where(exact == 0, 0.0 if p > 0 else math.inf, where(exact == 0, 1.0, exact).abs() ** p)
+        total = safe_root(sum(powers, dim, keepdim), p)
+    return total.to(dtype or floating(input.dtype))
 
 
-def _attains(x: Tensor, extreme: Tensor) -> Tensor:
+def attains(x: Tensor, extreme: Tensor) -> Tensor:
     kind = dtypes.compute_type(x.dtype).kind
     return apply("attains", x, extreme, dtype=dtypes.bool, kinds=(kind, kind, "bool"))
 
 
-def _extreme(op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
-    axes = axes_of(op, dim, x.shape)
+def record_attained(op: str, out: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Notes that `out` is one of x's values over some axes. The elements that have that value share its gradient."""
 
     def backward(g: Tensor, x: Tensor, out: Tensor) -> tuple[Tensor]:
         shape = kept_shape(x.shape, axes)
-        ties = reduced("sum", _attains(x, reshaped(out, shape)), axes, dtypes.int32)
-        return (where(_attains(x, reshaped(out, shape)), g.reshape(shape) / ties, 0),)
+        ties = reduced("sum", attains(x, reshaped(out, shape)), axes, dtypes.int32)
+        return (where(attains(x, reshaped(out, shape)), g.reshape(shape) / ties, 0),)
 
-    out = reduced(op, x, axes, x.dtype, keepdim)
     return record(op, out, (x,), backward, (x, out), differentiable=True)
 
 
-def amax(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+def _extreme(op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
+    axes = axes_of(op, dim, x.shape)
+    return record_attained(op, reduced(op, x, axes, x.dtype, keepdim), x, axes)
+
+
+def amax(input: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """The largest element over some axes, or NaN if there is one. Ties share the gradient."""
-    return _extreme("amax", x, dim, keepdim)
+    return _extreme("amax", input, dim, keepdim)
 
 
-def amin(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+def amin(input: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """The smallest element over some axes, or NaN if there is one. Ties share the gradient."""
-    return _extreme("amin", x, dim, keepdim)
+    return _extreme("amin", input, dim, keepdim)
 
 
 def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extremes:
@@ -268,7 +288,7 @@ def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extrem
     else:
         reduce(f"a{op[-3:]}", x, axes, values, op)
         kinds = ("bool", "int", "int", "int")
-        candidates = apply("where", _attains(x, values), along, 2**31 - 1, dtype=dtypes.int32, kinds=kinds)
+        candidates = apply("where", attains(x, values), along, 2**31 - 1, dtype=dtypes.int32, kinds=kinds)
         reduce("amin", candidates, axes, indices, op)
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
@@ -279,58 +299,56 @@ def _first_extreme(op: str, x: Tensor, dim: int | None, keepdim: bool) -> Extrem
     return Extremes(record(op, values, (x,), backward, (indices,), differentiable=True), indices)
 
 
-def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the largest element along an axis, or in the flattened tensor."""
-    return _first_extreme("argmax", x.detach(), dim, keepdim).indices
+    return _first_extreme("argmax", input.detach(), dim, keepdim).indices
 
 
-def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the smallest element along an axis, or in the flattened tensor."""
-    return _first_extreme("argmin", x.detach(), dim, keepdim).indices
+    return _first_extreme("argmin", input.detach(), dim, keepdim).indices
 
 
-def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The largest element; with an axis, its values and indices; with a tensor, `maximum`."""
-    if isinstance(dim, Tensor):
-        return maximum(x, dim)
-    return amax(x) if dim is None else _first_extreme("max", x, dim, keepdim)
+    if isinstance(dim, Tensor) or other is not None:
+        return maximum(input, dim if other is None else other)  # type: ignore[arg-type]
+    return amax(input) if dim is None else _first_extreme("max", input, dim, keepdim)
 
 
-def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The smallest element; with an axis, its values and indices; with a tensor, `minimum`."""
-    if isinstance(dim, Tensor):
-        return minimum(x, dim)
-    return amin(x) if dim is None else _first_extreme("min", x, dim, keepdim)
+    if isinstance(dim, Tensor) or other is not None:
+        return minimum(input, dim if other is None else other)  # type: ignore[arg-type]
+    return amin(input) if dim is None else _first_extreme("min", input, dim, keepdim)
 
 
-def any(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+def any(input: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """Whether any element is non-zero."""
-    return sum(x.bool(), axes_of("any", dim, x.shape), keepdim) != 0
+    return sum(input.bool(), axes_of("any", dim, input.shape), keepdim) != 0
 
 
-def all(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+def all(input: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
     """Whether every element is non-zero."""
-    return sum(x.logical_not(), axes_of("all", dim, x.shape), keepdim) == 0
+    return sum(input.logical_not(), axes_of("all", dim, input.shape), keepdim) == 0
 
 
-def equal(a: Tensor, b: Tensor) -> bool:
+def equal(input: Tensor, other: Tensor) -> bool:
     """Whether the shapes and all the elements are equal. It waits for the device."""
-    return a.shape == b.shape and bool(all(a == b))
+    return input.shape == other.shape and bool(all(input == other))
 
 
-def allclose(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    """Whether |a - b| <= atol + rtol * |b| everywhere. It waits for the device."""
-    a, b = a.detach().float(), b.detach().float()
-    close = (a == b) | (((a - b).abs() <= atol + rtol * b.abs()) & b.isfinite())
-    return bool(all(close | (a.isnan() & b.isnan()) if equal_nan else close))
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere. It waits for the device."""
+    return bool(all(input.isclose(other, rtol, atol, equal_nan)))
 
 
-def logsumexp(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
-    """log(sum(exp(x))), without overflow."""
-    axes, exact = axes_of("logsumexp", dim, x.shape), x.float()
-    if not _count(x, axes):
-        return sum(exact, axes, keepdim).log().to(floating(x.dtype))
-    top = reduced("amax", x, axes, dtypes.float32)
+def logsumexp(input: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """log(sum(exp(input))), without overflow."""
+    axes, exact = axes_of("logsumexp", dim, input.shape), input.float()
+    if not _count(input, axes):
+        return sum(exact, axes, keepdim).log().to(floating(input.dtype))
+    top = reduced("amax", input, axes, dtypes.float32)
     top = where(top.isfinite(), top, 0.0)
     out = sum((exact - top).exp(), axes, keepdim=True).log() + top
-    return out.reshape(kept_shape(x.shape, axes, keepdim)).to(floating(x.dtype))
+    return out.reshape(kept_shape(input.shape, axes, keepdim)).to(floating(input.dtype))

@@ -12,8 +12,9 @@ from gpulab.arithmetic import ceil_div
 from gpulab.graph import mode, record, record_linear
 from gpulab.ops.creation import integers, zeros
 from gpulab.ops.elementwise.operators import clone
+from gpulab.ops.regions import region_gradient, region_of
 from gpulab.runtime.compiler.views import regroup
-from gpulab.tensors.mapping import apply, copy, fill
+from gpulab.tensors.mapping import apply, copy
 from gpulab.tensors.tensor import (
     Shape,
     Tensor,
@@ -32,10 +33,10 @@ from gpulab.tensors.tensor import (
 
 def as_view(name: str, x: Tensor, view: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
     """Enters a view of x in the autograd graph. It remembers its base, so a change in place of either reaches both."""
-    return _link(x, record(name, view, (x,), lambda g: (backward(g),), differentiable=True))
+    return link_to_base(x, record(name, view, (x,), lambda g: (backward(g),), differentiable=True))
 
 
-def _link(x: Tensor, view: Tensor) -> Tensor:
+def link_to_base(x: Tensor, view: Tensor) -> Tensor:
     if mode.recording:
         view.base = x if x.base is None else x.base
         view.base_node = view.base.node
@@ -52,17 +53,10 @@ def refresh_view_history(view: Tensor) -> None:
     """Ties a view to its base again, after the base was changed in place."""
     base = view.base
     assert base is not None
-    distinct = tuple(1 if stride == 0 else size for size, stride in zip(view.shape, view.strides, strict=True))
-    make_twin, find = region_finder(base, strided(view, distinct, view.strides))
-
-    def spread(g: Tensor) -> Tensor:
-        twin = fill(make_twin(g.dtype), 0)
-        copy(g, out=find(twin))
-        return twin
+    regions = region_of(view), region_of(base)
 
     def backward(g: Tensor) -> tuple[Tensor]:
-        g = g.sum_to_size(distinct)
-        return (record_linear("view_grad", g, spread, lambda whole: find(copy(whole, out=make_twin(whole.dtype)))),)
+        return (region_gradient(g, *regions),)
 
     view.base_node, view.node, view._requires_grad = base.node, None, False
     before, mode.recording = mode.recording, True
@@ -97,9 +91,9 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
     return strided(copy(x), shape, contiguous_strides(shape)) if strides is None else strided(x, shape, strides)
 
 
-def reshape(x: Tensor, *shape: Any) -> Tensor:
+def reshape(input: Tensor, *shape: Any) -> Tensor:
     """The same elements in another shape, where one size may be -1. It is a view if the strides allow."""
-    return _reshape(x, _new_shape("reshape", x.shape, integers("reshape", shape)))
+    return _reshape(input, _new_shape("reshape", input.shape, integers("reshape", shape)))
 
 
 def _reshape(x: Tensor, new: Shape) -> Tensor:
@@ -116,73 +110,81 @@ def view(x: Tensor, *shape: Any) -> Tensor:
     return reshape(x, *shape)
 
 
-def contiguous(x: Tensor) -> Tensor:
-    """x itself if it lies in row-major order, and otherwise a copy that does."""
-    return x if x.is_contiguous() else clone(x)
-
-
-def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Joins a run of axes into one."""
-    first, last = axis_index("flatten", start_dim, x.shape), axis_index("flatten", end_dim, x.shape)
+    first, last = axis_index("flatten", start_dim, input.shape), axis_index("flatten", end_dim, input.shape)
     if first > last:
-        raise ValueError(f"flatten: axis {start_dim} comes after axis {end_dim} in shape {x.shape}")
-    return _reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+        raise ValueError(f"flatten: axis {start_dim} comes after axis {end_dim} in shape {input.shape}")
+    return _reshape(input, (*input.shape[:first], math.prod(input.shape[first : last + 1]), *input.shape[last + 1 :]))
 
 
-def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Splits one axis into several."""
-    axis = axis_index("unflatten", dim, x.shape)
-    sizes = _new_shape("unflatten", x.shape[axis : axis + 1], integers("unflatten", (sizes,)))
-    return _reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+    axis = axis_index("unflatten", dim, input.shape)
+    sizes = _new_shape("unflatten", input.shape[axis : axis + 1], integers("unflatten", (sizes,)))
+    return _reshape(input, (*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
 
 
-def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """Removes axes of size one: all, or those among `dim`."""
-    axes = range(x.ndim) if dim is None else [axis_index("squeeze", d, x.shape) for d in integers("squeeze", (dim,))]
-    return reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
+    axes = (
+        range(input.ndim)
+        if dim is None
+        else [axis_index("squeeze", d, input.shape) for d in integers("squeeze", (dim,))]
+    )
+    return reshape(input, [size for axis, size in enumerate(input.shape) if size != 1 or axis not in axes])
 
 
-def unsqueeze(x: Tensor, dim: int) -> Tensor:
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Adds an axis of size one."""
-    axis = axis_index("unsqueeze", dim, (*x.shape, 1))
-    return _reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    axis = axis_index("unsqueeze", dim, (*input.shape, 1))
+    return _reshape(input, (*input.shape[:axis], 1, *input.shape[axis:]))
 
 
-def permute(x: Tensor, *dims: Any) -> Tensor:
+def permute(input: Tensor, *dims: Any) -> Tensor:
     """The axes in another order."""
-    order = [axis_index("permute", dim, x.shape) for dim in integers("permute", dims)]
-    if sorted(order) != list(range(x.ndim)):
-        raise ValueError(f"permute: {tuple(order)} is not an order of the axes of shape {x.shape}")
-    return _permute(x, order)
+    order = [axis_index("permute", dim, input.shape) for dim in integers("permute", dims)]
+    if sorted(order) != list(range(input.ndim)):
+        raise ValueError(f"permute: {tuple(order)} is not an order of the axes of shape {input.shape}")
+    return _permute(input, order)
 
 
 def _permute(x: Tensor, order: list[int]) -> Tensor:
     return as_view("permute", x, permuted(x, order), lambda g: _permute(g, sorted(order, key=order.__getitem__)))
 
 
-def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
-    a, b = axis_index("transpose", dim0, x.shape), axis_index("transpose", dim1, x.shape)
-    return permute(x, [b if axis == a else a if axis == b else axis for axis in range(x.ndim)])
+    a, b = axis_index("transpose", dim0, input.shape), axis_index("transpose", dim1, input.shape)
+    return permute(input, [b if axis == a else a if axis == b else axis for axis in range(input.ndim)])
 
 
-def movedim(x: Tensor, source: int, destination: int) -> Tensor:
-    """Moves one axis to another place."""
-    order = list(range(x.ndim))
-    moved, place = axis_index("movedim", source, x.shape), axis_index("movedim", destination, x.shape)
-    if order:
-        order.insert(place, order.pop(moved))
-    return permute(x, order)
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """Moves one axis, or several, to other places."""
+    if isinstance(source, int) and isinstance(destination, int):
+        moves = [(axis_index("movedim", destination, input.shape), axis_index("movedim", source, input.shape))]
+        order = [axis for axis in range(input.ndim) if axis != moves[0][1]]
+    else:
+        places, axes = (
+            [axis_index("movedim", dim, input.shape) for dim in integers("movedim", (dims,))]
+            for dims in (destination, source)
+        )
+        if not len(set(places)) == len(places) == len(axes) == len(set(axes)):
+            raise ValueError(f"movedim: {source} and {destination} must name equally many axes, each once")
+        moves, order = sorted(zip(places, axes, strict=True)), [axis for axis in range(input.ndim) if axis not in axes]
+    for place, axis in moves if input.ndim else ():
+        order.insert(place, axis)
+    return _permute(input, order)
 
 
-def expand(x: Tensor, *sizes: Any) -> Tensor:
-    """x repeated along axes of size one and new leading axes, without a copy. A size of -1 stays as it is."""
+def expand(input: Tensor, *sizes: Any) -> Tensor:
+    """The input repeated along axes of size one and new leading axes, without a copy. A size of -1 stays as it is."""
     wanted = integers("expand", sizes)
-    own = (1,) * (len(wanted) - x.ndim) + x.shape
+    own = (1,) * (len(wanted) - input.ndim) + input.shape
     shape = tuple(size if new == -1 else new for size, new in zip(own, wanted, strict=False))
     if len(own) != len(wanted) or any(new < 0 or size not in (1, new) for size, new in zip(own, shape, strict=True)):
-        raise ValueError(f"expand: cannot expand shape {x.shape} to {wanted}")
-    return as_view("expand", x, expanded(x, shape), lambda g: g)
+        raise ValueError(f"expand: cannot expand shape {input.shape} to {wanted}")
+    return as_view("expand", input, expanded(input, shape), lambda g: g)
 
 
 def sliced(x: Tensor, cut: Callable[[Tensor], Tensor]) -> Tensor:
@@ -197,13 +199,14 @@ def sliced(x: Tensor, cut: Callable[[Tensor], Tensor]) -> Tensor:
     return as_view("slice", x, cut(x), lambda g: record_linear("slice_grad", g, spread, cut))
 
 
-def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """`length` positions of one axis, from `start`."""
-    axis = axis_index("narrow", dim, x.shape)
-    first = start + x.shape[axis] if start < 0 else start
-    if not 0 <= first <= first + length <= x.shape[axis]:
-        raise IndexError(f"narrow: {length} from {start} does not fit axis {dim} of shape {x.shape}")
-    return sliced(x, lambda whole: narrowed(whole, axis, first, length))
+    axis = axis_index("narrow", dim, input.shape)
+    start, length = integers("narrow", (start, length))
+    first = start + input.shape[axis] if start < 0 else start
+    if not 0 <= first <= first + length <= input.shape[axis]:
+        raise IndexError(f"narrow: {length} from {start} does not fit axis {dim} of shape {input.shape}")
+    return sliced(input, lambda whole: narrowed(whole, axis, first, length))
 
 
 def concatenated(parts: Sequence[Tensor | None], sizes: Sequence[int], axis: int, out: Tensor) -> Tensor:
@@ -214,16 +217,20 @@ def concatenated(parts: Sequence[Tensor | None], sizes: Sequence[int], axis: int
     return record("cat", out, parts, lambda g: _split(g, sizes, axis), differentiable=True)
 
 
-def split(x: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive parts of an axis: of one size, but for the last, or of the given sizes."""
-    axis, shape, step = axis_index("split", dim, x.shape), x.shape, split_size_or_sections
-    if isinstance(step, int):
-        sizes = [min(step, shape[axis] - start) for start in range(0, max(shape[axis], 1), step)] if step > 0 else [-1]
+    axis, shape, step = axis_index("split", dim, tensor.shape), tensor.shape, split_size_or_sections
+    if not shape:
+        raise ValueError("split: needs a tensor with an axis")
+    if isinstance(step, (tuple, list)):
+        sizes = list(integers("split", (step,)))
+    elif (most := integers("split", (step,))[0]) > 0:
+        sizes = [min(most, shape[axis] - start) for start in range(0, max(shape[axis], 1), most)]
     else:
-        sizes = list(step)
+        sizes = [most]
     if sum(sizes) != shape[axis] or min(sizes, default=0) < 0:
         raise ValueError(f"split: cannot cut axis {dim} of shape {shape} into {step}")
-    return _split(x, sizes, axis)
+    return _split(tensor, sizes, axis)
 
 
 def _split(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
@@ -235,19 +242,22 @@ def _split(x: Tensor, sizes: Sequence[int], axis: int) -> tuple[Tensor, ...]:
         return (concatenated(gradients, sizes, axis, allocate(shape, dtype, strides)),)
 
     record("split", parts, (x,), backward, differentiable=True)
-    return tuple(_link(x, part) for part in parts)
+    return tuple(link_to_base(x, part) for part in parts)
 
 
-def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """`split` into at most `chunks` equal parts."""
     if chunks < 1:
         raise ValueError(f"chunk: needs at least one chunk, got {chunks}")
-    return split(x, max(ceil_div(x.shape[axis_index("chunk", dim, x.shape)], chunks), 1), dim)
+    size = input.shape[axis_index("chunk", dim, input.shape)] if input.ndim else 1
+    return split(input, ceil_div(size, chunks) or [0] * chunks, dim)
 
 
-def unbind(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """A view for each position of an axis, without that axis."""
-    return tuple(squeeze(part, dim) for part in split(x, [1] * x.shape[axis_index("unbind", dim, x.shape)], dim))
+    return tuple(
+        squeeze(part, dim) for part in split(input, [1] * input.shape[axis_index("unbind", dim, input.shape)], dim)
+    )
 
 
 def iterate(x: Tensor) -> Iterator[Tensor]:

@@ -104,7 +104,7 @@ def copy(x: Tensor, dtype: DType | None = None, out: Tensor | None = None, name:
     return apply("copy", x, dtype=out.dtype, out=out, name=name)
 
 
-def fill(out: Tensor, value: float, name: str = "fill") -> Tensor:
+def fill(out: Tensor, value: Tensor | float, name: str = "fill") -> Tensor:
     return apply("copy", value, dtype=out.dtype, out=out, name=name)
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpulab.dtypes import DType, check_dtype
+from gpulab.dtypes import DType, check_dtype, float32
 from gpulab.errors import OutOfMemoryError
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.views import Dims, collapse, extent
@@ -24,6 +24,19 @@ else:
 Shape = tuple[int, ...]
 
 
+class Size(tuple[int, ...]):
+    """A shape that can count its elements, as `x.size()` gives it."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = tuple.__getitem__(self, key)
+        return Size(found) if isinstance(key, slice) else found
+
+
 class Tensor(Methods):
     """An array on the GPU. Make one with `gl.tensor`, `gl.zeros`, `gl.randn` and the like.
 
@@ -32,12 +45,26 @@ class Tensor(Methods):
 
     __slots__ = (
         *("storage", "dtype", "shape", "strides", "offset"),
-        *("_requires_grad", "_grad", "node", "output", "base", "base_node", "hooks", "loss_scaled", "__weakref__"),
+        *("_requires_grad", "_grad", "node", "output", "base", "base_node", "hooks", "loss_scaled"),
+        *("__dict__", "__weakref__"),
     )
     __array_ufunc__ = None  # so that `array * tensor` is ours to answer
+    is_sparse = False
 
-    def __init__(self, storage: Storage, dtype: DType, shape: Shape, strides: Shape, offset: int = 0) -> None:
-        self.storage, self.dtype, self.shape, self.strides, self.offset = storage, dtype, shape, strides, offset
+    storage: Storage
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    def __init__(
+        self, storage: Any = None, dtype: Any = None, shape: Any = None, strides: Any = None, offset: Any = None
+    ) -> None:
+        if type(storage) is not Storage:  # PyTorch's `Tensor([1, 2])` or `Tensor(2, 3)`
+            given = tuple(each for each in (storage, dtype, shape, strides, offset) if each is not None)
+            made = self._from_sizes_or_values(given, float32)
+            storage, dtype, shape, strides, offset = made.storage, made.dtype, made.shape, made.strides, 0
+        self.storage, self.dtype, self.shape, self.strides, self.offset = storage, dtype, shape, strides, offset or 0
         self._requires_grad = False
         self._grad: Tensor | None = None
         self.node: Node | None = None  # the op that made it, and which of that op's outputs it is
@@ -97,8 +124,8 @@ class Tensor(Methods):
             trace.gradients.setdefault(id(self), (self, None, False))
         self._grad = value
 
-    def requires_grad_(self, wanted: bool = True) -> Tensor:
-        self.requires_grad = wanted
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
         return self
 
     def numel(self) -> int:
@@ -107,8 +134,13 @@ class Tensor(Methods):
     def dim(self) -> int:
         return len(self.shape)
 
+    nelement, ndimension = numel, dim
+
+    def storage_offset(self) -> int:
+        return self.offset
+
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[axis_index("size", dim, self.shape)]
+        return Size(self.shape) if dim is None else self.shape[axis_index("size", dim, self.shape)]
 
     def stride(self, dim: int | None = None) -> Any:
         return self.strides if dim is None else self.strides[axis_index("stride", dim, self.shape)]
@@ -119,16 +151,20 @@ class Tensor(Methods):
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
-    def is_contiguous(self) -> bool:
-        return lies_in_order(self.shape, self.strides)
-
     def detach(self) -> Tensor:
         """The same memory, outside the autograd graph."""
         return Tensor(self.storage, self.dtype, self.shape, self.strides, self.offset)
 
-    def cpu(self) -> Tensor:
+    def detach_(self) -> Tensor:
+        """Takes this tensor out of the autograd graph."""
+        self.node, self.output, self.base, self._requires_grad = None, 0, None, False
+        return self
+
+    def cpu(self, device: Any = None, non_blocking: bool = False) -> Tensor:
         """The tensor itself, so that PyTorch's `x.cpu().numpy()` works. Only `numpy()` and its like download."""
         return self
+
+    cuda = pin_memory = cpu
 
     def free(self) -> None:
         """Releases the memory now, for this tensor and all its views. Using any of them afterwards is an error."""

@@ -11,6 +11,7 @@ float op_sign(float x) { return float(x > 0) - float(x < 0); }
 float op_square(float x) { return x * x; }
 float op_floor(float x) { return floor(x); }
 float op_ceil(float x) { return ceil(x); }
+float op_trunc(float x) { return trunc(x); }
 float op_round(float x) { return roundEven(x); }
 float op_maximum(float a, float b) { return a > b || is_nan(a) ? a : b; }
 float op_minimum(float a, float b) { return a < b || is_nan(a) ? a : b; }
@@ -25,6 +26,7 @@ int op_sign(int x) { return sign(x); }
 int op_square(int x) { return x * x; }
 int op_floor(int x) { return x; }
 int op_ceil(int x) { return x; }
+int op_trunc(int x) { return x; }
 int op_round(int x) { return x; }
 int op_maximum(int a, int b) { return max(a, b); }
 int op_minimum(int a, int b) { return min(a, b); }
@@ -38,8 +40,8 @@ int op_floor_divide(int a, int b) {
   return (a < 0) == (b < 0) ? int(quotient) : -int(quotient) - int(!exact);
 }
 int op_remainder(int a, int b) { return b == 0 ? 0 : a - b * op_floor_divide(a, b); }
-// Long division in base two, in which every subtraction is exact.
-float op_remainder(float a, float b) {
+// The remainder with the dividend's sign, by long division in base two, in which every subtraction is exact.
+float op_fmod(float a, float b) {
   const uint EXPONENT = 0x7F800000u;
   uint divisor = floatBitsToUint(abs(b));
   if (!is_finite(a) || is_nan(b) || (divisor & EXPONENT) == 0) return NAN;
@@ -48,13 +50,23 @@ float op_remainder(float a, float b) {
     float multiple = uintBitsToFloat(floatBitsToUint(left) & EXPONENT | divisor & ~EXPONENT);
     left -= multiple > left ? multiple / 2 : multiple;
   }
-  left = a < 0 ? -left : left;
+  return a < 0 ? -left : left;
+}
+float op_remainder(float a, float b) {
+  float left = op_fmod(a, b);
   return left != 0 && (a < 0) != (b < 0) ? left + b : left;
 }
 float op_floor_divide(float a, float b) {
   float left = op_remainder(a, b);
   if (is_nan(left)) return b == 0 ? a / b : NAN;
   return is_finite(b) ? roundEven((a - left) / b) : -float(!is_finite(left));
+}
+// C's division: the quotient is rounded towards zero.
+int op_trunc_divide(int a, int b) { return b == 0 ? 0 : sign(a) * sign(b) * int(uint(abs(a)) / uint(abs(b))); }
+int op_fmod(int a, int b) { return b == 0 ? 0 : a - b * op_trunc_divide(a, b); }
+float op_trunc_divide(float a, float b) {
+  precise float quotient = a / b, better = quotient + fma(-quotient, b, a) / b;  // a GPU may make 6 / 3 less than 2
+  return trunc(is_finite(better) ? better : quotient);
 }
 
 bool op_eq(float a, float b) { return a == b; }
@@ -81,6 +93,8 @@ int op_bitwise_and(int a, int b) { return a & b; }
 int op_bitwise_or(int a, int b) { return a | b; }
 int op_bitwise_xor(int a, int b) { return a ^ b; }
 int op_bitwise_not(int x) { return ~x; }
+int op_bitwise_left_shift(int a, int bits) { return uint(bits) < 32 ? a << bits : 0; }
+int op_bitwise_right_shift(int a, int bits) { return a >> min(uint(bits), 31); }
 
 float op_where(bool condition, float a, float b) { return condition ? a : b; }
 int op_where(bool condition, int a, int b) { return condition ? a : b; }

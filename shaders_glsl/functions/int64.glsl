@@ -43,6 +43,7 @@ int64 op_sign(int64 a) { return op_to_int64(is_negative(a) ? -1 : int(a != int64
 int64 op_square(int64 a) { return op_mul(a, a); }
 int64 op_floor(int64 a) { return a; }
 int64 op_ceil(int64 a) { return a; }
+int64 op_trunc(int64 a) { return a; }
 int64 op_round(int64 a) { return a; }
 int64 op_relu(int64 a) { return is_negative(a) ? int64(0) : a; }
 int64 op_maximum(int64 a, int64 b) { return op_lt(a, b) ? b : a; }
@@ -53,6 +54,14 @@ int64 op_bitwise_and(int64 a, int64 b) { return a & b; }
 int64 op_bitwise_or(int64 a, int64 b) { return a | b; }
 int64 op_bitwise_xor(int64 a, int64 b) { return a ^ b; }
 int64 op_bitwise_not(int64 a) { return ~a; }
+int64 op_bitwise_left_shift(int64 a, int64 by) {
+  int bits = int(by.x);
+  return by.y != 0 || by.x > 63 ? int64(0) : bits < 32 ? shifted_left(a, bits) : int64(0, a.x << bits - 32);
+}
+int64 op_bitwise_right_shift(int64 a, int64 by) {
+  int bits = by.y != 0 ? 63 : int(min(by.x, 63)), high = int(a.y);
+  return bits < 32 ? int64(a.x >> bits | a.y << 1 << 31 - bits, high >> bits) : op_to_int64(high >> bits - 32);
+}
 
 // Long division in base two: the dividend's bits move into the remainder, and the quotient's take their place.
 int64 unsigned_divide(int64 dividend, int64 divisor) {
@@ -67,12 +76,17 @@ int64 unsigned_divide(int64 dividend, int64 divisor) {
   }
   return dividend;
 }
-int64 op_floor_divide(int64 a, int64 b) {
+int64 op_trunc_divide(int64 a, int64 b) {
   if (b == int64(0)) return b;
   int64 quotient = unsigned_divide(op_abs(a), op_abs(b));
-  if (is_negative(a) == is_negative(b)) return quotient;
-  return op_mul(quotient, op_abs(b)) == op_abs(a) ? op_neg(quotient) : ~quotient;  // ~q is -q - 1
+  return is_negative(a) == is_negative(b) ? quotient : op_neg(quotient);
 }
+int64 op_floor_divide(int64 a, int64 b) {
+  int64 quotient = op_trunc_divide(a, b);
+  bool rounded_up = b != int64(0) && is_negative(a) != is_negative(b) && op_mul(quotient, b) != a;
+  return op_sub(quotient, op_to_int64(rounded_up));
+}
+int64 op_fmod(int64 a, int64 b) { return b == int64(0) ? b : op_sub(a, op_mul(b, op_trunc_divide(a, b))); }
 int64 op_remainder(int64 a, int64 b) { return b == int64(0) ? b : op_sub(a, op_mul(b, op_floor_divide(a, b))); }
 
 int64 op_pow(int64 base, int64 exponent) {

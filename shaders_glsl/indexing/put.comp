@@ -1,5 +1,6 @@
 // y[line, row, :] = base[line, row, :] + the sum of every source[line, i, :] whose index is `row`: scatter_add, and the
 // gradient of take.comp. With OVERWRITE the last such source replaces the base instead.
+// Another OPERATION takes the place of the sum.
 //
 // Atomics would add in an order that varies. So the indices were sorted: order[starts[row]] up to
 // order[starts[row + 1]] are a row's sources. THREADS_X threads share a row's columns, a vec4 each, and THREADS_Y sets of
@@ -14,16 +15,16 @@ input reused int starts[lines][bounds];
 input reused VALUE blocks[lines][block_count][width];
 output VALUE y[lines][rows][width];
 
-#include "values.glsl"
+#include "reduce/combine.glsl"
 
 shared VALUE4 partial[THREADS_Y > 1 ? THREADS : 1];
 
 VALUE4 sum_sources(uint line, uint first, uint end, uint column) {
-  VALUE4 total = ZERO4;
+  VALUE4 total = IDENTITY4;
   for (; first < end; first += THREADS_Y * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint i = first + ahead * THREADS_Y;
-      total = add4(total, mix(ZERO4, load4_source(line, load_order(line, min(i, end - 1)), column), bvec4(i < end)));
+      total = combine(total, mix(IDENTITY4, load4_source(line, load_order(line, min(i, end - 1)), column), bvec4(i < end)));
     }
   }
   return total;
@@ -40,18 +41,18 @@ void main() {
                                                            : load4_base(line, row, column));
     return;
   }
-  VALUE4 total = ZERO4;
+  VALUE4 total = IDENTITY4;
   if (has_blocks && ceil_div(first, block) < end / block) {
     for (uint b = ceil_div(first, block) + thread_y; b < end / block; b += THREADS_Y)
-      total = add4(total, load4_blocks(line, b, column));
-    total = add4(total, sum_sources(line, end / block * block + thread_y, end, column));
+      total = combine(total, load4_blocks(line, b, column));
+    total = combine(total, sum_sources(line, end / block * block + thread_y, end, column));
     end = ceil_div(first, block) * block;
   }
-  total = add4(total, sum_sources(line, first + thread_y, end, column));
+  total = combine(total, sum_sources(line, first + thread_y, end, column));
   [[unroll]] for (uint gap = THREADS_Y / 2; gap > 0; gap /= 2) {
     if (thread_y >= gap && thread_y < 2 * gap) partial[thread] = total;
     barrier();
-    if (thread_y < gap) total = add4(total, partial[thread + gap * THREADS_X]);
+    if (thread_y < gap) total = combine(total, partial[thread + gap * THREADS_X]);
   }
-  if (in_bounds && thread_y == 0) store4_y(line, row, column, add4(load4_base(line, row, column), total));
+  if (in_bounds && thread_y == 0) store4_y(line, row, column, combine(load4_base(line, row, column), total));
 }

@@ -1,5 +1,6 @@
 // y[line, row] = base[line, row] + the sum of every source[line, i] whose index is `row`: put.comp for rows of one
-// element, with no sort. With OVERWRITE the last such source replaces the base instead.
+// element, with no sort. With OVERWRITE the last such source replaces the base instead. OPERATION may also ask for
+// the maximum or the minimum.
 //
 // A workgroup keeps TILE_ROWS rows of TILE_LINES lines in shared memory, and its threads go through those lines'
 // sources, a vec4 each at a time. Float atomics would round in an order that varies, but integer sums are exact. So a
@@ -14,14 +15,25 @@ input reused VALUE base[lines][rows];
 output VALUE y[lines][rows];
 
 #include "fault.glsl"
+#include "reduce/combine.glsl"
 
 const uint CELLS = TILE_LINES * TILE_ROWS, INFINITE = 0x7F800000u;
-const bool FIXED_POINT = IS_FLOAT != 0 && OVERWRITE == 0;
-shared uint cells[CELLS];  // the bits of the largest magnitude; or the last position + 1; or the sum of integers
+const bool FIXED_POINT = IS_FLOAT != 0 && OVERWRITE == 0 && OPERATION == 0;
+// The bits of the largest magnitude; or the last position + 1; or the sum of integers; or the best rank.
+shared uint cells[CELLS];
 shared uint whole[FIXED_POINT ? CELLS : 1], fraction[FIXED_POINT ? CELLS : 1];
 
 uint exponent(uint cell) { return max(cells[cell] >> 23, 16); }
 uvec2 negated(uvec2 n) { return uvec2(~n.x + uint(n.y == 0), -n.y); }
+
+// Numbers in the order in which values win a maximum or a minimum, with NaN on top, and the way back.
+const uint FLIP = OPERATION == 2 ? ~0u : 0, SIGN = 1u << 31;
+uint rank(int x) { return x ^ SIGN ^ FLIP; }
+uint rank(float x) { return is_nan(x) ? ~0u : floatBitsToUint(x) ^ (floatBitsToInt(x) >> 31 | SIGN) ^ FLIP; }
+VALUE ranked(uint r) {
+  r ^= FLIP;
+  return IS_FLOAT != 0 ? VALUE(uintBitsToFloat(r >= SIGN ? r ^ SIGN : ~r)) : VALUE(int(r ^ SIGN));
+}
 
 void add_fixed(uint cell, float value) {
   if (cells[cell] >= INFINITE) {  // all that matters then is which infinities there are
@@ -56,6 +68,7 @@ void sweep(uint first_line, uint first_row, bool second) {
       if (row[k] >= TILE_ROWS) continue;
       uint cell = line * TILE_ROWS + row[k];
       if (OVERWRITE != 0) atomicMax(cells[cell], i + k + 1);
+      else if (OPERATION != 0) atomicMax(cells[cell], rank(value[k]));
       else if (!FIXED_POINT) atomicAdd(cells[cell], uint(value[k]));
       else if (second) add_fixed(cell, float(value[k]));
       else atomicMax(cells[cell], floatBitsToUint(float(value[k])) & 0x7FFFFFFFu);
@@ -78,7 +91,8 @@ void main() {
     if (line >= lines || row >= rows) continue;
     VALUE4 result = load4_base(line, row);
     [[unroll]] for (uint k = 0; k < 4; k++) {
-      if (OVERWRITE == 0) result[k] += FIXED_POINT ? VALUE(fixed_sum(cell + k)) : VALUE(cells[cell + k]);
+      if (OPERATION != 0) result[k] = cells[cell + k] > 0 ? combine(result[k], ranked(cells[cell + k])) : result[k];
+      else if (OVERWRITE == 0) result[k] += FIXED_POINT ? VALUE(fixed_sum(cell + k)) : VALUE(cells[cell + k]);
       else if (cells[cell + k] > 0) result[k] = load_source(line, cells[cell + k] - 1);
     }
     store4_y(line, row, result);

@@ -1,4 +1,4 @@
-// y[part, column] = the sum, maximum or minimum of one part of the column x[:, column], which runs across memory.
+// y[part, column] = the sum, product or extreme of one part of the column x[:, column], which runs across memory.
 //
 // A workgroup is THREADS_X threads wide, each with a vec4 of columns, and THREADS_Y high: a thread takes every
 // THREADS_Y-th row. Tall columns are cut into parts of `part_size` rows, and a second pass reduces those.

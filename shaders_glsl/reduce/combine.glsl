@@ -1,16 +1,24 @@
-// What a reduction computes: OPERATION (0 sum, 1 maximum, 2 minimum) over values of type VALUE.
+// What a reduction, a scan or a scatter computes over values of type VALUE. OPERATION is 0 for the sum, 1 the maximum,
+// 2 the minimum, 3 the product and 4 the logarithm of the sum of exponentials.
 #if IS_FLOAT
-const float LOWEST = -1.0 / 0.0, HIGHEST = 1.0 / 0.0;
+const float LOWEST = -1.0 / 0.0, HIGHEST = 1.0 / 0.0, ONE = 1;
 #elif IS_INT64
-const int64 LOWEST = int64(0, 0x80000000u), HIGHEST = ~LOWEST;
+const int64 LOWEST = int64(0, 0x80000000u), HIGHEST = ~LOWEST, ONE = int64(1, 0);
 #else
-const int LOWEST = int(0x80000000u), HIGHEST = 0x7FFFFFFF;
+const int LOWEST = int(0x80000000u), HIGHEST = 0x7FFFFFFF, ONE = 1;
 #endif
 
-const VALUE IDENTITY = OPERATION == 0 ? VALUE(0) : OPERATION == 1 ? LOWEST : HIGHEST;
+const VALUE IDENTITY = OPERATION == 0 ? VALUE(0) : OPERATION == 2 ? HIGHEST : OPERATION == 3 ? ONE : LOWEST;
 const VALUE4 IDENTITY4 = FOUR(VALUE4, IDENTITY);
 
 VALUE combine(VALUE a, VALUE b) {
+#if OPERATION == 4
+  float larger = op_maximum(a, b);
+  return is_finite(larger) ? larger + log(1 + exp(-abs(a - b))) : larger;
+#elif OPERATION == 3
+  return op_mul(a, b);
+#else
   return OPERATION == 0 ? op_add(a, b) : OPERATION == 1 ? op_maximum(a, b) : op_minimum(a, b);
+#endif
 }
 VALUE4 combine(VALUE4 a, VALUE4 b) { return EACH2(VALUE4, combine, a, b); }

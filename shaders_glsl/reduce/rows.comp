@@ -1,4 +1,4 @@
-// y[row, part] = the sum, maximum or minimum of one part of the row x[row, :], which runs along memory.
+// y[row, part] = the sum, product or extreme of one part of the row x[row, :], which runs along memory.
 //
 // TEAM threads share a part, each taking every TEAM-th vec4. Short rows get few threads, so that a workgroup takes
 // many. A few long rows are cut into parts of `part_size` elements, and a second pass reduces those.

@@ -122,6 +122,6 @@ def test_pytorchs_habits():
     assert (gl.equal(x[:2], x[:2]), gl.equal(x, x), gl.equal(x[:1], x[:1, None])) == (True, False, False)
     assert (gl.allclose(x * 1.000001, x, equal_nan=True), gl.allclose(x, x)) == (True, False)
     assert (gl.allclose(x[:1] * 1.001, x[:1]), gl.allclose(x[:1], x[1:2])) == (False, False)
-    for make in (lambda: gl.tensor([1], dtype=int), lambda: gl.zeros(2, dtype=np.float32)):
+    for make in (lambda: gl.tensor([1], dtype="cuda"), lambda: gl.zeros(2, dtype=3)):
         with pytest.raises(TypeError, match=r"dtype must be one of gl\.float32"):
             make()

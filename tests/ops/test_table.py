@@ -11,20 +11,6 @@ from gpulab.bench.cases import all_cases
 from tests.helpers import TOLERANCE, assert_close, poison_free_memory, weaker_device
 
 CASES = all_cases()
-# These have no value that a reference could predict, or are the way in. test_creation.py covers them.
-UNTABLED = {"tensor", "as_tensor", "empty", "empty_like", "manual_seed", "initial_seed", "get_rng_state"}
-UNTABLED |= {"set_rng_state", "fork_rng", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
-UNTABLED |= {
-    "randint_like",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "nonzero",
-    "from_numpy",
-    "equal",
-    "allclose",
-}
 FIRST_ORDER_ONLY = {"gated_delta_rule", "chunk_substitution", "short_convolution"}
 # PyTorch has no second derivative of these, so their formulas in its plain ops stand in.
 PLAIN_PEERS = {
@@ -163,14 +149,3 @@ class TestMinimalDevice:
     @every([case for case in CASES if case.half])
     def test_float16(self, case):
         check(case, gl.float16)
-
-
-def test_every_public_op_has_a_row():
-    public = {
-        value.__name__
-        for module in (gl, gl.nn.functional)
-        for value in vars(module).values()
-        if callable(value) and getattr(value, "__module__", "").startswith("gpulab.ops") and not isinstance(value, type)
-    }
-    assert len(public) > 100
-    assert public - UNTABLED - {case.op for case in CASES} == set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
@@ -17,20 +18,24 @@ from gpulab.tensors.tensor import Tensor
 P = ParamSpec("P")
 
 
-def copy_(x: Tensor, source: Any) -> Tensor:
+def _check_changeable(x: Tensor) -> None:
+    if mode.recording and x.requires_grad and x.is_leaf:
+        raise RuntimeError("cannot change in place a leaf that requires gradients; do it under gl.no_grad()")
+
+
+def copy_(x: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
     """Overwrites x with a tensor, an array or a number, broadcast to its shape."""
     base = x if x.base is None else x.base
-    if mode.recording and base.requires_grad and base.is_leaf:
-        raise RuntimeError("cannot change in place a leaf that requires gradients; do it under gl.no_grad()")
-    if not isinstance(source, (Tensor, int, float)):
-        source = tensor(source, x.dtype)
-    if isinstance(source, Tensor) and source.ndim > x.ndim and set(source.shape[: source.ndim - x.ndim]) == {1}:
-        source = source.reshape(source.shape[source.ndim - x.ndim :])
-    apply("copy", source, dtype=x.dtype, out=x, name="assign")
-    if not (needs_gradient(base, source) and x.dtype.is_floating_point):
+    _check_changeable(base)
+    if not isinstance(other, (Tensor, int, float)):
+        other = tensor(other, x.dtype)
+    if isinstance(other, Tensor) and other.ndim > x.ndim and set(other.shape[: other.ndim - x.ndim]) == {1}:
+        other = other.reshape(other.shape[other.ndim - x.ndim :])
+    apply("copy", other, dtype=x.dtype, out=x, name="assign")
+    if not (needs_gradient(base, other) and x.dtype.is_floating_point):
         return x
     if base is x:
-        return record("assign", x, (x, source), lambda g: (lambda: g.new_zeros(g.shape), g), differentiable=True)
+        return record("assign", x, (x, other), lambda g: (lambda: g.new_zeros(g.shape), g), differentiable=True)
     make_twin, find = region_finder(base, x)
 
     def take_apart(g: Tensor) -> Sequence[Tensor]:
@@ -45,7 +50,7 @@ def copy_(x: Tensor, source: Any) -> Tensor:
             apply("copy", 0 if part is None else part, dtype=whole.dtype, out=target)
         return (record("assign", whole, (rest, written), take_apart, differentiable=True),)
 
-    record("assign", base, (base, source), take_apart, differentiable=True)
+    record("assign", base, (base, other), take_apart, differentiable=True)
     return x
 
 
@@ -63,15 +68,38 @@ def in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatena
     """The form of an op that writes its result over its first argument."""
 
     def change(x: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
-        # Backward may need the old value. If it does not, nothing holds the clone and fusion drops it.
-        old = clone(x) if needs_gradient(x, *arguments) else x
-        others: Any = [old if argument is x else argument for argument in arguments]
-        new = op(old, *others, **options)
+        old = x
+        if needs_gradient(x, *arguments, *options.values()):
+            old = clone(x)  # backward may need the old value. If it does not, nothing holds this and fusion drops it
+            arguments = tuple([old if argument is x else argument for argument in arguments])
+            options = {key: old if value is x else value for key, value in options.items()}
+        new = op(old, *arguments, **options)
         if category(new.dtype) > category(x.dtype):
             raise TypeError(f"{op.__name__}_: a {new.dtype} result cannot be stored in a {x.dtype} tensor")
         return copy_(x, new)
 
-    change.__doc__ = f"`{op.__name__}`, in place."
+    return _as_in_place(change, op)
+
+
+def view_in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The form of a view, such as `unsqueeze`, that changes the shape of the tensor itself."""
+
+    def change(x: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
+        _check_changeable(x)
+        view = op(x, *arguments, **options)
+        if x.storage.buffer.address is not None:  # so it may outlive the step
+            x.storage.device.stream.cannot_replay(f"it changes a tensor's shape with {op.__name__}_; use {op.__name__}")
+        x.shape, x.strides = view.shape, view.strides
+        if view.node is not None:
+            x.node, x.output = view.node, view.output
+        return x
+
+    return _as_in_place(change, op)
+
+
+def _as_in_place(change: Callable[..., Tensor], op: Callable[..., Tensor]) -> Any:
+    functools.update_wrapper(change, op)
+    change.__name__, change.__doc__ = f"{op.__name__}_", f"`{op.__name__}`, in place."
     return change
 
 

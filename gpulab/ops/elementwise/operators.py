@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from gpulab import dtypes
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.graph import needs_gradient, record
-from gpulab.ops.creation import dtype_of_number, tensor, zeros_like
+from gpulab.ops.creation import dtype_of_number, is_foreign_array, tensor, zeros_like
 from gpulab.tensors.mapping import apply, copy
 from gpulab.tensors.tensor import Tensor
 
@@ -29,7 +29,9 @@ def operands(op: str, *values: Any) -> tuple[list[Any], DType]:
     found: list[Any] = []
     types = []
     for value in values:
-        if isinstance(value, (np.ndarray, list, tuple)):
+        if not isinstance(value, (Tensor, float, int)) and (
+            isinstance(value, (list, tuple)) or is_foreign_array(value)
+        ):
             value = tensor(value)
         found.append(value)
         is_tensor = isinstance(value, Tensor)
@@ -89,7 +91,7 @@ def unary(
     `curvature(used, *settings)` is the derivative of the slope by what it uses. It gives the second derivative.
     """
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; convert it with gl.tensor")
+        raise TypeError(f"{name}: expected a tensor, got {type_name(x)}; convert it with gl.tensor")
     out = apply(name, x, *settings, dtype=x.dtype if on_integers and x.dtype.is_integer else floating(x.dtype))
     if uses is None:  # flat wherever it has a slope at all
         return record(name, out, (x,), lambda g: (zeros_like(g),), differentiable=True)
@@ -103,8 +105,8 @@ def unary(
 def _unary(
     name: str, summary: str, uses: str | None, curvature: Curvature | None = None, on_integers: bool = False
 ) -> Callable[[Tensor], Tensor]:
-    def op(x: Tensor) -> Tensor:
-        return unary(name, x, uses=uses, on_integers=on_integers, curvature=curvature)
+    def op(input: Tensor) -> Tensor:
+        return unary(name, input, uses=uses, on_integers=on_integers, curvature=curvature)
 
     return _named(op, name, summary)
 
@@ -130,7 +132,15 @@ square = _unary("square", "Each element times itself.", "input", lambda x: 2, on
 sign = _unary("sign", "-1, 0 or 1.", None, on_integers=True)
 floor = _unary("floor", "Rounds down.", None, on_integers=True)
 ceil = _unary("ceil", "Rounds up.", None, on_integers=True)
-round = _unary("round", "Rounds to the nearest whole number, halves to the even one.", None, on_integers=True)
+trunc = _unary("trunc", "Rounds towards zero.", None, on_integers=True)
+
+
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Rounds to the nearest whole number, or to so many decimals. Halves go to the even one."""
+    if not decimals:
+        return unary("round", input, uses=None, on_integers=True)
+    exact, scale = input.float(), 10.0 ** builtins.abs(decimals)
+    return to(round(exact * scale) / scale if decimals > 0 else round(exact / scale) * scale, input.dtype)
 
 
 def _arithmetic(name: str, *values: Any, to_float: bool = False) -> tuple[Any, ...]:
@@ -140,65 +150,82 @@ def _arithmetic(name: str, *values: Any, to_float: bool = False) -> tuple[Any, .
     return apply(name, *found, dtype=dtype, kinds=(dtypes.compute_type(dtype).kind,) * (len(found) + 1)), *found
 
 
-def neg(x: Tensor) -> Tensor:
-    """Minus x."""
-    return record("neg", _arithmetic("neg", x)[0], (x,), lambda g: (neg(g),), differentiable=True)
+def neg(input: Tensor) -> Tensor:
+    """Minus the input."""
+    return record("neg", _arithmetic("neg", input)[0], (input,), lambda g: (neg(g),), differentiable=True)
 
 
-def add(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
-    """a + alpha * b."""
-    out, a, b = _arithmetic("add", a, b if alpha == 1 else b * alpha)
-    return record("add", out, (a, b), lambda g: (g, g), differentiable=True)
+def times(x: Any, factor: Operand) -> Any:
+    return x if not isinstance(factor, Tensor) and factor == 1 else x * factor
 
 
-def sub(a: Operand, b: Operand, *, alpha: float = 1) -> Tensor:
-    """a - alpha * b."""
-    out, a, b = _arithmetic("sub", a, b if alpha == 1 else b * alpha)
-    return record("sub", out, (a, b), lambda g: (g, lambda: neg(g)), differentiable=True)
+def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """input + alpha * other."""
+    out, input, other = _arithmetic("add", input, times(other, alpha))
+    return record("add", out, (input, other), lambda g: (g, g), differentiable=True)
 
 
-def mul(a: Operand, b: Operand) -> Tensor:
-    """a * b."""
-    out, a, b = _arithmetic("mul", a, b)
-    saved = a if needs_gradient(b) else None, b if needs_gradient(a) else None
+def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """input - alpha * other."""
+    out, input, other = _arithmetic("sub", input, times(other, alpha))
+    return record("sub", out, (input, other), lambda g: (g, lambda: neg(g)), differentiable=True)
+
+
+def mul(input: Operand, other: Operand) -> Tensor:
+    """input * other."""
+    out, input, other = _arithmetic("mul", input, other)
+    saved = input if needs_gradient(other) else None, other if needs_gradient(input) else None
     return record(
-        "mul", out, (a, b), lambda g, a, b: (lambda: mul(g, b), lambda: mul(g, a)), saved, differentiable=True
+        "mul", out, (input, other), lambda g, a, b: (lambda: mul(g, b), lambda: mul(g, a)), saved, differentiable=True
     )
 
 
-def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
-    """a / b, or rounded down with `rounding_mode="floor"`."""
-    if rounding_mode == "floor":
-        return floor_divide(a, b)
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """input / other. `rounding_mode` rounds it down ("floor") or towards zero ("trunc")."""
+    if rounding_mode in ("floor", "trunc"):
+        out, input, other = _arithmetic(f"{rounding_mode}_divide", input, other)
+        return record("div", out, (input, other), lambda g: (zeros_like(g),) * 2, differentiable=True)
     if rounding_mode is not None:
-        raise ValueError(f"div: rounding_mode must be None or 'floor', not {rounding_mode!r}")
-    out, a, b = _arithmetic("div", a, b, to_float=True)
+        raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    out, input, other = _arithmetic("div", input, other, to_float=True)
 
     def backward(g: Tensor, a: Operand, b: Operand) -> tuple[Any, ...]:
         curvatures = lambda a, b: -1 / b / b, lambda a, b: 2 * a / b / b / b
         return lambda: div(g, b), lambda: gradient("divisor_grad", g, a, b, curvatures=curvatures)
 
-    return record("div", out, (a, b), backward, (a if needs_gradient(b) else None, b), differentiable=True)
-
-
-def floor_divide(a: Operand, b: Operand) -> Tensor:
-    """a // b. An integer divided by zero gives zero."""
-    return _arithmetic("floor_divide", a, b)[0]
-
-
-def remainder(a: Operand, b: Operand) -> Tensor:
-    """a % b, with the sign of b."""
-    out, a, b = _arithmetic("remainder", a, b)
     return record(
-        "remainder", out, (a, b), lambda g, a, b: (g, lambda: -g * floor_divide(a, b)), (a, b), differentiable=True
+        "div", out, (input, other), backward, (input if needs_gradient(other) else None, other), differentiable=True
     )
 
 
-def pow(base: Operand, exponent: Operand) -> Tensor:
-    """base ** exponent."""
-    if type(exponent) is int and exponent == 2 and isinstance(base, Tensor):
-        return square(base)
-    out, base, exponent = _arithmetic("pow", base, exponent)
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """input // other. An integer divided by zero gives zero."""
+    return _arithmetic("floor_divide", input, other)[0]
+
+
+def _remainder(name: str, rounding: str, a: Operand, b: Operand) -> Tensor:
+    def backward(g: Tensor, a: Operand, b: Operand) -> tuple[Any, ...]:
+        return g, lambda: -g * _arithmetic(f"{rounding}_divide", a, b)[0]
+
+    out, a, b = _arithmetic(name, a, b)
+    return record(name, out, (a, b), backward, (a, b) if needs_gradient(b) else (0, 0), differentiable=True)
+
+
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """input % other, with the sign of `other`."""
+    return _remainder("remainder", "floor", input, other)
+
+
+def fmod(input: Operand, other: Operand) -> Tensor:
+    """The remainder with the sign of `input`, as in C."""
+    return _remainder("fmod", "trunc", input, other)
+
+
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    """input ** exponent."""
+    if type(exponent) is int and exponent == 2 and isinstance(input, Tensor):
+        return square(input)
+    out, input, exponent = _arithmetic("pow", input, exponent)
 
     def backward(g: Tensor, *saved: Operand) -> tuple[Any, ...]:
         return (
@@ -206,7 +233,7 @@ def pow(base: Operand, exponent: Operand) -> Tensor:
             lambda: gradient("exponent_grad", g, *saved, curvatures=(_power_by_both, _power_by_exponent_twice)),
         )
 
-    return record("pow", out, (base, exponent), backward, (base, exponent), differentiable=True)
+    return record("pow", out, (input, exponent), backward, (input, exponent), differentiable=True)
 
 
 def _power_by_base_twice(base: Tensor, exponent: Any) -> Tensor:
@@ -236,22 +263,22 @@ def _extreme(name: str, a: Operand, b: Operand) -> Tensor:
     return record(name, out, (a, b), backward, (a, b), differentiable=True)
 
 
-def maximum(a: Operand, b: Operand) -> Tensor:
+def maximum(input: Operand, other: Operand) -> Tensor:
     """The larger of each pair, or NaN if either is."""
-    return _extreme("maximum", a, b)
+    return _extreme("maximum", input, other)
 
 
-def minimum(a: Operand, b: Operand) -> Tensor:
+def minimum(input: Operand, other: Operand) -> Tensor:
     """The smaller of each pair, or NaN if either is."""
-    return _extreme("minimum", a, b)
+    return _extreme("minimum", input, other)
 
 
-def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """x limited to [min, max]."""
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """The input limited to [min, max]."""
     if min is None and max is None:
         raise ValueError("clamp: give min, max or both")
-    ends = dtypes.limits(operands("clamp", *(value for value in (x, min, max) if value is not None))[1])
-    out, x, min, max = _arithmetic("clamp", x, ends[0] if min is None else min, ends[1] if max is None else max)
+    ends = dtypes.limits(operands("clamp", *(value for value in (input, min, max) if value is not None))[1])
+    out, input, min, max = _arithmetic("clamp", input, ends[0] if min is None else min, ends[1] if max is None else max)
 
     def backward(g: Tensor, x: Tensor, low: Operand, high: Operand) -> tuple[Any, ...]:
         return (
@@ -260,7 +287,7 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
             lambda: where((x > high) | lt(high, low), g, 0),
         )
 
-    return record("clamp", out, (x, min, max), backward, (x, min, max), differentiable=True)
+    return record("clamp", out, (input, min, max), backward, (input, min, max), differentiable=True)
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
@@ -277,35 +304,46 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return record("where", out, (a, b), backward, (condition,), differentiable=True)
 
 
-def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    """x with `value` wherever the mask is true."""
-    if not isinstance(value, Tensor) and not x.dtype.is_floating_point:
-        value = x.dtype.numpy.type(value).item()
-    return to(where(mask, value, x), x.dtype)
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """The input with `value` wherever the mask is true."""
+    if not isinstance(value, Tensor) and not input.dtype.is_floating_point:
+        value = input.dtype.numpy.type(value).item()
+    return to(where(mask, value, input), input.dtype)
+
+
+def of_one(op: Callable[..., Tensor], name: str, summary: str) -> Callable[..., Tensor]:
+    def call(input: Operand) -> Tensor:
+        return op(input)
+
+    return _named(call, name, summary)
+
+
+def of_two(op: Callable[..., Tensor], name: str, summary: str) -> Callable[..., Tensor]:
+    def call(input: Operand, other: Operand) -> Tensor:
+        return op(input, other)
+
+    return _named(call, name, summary)
 
 
 def _test(name: str, summary: str, kind: str | None = None) -> Callable[..., Tensor]:
     """An op with a bool result, whose operands are compared in their common kind or taken as `kind`."""
 
     def op(*values: Operand) -> Tensor:
-        if len(values) != arity:
-            raise TypeError(f"{name}: takes {arity} arguments, got {len(values)}")
         found, dtype = operands(name, *values)
         if dtype.itemsize == 2:  # a number is compared as the tensor's type holds it
             found = [value if isinstance(value, Tensor) else float(dtype.numpy.type(value)) for value in found]
-        kinds = [kind or dtypes.compute_type(dtype).kind] * arity
+        kinds = [kind or dtypes.compute_type(dtype).kind] * len(values)
         return apply(name, *found, dtype=dtypes.bool, kinds=(*kinds, "bool"))
 
-    arity = 1 if name.startswith("is") or name.endswith("_not") else 2
-    return _named(op, name, summary)
+    return (of_one if name.startswith("is") or name.endswith("_not") else of_two)(op, name, summary)
 
 
-eq = _test("eq", "a == b.")
-ne = _test("ne", "a != b.")
-lt = _test("lt", "a < b.")
-le = _test("le", "a <= b.")
-gt = _test("gt", "a > b.")
-ge = _test("ge", "a >= b.")
+eq = _test("eq", "input == other.")
+ne = _test("ne", "input != other.")
+lt = _test("lt", "input < other.")
+le = _test("le", "input <= other.")
+gt = _test("gt", "input > other.")
+ge = _test("ge", "input >= other.")
 isnan = _test("isnan", "Whether each element is NaN.", "float")
 isinf = _test("isinf", "Whether each element is infinite.", "float")
 isfinite = _test("isfinite", "Whether each element is neither NaN nor infinite.", "float")
@@ -315,28 +353,29 @@ logical_xor = _test("logical_xor", "Whether exactly one is non-zero.", "bool")
 logical_not = _test("logical_not", "Whether each element is zero.", "bool")
 
 
-def _bitwise(name: str) -> Callable[..., Tensor]:
+def _bitwise(name: str, summary: str | None = None) -> Callable[..., Tensor]:
     def op(*values: Operand) -> Tensor:
         found, dtype = operands(name, *values)
-        if dtype.is_floating_point:
-            raise TypeError(f"bitwise_{name}: needs bool or integer tensors, got {dtype}")
+        if dtype.is_floating_point or (summary and dtype is dtypes.bool):
+            raise TypeError(f"bitwise_{name}: needs {'' if summary else 'bool or '}integer tensors, got {dtype}")
         return apply(f"{'logical' if dtype is dtypes.bool else 'bitwise'}_{name}", *found, dtype=dtype)
 
-    return _named(op, f"bitwise_{name}", f"The {name} of the bits of integers, or of booleans.")
+    with_arity = of_one if name == "not" else of_two
+    return with_arity(op, f"bitwise_{name}", summary or f"The {name} of the bits of integers, or of booleans.")
+
+
+bitwise_and, bitwise_or, bitwise_xor, bitwise_not = map(_bitwise, ("and", "or", "xor", "not"))
+bitwise_left_shift = _bitwise("left_shift", "input << other.")
+bitwise_right_shift = _bitwise("right_shift", "input >> other, which keeps the sign.")
 
 
 def to(x: Tensor, dtype: DType) -> Tensor:
     """x in another type, or x itself if it has that type."""
-    if not isinstance(dtype, DType):
-        raise TypeError(f"to: expected a type such as gl.float32, got {dtype!r}; tensors are always on the device")
     if dtype is x.dtype:
         return x
     return record("cast", apply("copy", x, dtype=dtype, name="cast"), (x,), lambda g: (g,), differentiable=True)
 
 
-def clone(x: Tensor) -> Tensor:
+def clone(input: Tensor) -> Tensor:
     """A contiguous copy."""
-    return record("clone", copy(x), (x,), lambda g: (g,), differentiable=True)
-
-
-bitwise_and, bitwise_or, bitwise_xor, bitwise_not = map(_bitwise, ("and", "or", "xor", "not"))
+    return record("clone", copy(input), (input,), lambda g: (g,), differentiable=True)

@@ -6,6 +6,8 @@ An index out of range raises IndexError at the next read, and no weight is updat
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gpulab.arithmetic import ceil_div
@@ -17,54 +19,88 @@ from gpulab.tensors.launch import fits_binding
 from gpulab.tensors.tensor import Tensor, allocate, axis_index, narrowed
 
 
-def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The positions of one axis that a vector of indices names."""
-    axis, index = axis_index("index_select", dim, x.shape), as_indices("index_select", index)
-    if index.ndim > 1 or not x.ndim:
-        raise ValueError(f"index_select: needs a tensor with an axis and a vector, got {x.shape} and {index.shape}")
-    before, after, count = x.shape[:axis], x.shape[axis + 1 :], index.numel()
-    table = x.flatten(axis + 1) if after else x.unsqueeze(-1)
+    axis, index = axis_index("index_select", dim, input.shape), as_indices("index_select", index)
+    if index.ndim > 1 or (not input.ndim and index.numel() != 1):
+        raise ValueError(f"index_select: an index of shape {index.shape} does not fit shape {input.shape}")
+    if not input.ndim:
+        return index_select(input[None], 0, index)[0]
+    before, after, count = input.shape[:axis], input.shape[axis + 1 :], index.numel()
+    table = input.flatten(axis + 1) if after else input.unsqueeze(-1)
     return take_rows("index_select", table, index.expand(*before, count)).reshape(*before, count, *after)
 
 
-def _lines(op: str, x: Tensor, axis: int, index: Tensor, whole_axis: bool = True) -> Tensor:
-    """The part of x that `index` covers, as lines of one-element rows along an axis."""
-    sizes = [
-        own if i == axis and whole_axis else size
-        for i, (own, size) in enumerate(zip(x.shape, index.shape, strict=False))
-    ]
-    if index.ndim != x.ndim or not x.ndim or any(size > own for own, size in zip(x.shape, sizes, strict=True)):
-        raise ValueError(f"{op}: an index of shape {index.shape} does not fit shape {x.shape} along axis {axis}")
-    part = x if tuple(sizes) == x.shape else x[tuple(map(slice, sizes))]
-    return part.movedim(axis, -1).unsqueeze(-1)
+class _Lines:
+    """Shows tensors as the tables that an index along one axis reads or writes.
+
+    A row is one element. But where the index was expanded over the later axes, those make a row, and move together.
+    """
+
+    def __init__(self, op: str, x: Tensor, dim: int, index: Tensor) -> None:
+        self.op, self.axis = op, axis_index(op, dim, x.shape)
+        index = as_indices(op, index)
+        if not index.numel() and index.ndim != x.ndim:  # it names nothing, so its shape does not matter
+            index = index.reshape((0,) * (x.ndim or 1))
+        index = index if index.ndim else index[None]
+        self.shape, later = index.shape, range(self.axis + 1, index.ndim)
+        repeats = [index.strides[axis] == 0 for axis in later if index.shape[axis] != 1]
+        self.wide = bool(index.numel() and repeats and all(repeats))
+        self.indices = index[(..., *[0] * len(later))] if self.wide else index.movedim(self.axis, -1)
+
+    def table(self, x: Tensor, whole_axis: bool = True) -> Tensor:
+        """The part of x that the index covers."""
+        x = x if x.ndim else x[None]
+        pairs = enumerate(zip(x.shape, self.shape, strict=False))
+        sizes = tuple(own if axis == self.axis and whole_axis else size for axis, (own, size) in pairs)
+        if len(self.shape) != x.ndim or any(size > own for own, size in zip(x.shape, sizes, strict=True)):
+            raise ValueError(
+                f"{self.op}: an index of shape {self.shape} does not fit shape {x.shape} along axis {self.axis}"
+            )
+        part = x if sizes == x.shape else x[tuple(map(slice, sizes))]
+        return part.flatten(self.axis + 1) if self.wide else part.movedim(self.axis, -1).unsqueeze(-1)
+
+    def restored(self, table: Tensor) -> Tensor:
+        return (
+            table.unflatten(-1, self.shape[self.axis + 1 :]) if self.wide else table.squeeze(-1).movedim(-1, self.axis)
+        )
 
 
-def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """out[i, j] = x[i, index[i, j]] for dim=1, and likewise for any axis."""
-    axis, index = axis_index("gather", dim, x.shape), as_indices("gather", index)
-    return take_rows("gather", _lines("gather", x, axis, index), index.movedim(axis, -1)).squeeze(-1).movedim(-1, axis)
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """out[i, j] = input[i, index[i, j]] for dim=1, and likewise for any axis."""
+    index = as_indices("gather", index)
+    lines = _Lines("gather", input, dim, index)
+    out = lines.restored(take_rows("gather", lines.table(input), lines.indices))
+    return out if out.shape == index.shape else out.reshape(index.shape)
 
 
-def _scatter(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor | float) -> Tensor:
-    axis, index = axis_index(op, dim, x.shape), as_indices(op, index)
-    source = as_tensor(source, x.dtype) if not isinstance(source, (int, float)) else full(index.shape, source, x.dtype)
-    table, rows = _lines(op, x, axis, index), _lines(op, source, axis, index, whole_axis=False)
-    out = put_rows(op, table, index.movedim(axis, -1), rows, op == "scatter_add").squeeze(-1).movedim(-1, axis)
-    if out.shape == x.shape:
-        return out
+def scatter_with(op: str, put: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    """A scatter, where `put(op, table, indices, rows)` decides what becomes of the rows."""
+    lines = _Lines(op, x, dim, index)
+    source = full((), source, x.dtype) if isinstance(source, (int, float)) else as_tensor(source, x.dtype)
+    rows = lines.table(source if source.ndim else source.expand(lines.shape), whole_axis=False)
+    out = lines.restored(put(op, lines.table(x), lines.indices, rows))
+    if out.numel() == x.numel():
+        return out if out.shape == x.shape else out.reshape(x.shape)
     whole = x.clone()
     whole[tuple(map(slice, out.shape))] = out
     return whole
 
 
-def scatter(x: Tensor, dim: int, index: Tensor, src: Tensor | float) -> Tensor:
-    """x with out[i, index[i, j]] = src[i, j] for dim=1, and likewise for any axis. Of equal indices the last wins."""
-    return _scatter("scatter", x, dim, index, src)
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Tensor | float | None = None, *, value: float | None = None
+) -> Tensor:
+    """The input with out[i, index[i, j]] = src[i, j] for dim=1, and likewise for any axis. The last of equals wins."""
+    if (src is None) == (value is None):
+        raise TypeError("scatter: give either src or value")
+    return scatter_with(
+        "scatter", partial(put_rows, accumulate=False), input, dim, index, value if src is None else src
+    )
 
 
-def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """x with out[i, index[i, j]] += src[i, j] for dim=1, and likewise for any axis."""
-    return _scatter("scatter_add", x, dim, index, src)
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor | float) -> Tensor:
+    """The input with out[i, index[i, j]] += src[i, j] for dim=1, and likewise for any axis."""
+    return scatter_with("scatter_add", partial(put_rows, accumulate=True), input, dim, index, src)
 
 
 def _flip(x: Tensor, axes: frozenset[int], out: Tensor) -> Tensor:
@@ -101,10 +137,10 @@ def _flip(x: Tensor, axes: frozenset[int], out: Tensor) -> Tensor:
     return out
 
 
-def flip(x: Tensor, *dims: Any) -> Tensor:
+def flip(input: Tensor, *dims: Any) -> Tensor:
     """A copy with some axes reversed."""
-    axes = [axis_index("flip", dim, x.shape) for dim in integers("flip", dims)] if x.ndim else []
+    axes = [axis_index("flip", dim, input.shape) for dim in integers("flip", dims)] if input.ndim else []
     if len(set(axes)) < len(axes):
-        raise ValueError(f"flip: {axes} names an axis of shape {x.shape} twice")
-    out = _flip(x, frozenset(axes), allocate(x.shape, x.dtype))
-    return record("flip", out, (x,), lambda g: (flip(g, axes),), differentiable=True)
+        raise ValueError(f"flip: {axes} names an axis of shape {input.shape} twice")
+    out = _flip(input, frozenset(axes), allocate(input.shape, input.dtype))
+    return record("flip", out, (input,), lambda g: (flip(g, axes),), differentiable=True)

@@ -5,6 +5,7 @@ A table is [*lines, rows, width], its indices are [*lines, count], and what they
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,13 +13,14 @@ from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.graph import record, record_linear
 from gpulab.ops.creation import arange, as_tensor
-from gpulab.ops.sort.ordering import THREADS, count_below, launch_threads, sort_lines, value_defines
+from gpulab.ops.sort.ordering import OPERATIONS, THREADS, count_below, launch_threads, sort_lines, value_defines
 from gpulab.runtime import device as runtime
+from gpulab.tensors import fault
 from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.mapping import TILED_COUNT, apply, copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed
 
-_MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, and that scatter.comp's sums can hold
+MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, and that scatter.comp's sums can hold
 
 
 def as_indices(op: str, indices: Any) -> Tensor:
@@ -35,6 +37,17 @@ def checked(op: str, indices: Tensor, bound: int, from_end: bool = False) -> Ten
         "indexing/check", op, count, indices=indices, checked=out, count=count, bound=bound, FROM_END=from_end
     )
     return out
+
+
+def require(op: str, holds: Tensor, rule: str) -> None:
+    """Raises ValueError at the next read unless every element is true. Until then no weight is updated."""
+    count, site = holds.numel(), _rule_site(f"{op}: {rule}")
+    launch_threads("indexing/check", op, count, indices=~holds, count=count, bound=1, FROM_END=False, fault_site=site)
+
+
+@functools.cache
+def _rule_site(message: str) -> int:
+    return fault.add_site(lambda *_: ValueError(message))
 
 
 def halves(size: int) -> list[tuple[int, int]]:
@@ -122,11 +135,12 @@ def _sum_sources(op: str, source: Tensor, order: Tensor, starts: Tensor, out: Te
     return out
 
 
-def _suits_scatter(base: Tensor | None, source: Tensor, out: Tensor) -> bool:
+def _suits_scatter(base: Tensor | None, source: Tensor, out: Tensor, operation: str) -> bool:
     """Whether the rows are single elements, and few enough that each part of them can go through all the sources."""
     rows, count, width = out.shape[-2], *source.shape[-2:]
-    is_short = 0 < count <= _MOST_SOURCES and rows > 0 and (rows - 1) // _cells() * count <= 8 * rows
-    return width == 1 and is_short and out.dtype is not dtypes.int64 and fits_binding(base, source, out)
+    is_short = 0 < count <= MOST_SOURCES and rows > 0 and (rows - 1) // _cells() * count <= 8 * rows
+    has_atomics = out.dtype is not dtypes.int64 and operation != "prod"
+    return width == 1 and is_short and has_atomics and fits_binding(base, source, out)
 
 
 def _cells() -> int:
@@ -134,7 +148,7 @@ def _cells() -> int:
     return min(runtime.current().info.shared_bytes // 16, 2048) // 4 * 4
 
 
-def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: bool) -> Tensor:
+def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: Any) -> Tensor:
     def along_memory(x: Tensor) -> Tensor:
         return copy(x) if x.numel() >= TILED_COUNT and x.shape[last] > 1 and x.strides[last] > 1 else x
 
@@ -164,25 +178,29 @@ def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out:
     return out
 
 
-def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, overwrite: bool) -> Tensor:
+def _defines(operation: str) -> dict[str, Any]:
+    return {"OVERWRITE": operation == "overwrite", "OPERATION": OPERATIONS.get(operation, 0)}
+
+
+def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, operation: str) -> Tensor:
     """Indices that are out of range are left out."""
     count, last = indices.shape[-1], indices.ndim - 1
     if not source.numel() or not out.numel():
         return fill(out, 0) if base is None else copy(base, out=out)
     if count > 1 and not fits_binding(source):
         for place, target in zip(halves(count), (allocate(out.shape, out.dtype), out), strict=True):
-            base = _write(op, base, narrowed(indices, last, *place), narrowed(source, last, *place), target, overwrite)
+            base = _write(op, base, narrowed(indices, last, *place), narrowed(source, last, *place), target, operation)
         return out
-    if _suits_scatter(base, source, out):
-        return _scatter(op, base, indices, source, out, OVERWRITE=overwrite, CHECK=False)
+    if _suits_scatter(base, source, out, operation):
+        return _scatter(op, base, indices, source, out, CHECK=False, **_defines(operation))
     ordered, order = sort_lines(f"{op}_sort", indices, count)
-    options: dict[str, Any] = {"base": base, "OVERWRITE": overwrite}
-    if count > _MOST_SOURCES and not overwrite:
+    options: dict[str, Any] = {"base": base, **_defines(operation)}
+    if count > MOST_SOURCES and operation != "overwrite":
         block = math.isqrt(count)
         lead, block_count = indices.shape[:-1], count // block
         borders = expanded(arange(0, block * block_count + 1, block, dtypes.int32), (*lead, block_count + 1))
         blocks = allocate((*lead, block_count, source.shape[-1]), dtypes.compute_type(out.dtype))
-        options |= {"blocks": _sum_sources(op, source, order, borders, blocks, OVERWRITE=False)}
+        options |= {"blocks": _sum_sources(op, source, order, borders, blocks, **_defines(operation))}
         options |= {"block": block, "block_count": block_count}
     return _sum_sources(op, source, order, count_below(f"{op}_sort", ordered, 0, out.shape[-2] + 1), out, **options)
 
@@ -198,7 +216,7 @@ def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
         def add_up(g: Tensor) -> Tensor:
             rows = indices if frozen_row is None else indices.long().masked_fill(indices == frozen_row, -1)
-            return _write(f"{op}_grad", None, rows, g, allocate(shape, dtype), overwrite=False)
+            return _write(f"{op}_grad", None, rows, g, allocate(shape, dtype), "sum")
 
         def take(table: Tensor) -> Tensor:
             rows = take_rows(op, table, indices)
@@ -209,13 +227,17 @@ def take_rows(op: str, table: Tensor, indices: Tensor, frozen_row: int | None = 
     return record(op, out, (table,), backward, (indices,), differentiable=True)
 
 
+def reduce_rows(op: str, table: Tensor, indices: Tensor, source: Tensor, operation: str) -> Tensor:
+    """`put_rows` for "overwrite" or an operation of combine.glsl, outside the autograd graph."""
+    out = allocate(table.shape, table.dtype)
+    if _suits_scatter(table, source, out, operation):
+        return _scatter(op, table, indices, source, out, CHECK=True, **_defines(operation))
+    return _write(op, table, checked(op, indices, table.shape[-2]), source, out, operation)
+
+
 def put_rows(op: str, table: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     """The table with each source row added to, or put in place of, the row that its index names. The last one wins."""
-    out, source_shape = allocate(table.shape, table.dtype), source.shape
-    if _suits_scatter(table, source, out):
-        _scatter(op, table, indices, source, out, OVERWRITE=not accumulate, CHECK=True)
-    else:
-        _write(op, table, checked(op, indices, table.shape[-2]), source, out, overwrite=not accumulate)
+    out, source_shape = reduce_rows(op, table, indices, source, "sum" if accumulate else "overwrite"), source.shape
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Any, ...]:
         def untouched() -> Tensor:

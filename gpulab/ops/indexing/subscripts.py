@@ -11,7 +11,7 @@ from gpulab.ops.creation import as_tensor, empty
 from gpulab.ops.elementwise.inplace import copy_
 from gpulab.ops.indexing.lookup import as_indices, checked, put_rows, take_rows
 from gpulab.ops.shapes import sliced
-from gpulab.ops.sort.sorting import nonzero
+from gpulab.ops.sort.counting import nonzero
 from gpulab.tensors.mapping import broadcast_shapes
 from gpulab.tensors.tensor import Tensor, strided
 
@@ -54,7 +54,7 @@ def cut(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     return strided(x, tuple(shape), tuple(strides), shift)
 
 
-class _Selection:
+class Selection:
     """A key with index tensors, as the rows that it picks from a table.
 
     As in NumPy, the indices broadcast together. Their shape takes the place of the axes that they index if those are
@@ -75,7 +75,7 @@ class _Selection:
             elif entry.dtype is dtypes.bool and entry.shape != x.shape[own_axis : own_axis + width]:
                 raise IndexError(f"index: a mask of shape {entry.shape} does not fit axis {own_axis} of {x.shape}")
             else:
-                for indices in nonzero(entry).unbind(1) if entry.dtype is dtypes.bool else [entry]:
+                for indices in nonzero(entry, as_tuple=True) if entry.dtype is dtypes.bool else [entry]:
                     basic.append(slice(None))
                     picks[axis] = indices
                     axis += 1
@@ -97,11 +97,11 @@ class _Selection:
     def read(self) -> Tensor:
         return take_rows("index", self.table, self.rows).reshape(*self.shape, *self.rest).permute(self.order)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Any, accumulate: bool = False) -> None:
         source = empty(*self.shape, *self.rest, dtype=self.view.dtype)
         copy_(source.permute(self.order), value)
         rows = source.reshape(len(self.rows), self.table.shape[1])
-        copy_(self.view, put_rows("index", self.table, self.rows, rows, accumulate=False).reshape(self.view.shape))
+        copy_(self.view, put_rows("index", self.table, self.rows, rows, accumulate).reshape(self.view.shape))
 
 
 def as_indices_or_mask(entry: Any) -> Tensor:
@@ -117,22 +117,27 @@ def _axes_taken(entry: Any) -> int:
     return int(entry is not None and entry is not Ellipsis)
 
 
+def _is_truth(key: Any) -> bool:
+    """A mask with no axes, which adds an axis of one position or of none."""
+    return isinstance(key, bool) or (isinstance(key, Tensor) and key.dtype is dtypes.bool and not key.ndim)
+
+
 def get_item(x: Tensor, key: Any) -> Tensor:
     entries = key if isinstance(key, tuple) else (key,)
     if all(map(is_basic, entries)):
         return sliced(x, lambda whole: cut(whole, entries))
-    return _Selection(x, entries).read()
+    return get_item(x[None], as_tensor(key)[None]) if _is_truth(key) else Selection(x, entries).read()
 
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     entries = key if isinstance(key, tuple) else (key,)
+    mask = as_tensor(entries[0]) if len(entries) == 1 and isinstance(entries[0], (Tensor, bool)) else None
+    is_one_value = isinstance(value, numbers.Number) or (isinstance(value, Tensor) and not value.ndim)
     if all(map(is_basic, entries)):
         copy_(get_item(x, entries), value)
-    elif (
-        isinstance(key, Tensor) and key.dtype is dtypes.bool and isinstance(value, (int, float)) and key.ndim <= x.ndim
-    ):
-        if key.shape != x.shape[: key.ndim]:
-            raise IndexError(f"index: a mask of shape {key.shape} does not fit shape {x.shape}")
-        x.masked_fill_(key.reshape(key.shape + (1,) * (x.ndim - key.ndim)), value)  # needs no count, so no wait
+    elif mask is not None and mask.dtype is dtypes.bool and (is_one_value or not mask.ndim):
+        if mask.shape != x.shape[: mask.ndim]:
+            raise IndexError(f"index: a mask of shape {mask.shape} does not fit shape {x.shape}")
+        x.masked_fill_(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value)  # needs no count, so no wait
     else:
-        _Selection(x, entries).write(value)
+        Selection(x, entries).write(value)

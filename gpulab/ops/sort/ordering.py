@@ -1,4 +1,4 @@
-"""Stable sorting and running sums along the last axis, outside the autograd graph. Indexing is built on them."""
+"""Stable sorting and scans along the last axis, outside the autograd graph. Indexing is built on them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
 
 THREADS = 128
+OPERATIONS = {"sum": 0, "amax": 1, "amin": 2, "prod": 3, "logsumexp": 4}  # of combine.glsl
 _SHORTEST_RUN, _WAYS = 64, 4
 _ENTRY_BYTES = 9  # of shared memory for a key, its position and their share of the gaps
 _FEW_KEYS_RUN = 256  # short, so that an embedding's sort hides behind the layers that run beside it
@@ -108,8 +109,8 @@ def count_below(name: str, ordered: Tensor, first: int, values: int) -> Tensor:
     return starts
 
 
-def scan_lines(x: Tensor, out: Tensor) -> Tensor:
-    """Fills `out` with the running sums of each line."""
+def scan_lines(name: str, operation: str, x: Tensor, out: Tensor) -> Tensor:
+    """Fills `out` with the running results of an operation along each line."""
     if not x.numel():
         return out
     info, size = runtime.current().info, x.shape[-1]
@@ -120,11 +121,11 @@ def scan_lines(x: Tensor, out: Tensor) -> Tensor:
     part_size = 4 * lanes * _SCAN_ITERATIONS * (16 if busy else 1)
     parts = ceil_div(size, part_size)
     settings = {"x": x, "lines": lines, "size": size, "parts": parts, "part_size": part_size, "LANES": lanes}
-    settings |= value_defines(out.dtype)
+    settings |= value_defines(out.dtype) | {"OPERATION": OPERATIONS[operation]}
     running = None
     if parts > 1:
         totals = allocate((lines, parts), dtypes.compute_type(out.dtype))
-        launch_threads("reduce/scan", "cumsum", lines * parts * lanes, totals=totals, **settings)
-        running = scan_lines(totals, allocate(totals.shape, totals.dtype))
-    launch_threads("reduce/scan", "cumsum", lines * parts * lanes, running=running, y=out, **settings)
+        launch_threads("reduce/scan", name, lines * parts * lanes, totals=totals, **settings)
+        running = scan_lines(name, operation, totals, allocate(totals.shape, totals.dtype))
+    launch_threads("reduce/scan", name, lines * parts * lanes, running=running, y=out, **settings)
     return out

@@ -1,22 +1,24 @@
-"""Ops that depend on order along an axis: sort, topk, cumsum and nonzero."""
+"""Sorting along an axis."""
 
 from __future__ import annotations
 
+import operator
+
 from gpulab import dtypes
-from gpulab.dtypes import DType
-from gpulab.graph import record
-from gpulab.ops.indexing.gather_scatter import flip, gather
-from gpulab.ops.joining import stack
+from gpulab.ops.indexing.gather_scatter import gather
 from gpulab.ops.reductions import Extremes
-from gpulab.ops.sort.ordering import count_below, scan_lines, sort_lines
+from gpulab.ops.sort.ordering import sort_lines
 from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Tensor, allocate, axis_index, contiguous_strides
+from gpulab.tensors.tensor import Tensor, axis_index
 
 
 def _ordered(op: str, x: Tensor, k: int | None, dim: int, descending: bool) -> Tensor:
     axis = axis_index(op, dim, x.shape)
-    if not x.ndim or not 0 <= (k or 0) <= x.shape[axis]:
-        raise ValueError(f"{op}: cannot take {'all' if k is None else k} along axis {dim} of shape {x.shape}")
+    k = None if k is None else operator.index(k)
+    if not 0 <= (k or 0) <= (x.shape or (1,))[axis]:
+        raise ValueError(f"{op}: cannot take {k} along axis {dim} of shape {x.shape}")
+    if not x.ndim:
+        return x.new_zeros((), dtype=dtypes.int64)
     lines = x.detach().movedim(axis, -1)
 
     def positions(keys: Tensor, keep: int | None) -> Tensor:
@@ -35,42 +37,18 @@ def _ordered(op: str, x: Tensor, k: int | None, dim: int, descending: bool) -> T
     return order.long().movedim(-1, axis)
 
 
-def argsort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The positions that sort an axis. The sort is always stable, and NaN counts as the largest."""
-    return _ordered("argsort", x, None, dim, descending)
+    return _ordered("argsort", input, None, dim, descending)
 
 
-def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Extremes:
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Extremes:
     """The sorted values along an axis, and their positions."""
-    indices = _ordered("sort", x, None, dim, descending)
-    return Extremes(gather(x, dim, indices), indices)
+    indices = _ordered("sort", input, None, dim, descending)
+    return Extremes(gather(input, dim, indices), indices)
 
 
-def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
     """The k largest values along an axis, descending, and their positions. Ties go to the lower position."""
-    indices = _ordered("topk", x, k, dim, largest)
-    return Extremes(gather(x, dim, indices), indices)
-
-
-def cumsum(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """The running sum along an axis."""
-    axis = axis_index("cumsum", dim, x.shape)
-    out = allocate(x.shape, dtype or (x.dtype if x.dtype.is_floating_point else dtypes.int64))
-    scan_lines(*((each.detach() if x.ndim else each.detach()[None]).movedim(axis, -1) for each in (x, out)))
-    return record("cumsum", out, (x,), lambda g: (flip(cumsum(flip(g, axis), axis), axis),), differentiable=True)
-
-
-def nonzero_positions(x: Tensor) -> Tensor:
-    """Where the flattened tensor is not zero. Their number sets a shape, so this waits for the device."""
-    running = cumsum(x.detach().bool().reshape(x.numel()), 0, dtypes.int32)
-    return count_below("nonzero", running, 1, int(running[-1]) if x.numel() else 0)
-
-
-def nonzero(x: Tensor) -> Tensor:
-    """A row of indices for each non-zero element. It waits for the device, so it cannot be captured."""
-    flat = nonzero_positions(x)
-    if not x.ndim:
-        return flat.new_zeros(len(flat), 0, dtype=dtypes.int64)
-    return stack(
-        [flat // place % size for size, place in zip(x.shape, contiguous_strides(x.shape), strict=True)], 1
-    ).long()
+    indices = _ordered("topk", input, k, dim, largest)
+    return Extremes(gather(input, dim, indices), indices)
