@@ -27,9 +27,9 @@ const uint FIRST = 0, SECOND = 1, ANGLES = 2, RESULT = 3;  // what is loaded of 
 // Tiles lie in packs of 16 bytes. Each line is padded by one pack, which avoids bank conflicts.
 const uint PACK = COOPERATIVE_MATRIX != 0 ? 8 : 4, PACKS = PADDED_DIM / PACK, PITCH = PACKS + 1;
 const uint OWN_PACKS = (1 + BACKWARD) * TILE_M * PITCH, STAGE_SIZE = 2 * STAGE_TOKENS * PITCH;
-// Cooperative matrices keep the owned operands in registers, which frees their place. The results leave through here
+// With SCORES_IN_PLACE the owned operands stay in registers, which frees their room. The results leave through here
 // too, in as many PARTS as it takes to fit.
-const uint STREAM = COOPERATIVE_MATRIX != 0 ? 0 : OWN_PACKS;
+const uint STREAM = SCORES_IN_PLACE != 0 ? 0 : OWN_PACKS;
 const uint RESULT_PITCH = PADDED_DIM / 4 + 1, PART_ROWS = TILE_M / PARTS;
 shared uvec4 tiles[max(max(STREAM + STAGES * STAGE_SIZE, OWN_PACKS), SLICES * PART_ROWS * RESULT_PITCH)];
 
@@ -37,7 +37,7 @@ bool in_part(uint row, uint part) { return PARTS == 1 || row / PART_ROWS == part
 uint result_line(uint row) { return (slice_index() * PART_ROWS + (PARTS == 1 ? row : row % PART_ROWS)) * RESULT_PITCH; }
 bool in_bounds(uint token, uint tokens) { return WHOLE_TILES != 0 || token < tokens; }
 
-// Either kind of arithmetic supplies:
+// Each kind of arithmetic supplies:
 //   thread_row(r), thread_column(c)   the thread mapping: where this thread's scores lie in the TILE_M x TILE_N tile
 //   row_max, row_sum                  over the threads that share a row
 //   compute_scores(side, at)          scores[side] = the owned operand times the streamed one at `at`, transposed
@@ -45,7 +45,12 @@ bool in_bounds(uint token, uint tokens) { return WHOLE_TILES != 0 || token < tok
 //   store_accumulators(sum, part)     leaves a part of accumulators[sum] in `tiles`, as lines of floats
 //   clear_accumulators, rescale_accumulators, load_owned_fragments
 #if COOPERATIVE_MATRIX
+#include "attention/halves.glsl"
+#endif
+#if SCORES_IN_PLACE
 #include "attention/subgroup_tiles.glsl"
+#elif COOPERATIVE_MATRIX
+#include "attention/shared_scores.glsl"
 #else
 #include "attention/thread_tiles.glsl"
 #endif

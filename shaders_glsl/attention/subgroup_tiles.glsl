@@ -1,5 +1,5 @@
-// The half-precision arithmetic of flash.glsl, on cooperative matrices (tensor cores). Each subgroup owns a subgroup
-// tile of SUBGROUP_M whole rows of the scores, in square fragments.
+// The half-precision arithmetic of flash.glsl, on cooperative matrices (tensor cores) that are square and regularly laid
+// out; shared_scores.glsl takes any others. Each subgroup owns a subgroup tile of SUBGROUP_M whole rows of the scores.
 //
 // Which lane holds which element of a matrix is up to the driver, so layout.comp has asked it. With the answer the
 // softmax works on the scores where they are, and they go on to the second matmul without touching shared memory.
@@ -7,8 +7,6 @@
 //   LANE_ROWS, LANE_COLUMNS   what each bit of a lane's number adds to the row and to the column
 //   HELD_ROWS, HELD_COLUMNS   what is added to those for each of the ROWS_HELD x COLUMNS_HELD elements of a lane
 //   ELEMENTS                  the index of each of these elements, row by row
-#include "matrix_types.glsl"
-
 #define DIGIT(list, i) (uint(list) >> 4 * (i) & 15u)
 
 const uint LANE_BITS = uint(round(log2(float(SUBGROUP_SIZE))));
@@ -21,30 +19,6 @@ const uint HELD = ROWS_HELD * COLUMNS_HELD;
 float scores[1 + BACKWARD][THREAD_M][THREAD_N];
 MatrixA owned[1 + BACKWARD][FRAGMENTS_M][FRAGMENTS_DIM];
 MatrixSum accumulators[1 + BACKWARD][FRAGMENTS_M][FRAGMENTS_DIM];
-
-#define PACK_OF(four, eight) eight
-uvec4 as_pack(uvec4 halves) { return halves; }
-#if IS_BFLOAT16
-vec4 vector_of(uvec4 pack, uint i) { return unpack4_bfloat16(i == 0 ? pack.xy : pack.zw); }
-// A conversion may truncate. So x is rounded first, by adding a multiple of it that pushes its low 16 bits out.
-float rounded(float x) {
-  precise float high = fma(x, -65536.0, x * 65537.0);
-  return high;
-}
-half nearest_half(float x) { return half(rounded(x)); }
-uvec2 nearest_halves(vec4 values) {
-  uvec4 bits = floatBitsToUint(EACH1(vec4, rounded, values));
-  return bits.xz >> 16 | bits.yw & 0xFFFF0000u;
-}
-#else
-vec4 vector_of(uvec4 pack, uint i) { return unpack4_float16(i == 0 ? pack.xy : pack.zw); }
-half nearest_half(float x) { return half(CONVERSIONS_ROUND ? x : nearest_float16(x)); }
-uvec2 nearest_halves(vec4 values) { return pack4_float16(values); }
-#endif
-void set_vector(inout uvec4 pack, uint i, vec4 values) {
-  if (i == 0) pack.xy = nearest_halves(values);
-  else pack.zw = nearest_halves(values);
-}
 
 uint lane_offset(uint steps) {
   uint offset = 0;

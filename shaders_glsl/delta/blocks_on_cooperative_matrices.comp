@@ -1,7 +1,7 @@
-// The chunked scan of blocks.glsl on cooperative matrices (tensor cores), in fragments of BLOCK x BLOCK. The state stays
-// in float32 accumulators.
+// The chunked scan of blocks.glsl on cooperative matrices (tensor cores). The state stays in float32 accumulators, in
+// strips of MMA_M x BLOCK. A strip is one cooperative matrix where those are square, and otherwise two side by side.
 //
-// A subgroup tile is BLOCK columns of one head's state. All matmuls are transposed, so that whatever a subgroup has
+// A subgroup tile is MMA_M columns of one head's state. All matmuls are transposed, so that whatever a subgroup has
 // accumulated (S^T, R^T) is the left operand of its next one. The subgroups of a workgroup share the right operands, with
 // double buffering: while they work on one block in shared memory, the next is on its way into registers.
 #if CONVERTS
@@ -15,7 +15,7 @@ layout(local_size_x = THREADS) in;
 // Shared memory holds packs of eight halves. Each line is padded by one pack, which avoids bank conflicts.
 const uint SUBGROUPS = THREADS / SUBGROUP_SIZE, FRAGMENTS = TILE_M / BLOCK, BLOCK_PACKS = BLOCK / 8;
 const uint KEY_PACKS = FRAGMENTS * BLOCK_PACKS, KEY_PITCH = KEY_PACKS + 1;
-const uint VALUE_PACKS = SUBGROUPS * BLOCK_PACKS, VALUE_PITCH = VALUE_PACKS + 1, SMALL_PITCH = BLOCK_PACKS + 1;
+const uint VALUE_PACKS = SUBGROUPS * MMA_M / 8, VALUE_PITCH = VALUE_PACKS + 1, SMALL_PITCH = BLOCK_PACKS + 1;
 const uint READING = 0, WRITING = BLOCK * KEY_PITCH, QUERIES = 2 * WRITING, SOURCE = 3 * WRITING;
 const uint MIXING = SOURCE + BLOCK * VALUE_PITCH, SCORES = MIXING + BLOCK * SMALL_PITCH;
 const uint DECAYS = SCORES + BLOCK * SMALL_PITCH, STAGE_SIZE = DECAYS + 2 * KEY_PACKS;
@@ -23,10 +23,10 @@ shared uvec4 tiles[STAGES * STAGE_SIZE];
 
 // Which lane holds which element of a cooperative matrix is the driver's secret, so accumulators come and go through
 // a subgroup's own scratch in shared memory.
-const uint SCRATCH_PITCH = BLOCK / 4 + 1, SCRATCH_SIZE = BLOCK * SCRATCH_PITCH;
+const uint SCRATCH_PITCH = MMA_M / 4 + 1, SCRATCH_SIZE = BLOCK * SCRATCH_PITCH;
 shared uvec4 scratch[SUBGROUPS * SCRATCH_SIZE];
 uint scratch_start() { return gl_SubgroupID * SCRATCH_SIZE; }
-uint first_column() { return (workgroup.x * SUBGROUPS + gl_SubgroupID) * BLOCK; }
+uint first_column() { return (workgroup.x * SUBGROUPS + gl_SubgroupID) * MMA_M; }
 
 // The thread mapping of a copy: `count` workers take `lines` x `width` vectors. The body sees its worker's i-th vector,
 // at `along` in `line`.
@@ -35,12 +35,16 @@ uint first_column() { return (workgroup.x * SUBGROUPS + gl_SubgroupID) * BLOCK; 
     if (line = (i * (count) + worker) / (width), along = (i * (count) + worker) % (width), \
         (lines) * (width) % (count) == 0 || line < (lines))
 #define IN_WORKGROUP(lines, width) COPY_LOOP(thread, THREADS, lines, width)
-#define IN_SCRATCH COPY_LOOP(gl_SubgroupInvocationID, SUBGROUP_SIZE, BLOCK, BLOCK / 4)
+#define IN_SCRATCH COPY_LOOP(gl_SubgroupInvocationID, SUBGROUP_SIZE, BLOCK, MMA_M / 4)
 #define LOADS(vectors) (((vectors) + THREADS - 1) / THREADS)
 #define SCRATCH_VECTOR scratch[scratch_start() + line * SCRATCH_PITCH + along]
 #define FOR_EACH_FRAGMENT(n) [[unroll]] for (uint n = 0; n < FRAGMENTS; n++)
+#define ACROSS_SUMS [[unroll]] for (uint j = 0; j < BLOCK / MMA_N; j++)
+#define ACROSS_OPERAND [[unroll]] for (uint k = 0; k < BLOCK / MMA_K; k++)
+#define Sums MatrixSum[BLOCK / MMA_N]
+#define Operand MatrixA[BLOCK / MMA_K]
 
-MatrixSum state[FRAGMENTS];
+Sums state[FRAGMENTS];
 uvec4 next_wide[3][LOADS(BLOCK * KEY_PACKS)], next_small[2][LOADS(BLOCK * BLOCK_PACKS)];
 uvec4 next_source[2][LOADS(BLOCK * VALUE_PACKS)];
 vec4 next_decays[LOADS(2 * KEY_PACKS)];
@@ -87,64 +91,86 @@ void store_shared(uint stage) {
 }
 
 // Leaves the transpose in the scratch: a line for each token or channel.
-void store_scratch(MatrixSum sums) {
+void store_scratch(Sums sums) {
   subgroupBarrier();
-  coopMatStore(sums, scratch, scratch_start(), SCRATCH_PITCH, COLUMN_MAJOR);
+  ACROSS_SUMS coopMatStore(sums[j], scratch, scratch_start() + j * MMA_N * SCRATCH_PITCH, SCRATCH_PITCH, COLUMN_MAJOR);
   subgroupBarrier();
 }
 
 #if CONVERTS
 // NVIDIA's conversion to bfloat16 truncates, which would make every result too small. So it is handed exact values:
 // half a last place is added, in floating point so that NaN stays NaN, and the lower half is cut off.
-MatrixA as_operand(MatrixSum sums) {
+MatrixA converted(MatrixSum sums) {
   if (IS_BFLOAT16 != 0) [[unroll]] for (int i = 0; i < sums.length(); i++) {
     float power_below = uintBitsToFloat(floatBitsToUint(sums[i]) & 0xFF800000u);
     sums[i] = uintBitsToFloat(floatBitsToUint(sums[i] + power_below / 256) & 0xFFFF0000u);
   }
   return MatrixA(sums);
 }
-#else
-shared uvec2 rounded[SUBGROUPS * BLOCK * BLOCK / 4];
 
-MatrixA as_operand(MatrixSum sums) {
-  uint first = gl_SubgroupID * BLOCK * BLOCK / 4;
+Operand as_operand(Sums sums) {
+  Operand operand;
+  ACROSS_OPERAND operand[k] = converted(sums[k]);
+  return operand;
+}
+#else
+shared uvec2 rounded[SUBGROUPS * BLOCK * MMA_M / 4];
+
+Operand as_operand(Sums sums) {
+  uint first = gl_SubgroupID * BLOCK * MMA_M / 4;
   store_scratch(sums);
-  IN_SCRATCH rounded[first + line * BLOCK / 4 + along] = pack4_half(uintBitsToFloat(SCRATCH_VECTOR));
+  IN_SCRATCH rounded[first + line * MMA_M / 4 + along] = pack4_half(uintBitsToFloat(SCRATCH_VECTOR));
   subgroupBarrier();
-  MatrixA operand;
-  coopMatLoad(operand, rounded, first, BLOCK / 4, COLUMN_MAJOR);
+  Operand operand;
+  ACROSS_OPERAND coopMatLoad(operand[k], rounded, first + k * MMA_K * MMA_M / 4, MMA_M / 4, COLUMN_MAJOR);
   return operand;
 }
 #endif
 
-// sums + left M and sums + left M^T, for a tile M of the staged matrices
-MatrixSum times(MatrixA left, uint place, uint pitch, MatrixSum sums) {
-  MatrixB right;
-  coopMatLoad(right, tiles, place, pitch, ROW_MAJOR);
-  return coopMatMulAdd(left, right, sums);
+Sums zeros() {
+  Sums sums;
+  ACROSS_SUMS sums[j] = MatrixSum(0.0);
+  return sums;
 }
 
-MatrixSum times_transposed(MatrixA left, uint place, uint pitch, MatrixSum sums) {
+// sums + left M and sums + left M^T, for a BLOCK x BLOCK tile M of the staged matrices
+Sums times(Operand left, uint place, uint pitch, Sums sums) {
   MatrixB right;
-  coopMatLoad(right, tiles, place, pitch, COLUMN_MAJOR);
-  return coopMatMulAdd(left, right, sums);
+  ACROSS_SUMS ACROSS_OPERAND {
+    coopMatLoad(right, tiles, place + k * MMA_K * pitch + j * MMA_N / 8, pitch, ROW_MAJOR);
+    sums[j] = coopMatMulAdd(left[k], right, sums[j]);
+  }
+  return sums;
+}
+
+Sums times_transposed(Operand left, uint place, uint pitch, Sums sums) {
+  MatrixB right;
+  ACROSS_SUMS ACROSS_OPERAND {
+    coopMatLoad(right, tiles, place + j * MMA_N * pitch + k * MMA_K / 8, pitch, COLUMN_MAJOR);
+    sums[j] = coopMatMulAdd(left[k], right, sums[j]);
+  }
+  return sums;
 }
 
 void advance(uint stage, uint first) {
-  MatrixA y;
-  coopMatLoad(y, tiles, stage + SOURCE + gl_SubgroupID * BLOCK_PACKS, VALUE_PITCH, COLUMN_MAJOR);
-  MatrixSum r = times_transposed(y, stage + MIXING, SMALL_PITCH, MatrixSum(0.0)), read_out = MatrixSum(0.0);
+  Operand y;
+  ACROSS_OPERAND
+    coopMatLoad(y[k], tiles, stage + SOURCE + k * MMA_K * VALUE_PITCH + gl_SubgroupID * (MMA_M / 8), VALUE_PITCH, COLUMN_MAJOR);
+  Sums r = times_transposed(y, stage + MIXING, SMALL_PITCH, zeros()), read_out = zeros();
   FOR_EACH_FRAGMENT(n) {
-    MatrixA old = as_operand(state[n]);
+    Operand old = as_operand(state[n]);
     r = times_transposed(old, stage + READING + n * BLOCK_PACKS, KEY_PITCH, r);
     if (REVERSE == 0) read_out = times_transposed(old, stage + QUERIES + n * BLOCK_PACKS, KEY_PITCH, read_out);
   }
-  MatrixA rounded_r = as_operand(r);
+  Operand rounded_r = as_operand(r);
   if (REVERSE == 0) read_out = times_transposed(rounded_r, stage + SCORES, SMALL_PITCH, read_out);
   FOR_EACH_FRAGMENT(n) {
-    MatrixSum decay;
-    coopMatLoad(decay, tiles, stage + DECAYS + n * BLOCK / 4, 0, ROW_MAJOR);  // a stride of 0 repeats the row
-    state[n] = times(rounded_r, stage + WRITING + n * BLOCK_PACKS, KEY_PITCH, state[n] * decay);
+    ACROSS_SUMS {
+      MatrixSum decay;
+      coopMatLoad(decay, tiles, stage + DECAYS + (n * BLOCK + j * MMA_N) / 4, 0, ROW_MAJOR);  // a stride of 0 repeats the row
+      state[n][j] = state[n][j] * decay;
+    }
+    state[n] = times(rounded_r, stage + WRITING + n * BLOCK_PACKS, KEY_PITCH, state[n]);
     if (REVERSE != 0) state[n] = times(y, stage + QUERIES + n * BLOCK_PACKS, KEY_PITCH, state[n]);
   }
   if (has_o) {
@@ -160,12 +186,12 @@ void advance(uint stage, uint first) {
 void main() {
   load_global(run_start(0, BLOCK) / BLOCK);
   FOR_EACH_FRAGMENT(n) {
-    state[n] = MatrixSum(0.0);
+    state[n] = zeros();
     if (!has_first_state) continue;
     subgroupBarrier();
     IN_SCRATCH SCRATCH_VECTOR = floatBitsToUint(fetch_state(n * BLOCK + line, first_column() + 4 * along));
     subgroupBarrier();
-    coopMatLoad(state[n], scratch, scratch_start(), SCRATCH_PITCH, COLUMN_MAJOR);
+    ACROSS_SUMS coopMatLoad(state[n][j], scratch, scratch_start() + j * MMA_N * SCRATCH_PITCH, SCRATCH_PITCH, COLUMN_MAJOR);
   }
   // With two STAGES, one barrier a step is enough.
   [[dont_unroll]] for (uint done = 0;; done += BLOCK) {

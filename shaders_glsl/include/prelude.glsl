@@ -120,3 +120,9 @@ bool element_bool(uint word, uint index) { return (word >> index % 4 * 8 & 0xFFu
 #else
 #define UNROLLED [[unroll]]
 #endif
+// Marks one that pays to unroll only where registers abound. Elsewhere its loads are hoisted until they spill.
+#if FEW_REGISTERS
+#define ROOMY_LOOP [[dont_unroll]]
+#else
+#define ROOMY_LOOP UNROLLED
+#endif

@@ -68,7 +68,7 @@ def test_large_scores_do_not_overflow():
 def test_a_gpus_tile_with_rows_that_are_masked_out(tile):
     mask = np.random.default_rng(1).random((101, 75)) < 0.6
     mask[4], mask[90, :64] = False, False
-    problems = [tiles.Problem(2, 101, 75, 28, 0, True, backward) for backward in (False, True)]
+    problems = [tiles.Problem(2, 101, 75, 28, None, True, backward) for backward in (False, True)]
     with (
         chooser.forced({(tiles.ATTENTION, each): tile._replace(stages=1) for each in problems}),
         chooser.questions() as asked,
@@ -169,7 +169,7 @@ def test_every_head_size_has_tiles_on_a_small_gpu(shared_bytes):
     )
     for dim in range(1, 257):
         for backward in (False, True):
-            problem = tiles.Problem(8, 300, 300, dim, 0, False, backward)
+            problem = tiles.Problem(8, 300, 300, dim, None, False, backward)
             tile = chooser.ranked(tiles.ATTENTION, problem, info)[0]
             assert tiles.padded_width(problem, info) >= dim
             assert tiles.ATTENTION.needs(tile, problem, info).shared_bytes <= shared_bytes

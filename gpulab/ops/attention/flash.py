@@ -10,7 +10,8 @@ from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.errors import LimitError
 from gpulab.ops.attention import tiles
-from gpulab.ops.attention.layout import matrix_defines
+from gpulab.ops.attention.layout import layout_defines
+from gpulab.ops.matmul.gemm import matrix_defines
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding, launch
@@ -55,11 +56,16 @@ class Variant(NamedTuple):
 
 
 def variant_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Variant:
-    info, matrix = runtime.current().info, matrix_defines(q.dtype) if q.dtype is k.dtype else None
+    info = runtime.current().info
     sizes = q.shape[0] * q.shape[1], q.shape[2], k.shape[2], max(q.shape[3], v.shape[3], 1)
-    problem = tiles.Problem(*sizes, matrix["MMA_M"] if matrix else 0, options.causal)
-    if matrix and not all(chooser.ranked(tiles.ATTENTION, problem._replace(backward=b), info) for b in (False, True)):
-        problem, matrix = problem._replace(matrix_side=0), None
+    problem, matrix = tiles.Problem(*sizes, None, options.causal), None
+    if q.dtype is k.dtype and (shape := info.matrix_shape(q.dtype.name)):
+        layout = layout_defines(q.dtype)
+        for in_place in (True, False) if layout else (False,):
+            wanted = problem._replace(matrix_shape=shape, in_place=in_place)
+            if all(chooser.ranked(tiles.ATTENTION, wanted._replace(backward=b), info) for b in (False, True)):
+                problem, matrix = wanted, matrix_defines(q.dtype, info) | (layout or {})
+                break
     folds = math.prod(sizes[:3]) <= _FOLDED_SCORES * info.cores and not info.is_software
     return Variant(problem, matrix, tiles.padded_width(problem, info), folds)
 
@@ -123,6 +129,7 @@ def _launch_tiled(
         dropout=options.dropout,
         DROPOUT=options.dropout > 0,
         COOPERATIVE_MATRIX=variant.matrix is not None,
+        SCORES_IN_PLACE=variant.problem.in_place,
         PADDED_DIM=variant.width,
         **tiles.defines(tile, info),
         WHOLE_TILES=whole,

@@ -20,18 +20,21 @@ _MOST = 8  # elements in a lane: their indices must fit one word of hexadecimal 
 
 
 @PerDevice
-def matrix_defines(dtype: DType) -> dict[str, Any] | None:
-    """What `attention/subgroup_tiles.glsl` needs to know, or None if this type's matrices are absent or will not do."""
+def layout_defines(dtype: DType) -> dict[str, Any] | None:
+    """What `attention/subgroup_tiles.glsl` needs to know, or None if this type's matrices will not do for it."""
     info = runtime.current().info
     shape = info.matrix_shape(dtype.name)
-    if shape is None or len(set(shape)) > 1:
+    if shape is None or len(set(shape)) > 1 or "matrix_layout" not in info.features:
         return None
-    types = gemm.matrix_defines(dtype, info)
-    places = allocate((2, info.subgroup_size, _MOST + 1), dtypes.float32)
+    return describe_layout(*probe(dtype), shape[0])
+
+
+def probe(dtype: DType) -> tuple[np.ndarray, np.ndarray]:
+    info = runtime.current().info
+    places, types = allocate((2, info.subgroup_size, _MOST + 1), dtypes.float32), gemm.matrix_defines(dtype, info)
     launch("attention/layout", "matrix_layout", (1,), places=places, LANES=info.subgroup_size, MOST=_MOST + 1, **types)
     sums, left = download(places).astype(int)
-    layout = describe_layout(sums, left, shape[0])
-    return layout and types | layout
+    return sums, left
 
 
 def describe_layout(sums: np.ndarray, left: np.ndarray, side: int) -> dict[str, Any] | None:

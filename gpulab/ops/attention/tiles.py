@@ -5,6 +5,8 @@ A workgroup owns `m` tokens of one side, and the other side streams past it, `n`
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpulab.arithmetic import ceil_div, round_up
@@ -18,9 +20,10 @@ class Problem(NamedTuple):
     queries: int
     keys: int
     dim: int  # the larger of the keys' and the values'
-    matrix_side: int  # or 0 for float32 arithmetic
+    matrix_shape: tuple[int, int, int] | None  # None for float32 arithmetic
     causal: bool
     backward: bool = False
+    in_place: bool = False  # whether the softmax works on the matrices' own elements, or through shared memory
 
     def __str__(self) -> str:
         return f"{self.heads} heads of {self.queries}x{self.keys}x{self.dim}" + ", backward" * self.backward
@@ -77,8 +80,9 @@ def threads_per_row(tile: Tile) -> int:
 
 
 def padded_width(problem: Problem, info: DeviceInfo) -> int:
-    step = problem.matrix_side or (8 if info.is_software and problem.dim <= 64 else 16 if problem.dim <= 16 else 32)
-    return round_up(problem.dim, step)
+    if problem.matrix_shape:
+        return round_up(problem.dim, max(problem.matrix_shape[1:]))
+    return round_up(problem.dim, 8 if info.is_software and problem.dim <= 64 else 16 if problem.dim <= 16 else 32)
 
 
 def streamed_tokens(tile: Tile) -> int:
@@ -93,7 +97,9 @@ def defines(tile: Tile, info: DeviceInfo) -> dict[str, Any]:
 
 class _AttentionTiles(Tunable[Problem, Tile]):
     def candidates(self, problem: Problem, info: DeviceInfo) -> list[Tile]:
-        side, width = problem.matrix_side, padded_width(problem, info)
+        if problem.matrix_shape and not problem.in_place:
+            return list(_shared_score_tiles(problem, problem.matrix_shape, info))
+        side, width = problem.matrix_shape and problem.matrix_shape[0], padded_width(problem, info)
         tiles = SOFTWARE_SUBGROUP_TILES if side else SOFTWARE_THREAD_TILES
         if not info.is_software:
             table = SUBGROUP_TILES if side else THREAD_TILES
@@ -111,6 +117,8 @@ class _AttentionTiles(Tunable[Problem, Tile]):
         shared_bytes = max(own, stream, results) + statistics
         if tile.thread:
             shared_bytes = max(own + stream, results) + statistics + rows * (4 * tile.n + 16) + 8 * threads
+        elif not problem.in_place:
+            shared_bytes = max(own + stream, results) + statistics + rows * (4 * tile.n + 20)
         return Needs(threads, shared_bytes, (1 + problem.backward) * rows * (width + tile.n) // threads)
 
     def flops(self, problem: Problem) -> int:
@@ -118,6 +126,16 @@ class _AttentionTiles(Tunable[Problem, Tile]):
 
 
 ATTENTION = _AttentionTiles("attention", "attention/forward", "attention/backward")
+
+
+def _shared_score_tiles(problem: Problem, shape: tuple[int, int, int], info: DeviceInfo) -> Iterator[Tile]:
+    """Subgroups share out rows first. Where that leaves each too much, they also share out columns and channels."""
+    heights = (16, 8) if info.is_software else (32, 16, 8) if _regime(problem, info) == "few" else (64, 32, 16, 8)
+    rows, stages = shape[0], 1 if info.is_software else 2
+    for m, n, split in itertools.product(heights, (16,) if info.is_software else (32, 64, 16), (1, 2, 4, 8)):
+        lanes = split * info.subgroup_size // rows  # of one row, and each takes whole packs of its scores
+        if m % rows == 0 and n % (split * shape[1]) == 0 and lanes and n % (8 * lanes) == 0:
+            yield Tile(m, n, subgroup=(rows, n // split), stages=stages)
 
 
 def _regime(problem: Problem, info: DeviceInfo) -> str:

@@ -137,9 +137,8 @@ class _ScanTiles(Tunable[Scan, Tile]):
     def needs(self, tile: Tile, scan: Scan, info: DeviceInfo) -> Needs:
         threads, block = tile.threads(info), tile.k
         if tile.subgroup:
-            subgroups = tile.n // block
-            stage = 2 * block * (3 * (tile.m + 8) + (subgroups + 2) * block + 24) + 4 * tile.m
-            shared_bytes = tile.stages * stage + subgroups * block * (6 * block + 16)
+            stage = 2 * block * (3 * (tile.m + 8) + tile.n + 2 * block + 24) + 4 * tile.m
+            shared_bytes = tile.stages * stage + block * (6 * tile.n + 16 * tile.n // tile.subgroup[1])
         else:  # four vectors and three rows of columns a token, the small matrices and the lanes' sums
             shared_bytes = block * (16 * tile.m + 12 * tile.n + 8 * block) + 32 * threads
             if block == _shortest_block(scan):  # that bound is loose, and this block fits the least device
@@ -177,21 +176,21 @@ def _thread_tiles(scan: Scan, info: DeviceInfo) -> Iterator[Tile]:
 
 
 def _subgroup_tiles(problem: Problem, info: DeviceInfo) -> Iterator[Tile]:
-    """None unless the device multiplies square matrices of this type."""
-    shape = info.matrix_shape(problem.dtype.name)
-    if shape is not None and len(set(shape)) == 1:
-        block, m = shape[0], round_up(problem.keys, shape[0])
-        subgroups = min(4, info.threads // info.subgroup_size, ceil_div(problem.values, block))
-        yield Tile(m, subgroups * block, block, subgroup=(m, block), stages=2)
+    """None unless the device has cooperative matrices of this type."""
+    if shape := info.matrix_shape(problem.dtype.name):
+        columns, block = shape[0], max(shape[1:])
+        m = round_up(problem.keys, block)
+        most = max(4, 128 // info.subgroup_size * (not info.is_cpu))  # they share the loads, and so their registers
+        subgroups = min(most, info.threads // info.subgroup_size, ceil_div(problem.values, columns))
+        yield Tile(m, subgroups * columns, block, subgroup=(m, columns), stages=2)
 
 
 def _shader_for(tile: Tile, scan: Scan, info: DeviceInfo) -> tuple[str, dict[str, Any]]:
     defines = tile.defines(info) | {"BLOCK": tile.k}
     if tile.subgroup:
-        defines |= {
-            "CONVERTS": {"cooperative_matrix2", "round_float16"} <= info.features,
-            **matrix_defines(scan.problem.dtype, info),
-        }
+        defines |= matrix_defines(scan.problem.dtype, info)
+        can_convert = {"cooperative_matrix2", "round_float16"} <= info.features
+        defines["CONVERTS"] = can_convert and defines["MMA_N"] == defines["MMA_K"]
         return "delta/blocks_on_cooperative_matrices", defines
     defines["TEAM"] = tile.m // tile.inner[0]
     if scan.chunked:

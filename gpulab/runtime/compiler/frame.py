@@ -39,6 +39,7 @@ def definitions(info: DeviceInfo, subgroup_size: int, own: Mapping[str, Any]) ->
     defines = {name: int(value) if isinstance(value, bool) else value for name, value in own.items()}
     defines |= {f"HAS_{feature.upper()}": int(feature in info.features) for feature in _FEATURE_DEFINES}
     defines |= {"SUBGROUP_SIZE": subgroup_size, "IS_SOFTWARE": int(info.is_software), "IS_CPU": int(info.is_cpu)}
+    defines["FEW_REGISTERS"] = int(info.has_few_registers)
     return [f"#define {name} {value}" for name, value in defines.items()]
 
 

@@ -102,6 +102,10 @@ class DeviceInfo:
             return 1 << 20
         return hardware.registers(self.vendor, self.subgroup_size, min(self.subgroup_sizes))
 
+    @property
+    def has_few_registers(self) -> bool:
+        return self.registers < 128
+
     def matrix_shape(self, dtype_name: str) -> tuple[int, int, int] | None:
         """The cooperative matrix size that kernels use for inputs of this type, if there is one."""
         needs = {"cooperative_matrix", "subgroups", "memory_model", "float16", "storage16", dtype_name}

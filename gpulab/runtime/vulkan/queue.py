@@ -171,8 +171,11 @@ class Queue:
             raise self._lose(error) from None
         finally:
             self.counters.waiting += time.perf_counter() - started
-        while self._running and self._running[0].fence_owner is fence_owner:
-            self._retire(self._running.popleft())
+        try:
+            while self._running and self._running[0].fence_owner is fence_owner:
+                self._retire(self._running.popleft())
+        except _native.VulkanError as error:
+            raise self._lose(error) from None
 
     def forget_programs(self) -> None:
         """Recorded programs keep their slabs alive."""
