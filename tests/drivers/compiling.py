@@ -1,0 +1,89 @@
+"""Plans the benchmark's networks for the current device, compiles their pipelines, and prints a line of JSON for each.
+
+python -m tests.drivers.mesa DEVICE -m tests.drivers.compiling [--sample] [--shader TEXT] [NETWORK ...]
+"""
+
+import argparse
+import contextlib
+import hashlib
+import json
+import re
+import time
+
+import numpy as np
+
+import gpulab as gl
+from gpulab.ops.attention import layout
+from gpulab.runtime import device as runtime
+from gpulab.runtime.vulkan.pipelines import compile_glsl
+from tests.drivers.mesa import FOLDER
+from tests.drivers.networks import networks, pipelines_of
+
+MOST_SECONDS = 2
+# What each driver calls the registers that it had to put in memory. AMD's scalar ones spill into other registers.
+SPILLS = {"Spill Count", "Spills", "Spilled VGPRs", "Spills to memory", "STP Count", "stp"}
+SHAPING = r"#define (THREADS|(?:TILE|THREAD|SUBGROUP)_[MNK]|SLICES|STAGES|PADDED_DIM|CACHED|VECTORS|BLOCK) (\w+)"
+
+
+def describe(wanted):
+    return " ".join([wanted.shader.name, *map("=".join, dict(re.findall(SHAPING, wanted.assembly.source)).items())])
+
+
+def nvidia_layout(dtype):
+    """Nothing executes, so the device cannot be asked. This is that of PTX's mma.m16n8k16."""
+    lane, element = np.indices((32, 8))
+    places = 16 * (lane // 4 + element // 2 % 2 * 8) + lane % 4 * 2 + element % 2 + element // 4 * 8
+    return places, places
+
+
+def measure(wanted):
+    """The driver's share of the CPU time, and the spills."""
+    compile_glsl(wanted.assembly.source)
+    started = time.process_time()
+    (pipeline,) = runtime.current().stream.pipelines.get([wanted])
+    seconds, counts = time.process_time() - started, pipeline.statistics()
+    assert SPILLS & counts.keys(), f"no count of spills among {counts}"
+    return {"seconds": round(seconds, 2), "spills": sum(counts[name] for name in SPILLS & counts.keys())}
+
+
+def remembered_measure(wanted, info):
+    """What has passed with this driver is not compiled again."""
+    path = (
+        FOLDER / "passed" / hashlib.sha256(f"{info.name} {info.driver} {wanted.assembly.source}".encode()).hexdigest()
+    )
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads(path.read_text())
+    result = measure(wanted)
+    if not result["spills"] and result["seconds"] <= MOST_SECONDS:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(result))
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NETWORK")
+    parser.add_argument("--sample", action="store_true", help="only the longest source of each shader and tile")
+    parser.add_argument("--shader", default="", help="only those whose description matches")
+    arguments, info = parser.parse_args(), gl.device_info()
+    runtime.current().stream.pipelines.with_statistics = True
+    if info.vendor == "NVIDIA":
+        layout.probe = nvidia_layout
+    found = {
+        wanted.assembly.source: (name, wanted)
+        for name, step in networks().items()
+        if name in (arguments.names or [name])
+        for wanted in pipelines_of(step)
+        if re.search(arguments.shader, describe(wanted))
+    }
+    chosen = [found[source] for source in sorted(found, key=len)]
+    if arguments.sample:
+        chosen = {describe(wanted): (name, wanted) for name, wanted in chosen}.values()
+    for name, wanted in sorted(chosen, key=lambda each: describe(each[1])):
+        print(
+            json.dumps({"pipeline": describe(wanted), "network": name} | remembered_measure(wanted, info)), flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The benchmark's networks, and the pipelines that a captured step of one needs. Nothing is allocated or run."""
+
+import functools
+
+import gpulab as gl
+from gpulab.bench import workloads
+from gpulab.bench.case import GPULAB
+from gpulab.bench.training import plain_step
+from gpulab.runtime import device as runtime
+from gpulab.runtime.compiler.plan import Plan, describe
+from gpulab.runtime.stream import Trace
+
+
+def training(workload):
+    x, y = (
+        gl.zeros(array.shape, dtype=gl.float32 if array.dtype.kind == "f" else gl.int64) for array in workload.batch()
+    )
+    return functools.partial(plain_step(workload, workload.build(GPULAB)), x, y)
+
+
+def layer(make, shape, mixed):
+    model, x = make(), gl.zeros(shape, requires_grad=True)
+
+    def step():
+        with gl.autocast(mixed):
+            y = model(x)
+        y.float().square().mean().backward()
+
+    return step
+
+
+def networks():
+    """For each name, a function that builds the network and returns its step."""
+    found = {each.name: functools.partial(training, each) for each in workloads.HEADLINE + workloads.WIDE}
+    layers = {
+        "matmul_1024": (lambda: gl.nn.Linear(1024, 1024), (1024, 1024)),
+        "matmul_4096": (lambda: gl.nn.Linear(4096, 4096), (4096, 4096)),
+        "attention_64": (lambda: gl.nn.SelfAttention(512, 8, causal=True), (8, 2048, 512)),
+        "attention_128": (lambda: gl.nn.SelfAttention(512, 4, causal=True), (2, 1000, 512)),
+        "delta_64": (lambda: gl.nn.GatedDeltaNet2(256, 4), (8, 512, 256)),
+        "delta_128": (lambda: gl.nn.GatedDeltaNet2(512, 4), (8, 512, 512)),
+    }
+    for name, (make, shape) in layers.items():
+        found |= {name + "_mixed" * mixed: functools.partial(layer, make, shape, mixed) for mixed in (False, True)}
+    return found
+
+
+class _Planned(Exception):
+    pass
+
+
+class _Collector:
+    def get(self, wanted):
+        raise _Planned(wanted)
+
+
+def pipelines_of(build):
+    device = runtime.current()
+    with device.stream.tracing(Trace()):
+        step = build()
+    with device.stream.tracing(trace := Trace()):
+        step()
+    try:
+        Plan(describe(trace.dispatches, fuse=True, specialise=True)[0], device.info, _Collector())
+    except _Planned as planned:
+        return planned.args[0]
+    raise AssertionError("the plan asked for no pipelines")
