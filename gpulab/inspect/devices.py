@@ -49,9 +49,9 @@ class DeviceReport(NamedTuple):
         return "\n\n".join(sections)
 
 
-def device_report() -> DeviceReport:
-    """Every device, and what the current one can do. `print` it for the text."""
-    current = runtime.device_info()
+def device_report(device: DeviceInfo | None = None) -> DeviceReport:
+    """Every device, and what the current one, or that one, can do. `print` it for the text."""
+    current = device or runtime.device_info()
     rows = [
         [
             "*" * (d.index == current.index),
@@ -99,6 +99,7 @@ def _paths(info: DeviceInfo) -> list[KernelPath]:
         matmuls("float16"),
         matmuls("bfloat16"),
         either("reductions", "subgroups", f"subgroups of {info.subgroup_size}", "shared memory"),
+        either("rounding to float16", "round_float16", "the device's conversion", "by hand"),
         either("half storage", "storage16", "16-bit stores", "stores into 32-bit words"),
         either("timing", "timestamps", f"timestamps in steps of {info.timestamp_ns:g} ns", "none for dispatches"),
     ]

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gpulab.errors import DeviceError
+from gpulab.runtime import self_test
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.memory.pool import Pool
 from gpulab.runtime.stream import Stream
@@ -73,7 +74,7 @@ def current() -> Device:
     device = _current
     if device is None:
         with _opening:
-            return _current or _open(_choose(None, (), {}))
+            return _current or _open(as_used(None))
     if device.queue.lost:
         raise DeviceError(device.queue.lost)
     return device
@@ -101,10 +102,11 @@ def use_device(name_or_index: str | int | None = None, *, without: Iterable[str]
     `without` switches features off and `limits` lowers limits, such as `shared_bytes=16384`, to try code as a weaker
     device would run it. `kind="discrete"` makes lavapipe take a GPU's tiles and code paths.
 
-    The variables GPULAB_DEVICE, GPULAB_WITHOUT and GPULAB_LIMITS set the defaults.
+    The variables GPULAB_DEVICE, GPULAB_WITHOUT and GPULAB_LIMITS set the defaults. Whatever the self-test has found
+    faulty on this device and driver is off as well.
     """
     with _opening:
-        info = _choose(name_or_index, without, limits)
+        info = as_used(name_or_index, without, **limits)
         if _current is None or _current.info != info or _current.queue.lost:
             shutdown()
             _open(info)
@@ -179,7 +181,8 @@ def _open(info: DeviceInfo) -> Device:
     return _current
 
 
-def _choose(wanted: str | int | None, without: Iterable[str], limits: dict[str, Any]) -> DeviceInfo:
+def as_offered(wanted: str | int | None) -> DeviceInfo:
+    """A device by index or name, before its self-test and any restriction."""
     wanted = os.environ.get("GPULAB_DEVICE") or 0 if wanted is None else wanted
     text = str(wanted).casefold()
     by_index = [info for info in devices() if text == str(info.index)]
@@ -187,9 +190,19 @@ def _choose(wanted: str | int | None, without: Iterable[str], limits: dict[str, 
     if not by_index and not by_name:
         listing = ", ".join(f"{info.index}: {info.name}" for info in devices())
         raise DeviceError(f"no device matches {wanted!r}; there are {listing}")
+    return (by_index or by_name)[0]
+
+
+def as_used(wanted: str | int | None, without: Iterable[str] = (), **limits: Any) -> DeviceInfo:
+    """A device as `use_device` would open it."""
     pairs = (entry.partition("=") for entry in _listed("GPULAB_LIMITS"))
     limits = {name: _parse_limit(value) for name, _, value in pairs} | limits
-    return _restrict((by_index or by_name)[0], {*without, *_listed("GPULAB_WITHOUT")}, limits)
+    offered = as_offered(wanted)
+    info = _restrict(offered, {*without, *_listed("GPULAB_WITHOUT")}, limits)
+    if not self_test.is_enabled():
+        return info
+    faulty = self_test.faulty_features(dataclasses.replace(offered, subgroup_size=info.subgroup_size))
+    return dataclasses.replace(info, features=info.features.difference(faulty), missing=info.missing | faulty)
 
 
 def _listed(variable: str) -> list[str]:
