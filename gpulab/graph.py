@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gpulab import dtypes
@@ -14,6 +16,7 @@ from gpulab.dtypes import DType
 from gpulab.errors import NeedsFloatsError
 from gpulab.runtime import device as runtime
 from gpulab.runtime.origin import current_origin, phase
+from gpulab.tensors.devices import check_device
 from gpulab.tensors.mapping import apply, layout_of
 from gpulab.tensors.tensor import Shape, Tensor, contiguous_strides
 
@@ -169,14 +172,54 @@ def record_linear(name: str, x: Tensor, forward: LinearMap, adjoint: LinearMap) 
     return record(name, out, (x,), lambda g: (record_linear(name, g, adjoint, forward),), differentiable=True)
 
 
-@contextmanager
-def set_grad_enabled(enabled: bool) -> Iterator[None]:
-    """Turns the recording of the autograd graph on or off, as a context or a decorator."""
-    before, mode.recording = mode.recording, enabled
-    try:
-        yield
-    finally:
-        mode.recording = before
+class _GradMode:
+    """Sets whether ops are recorded, as a context or a decorator. A decorated generator has it only while it runs."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = bool(enabled)
+        self._before: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._before.append(mode.recording)
+        mode.recording = self._enabled
+
+    def __exit__(self, *error: object) -> None:
+        mode.recording = self._before.pop()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with _GradMode(self._enabled):
+                return function(*args, **kwargs)
+
+        def generating(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            generator, sent = function(*args, **kwargs), None
+            with closing(generator):
+                while True:
+                    try:
+                        with _GradMode(self._enabled):
+                            value = generator.send(sent)
+                    except StopIteration as end:
+                        return end.value
+                    sent = yield value
+
+        return functools.wraps(function)(generating if inspect.isgeneratorfunction(function) else plain)
+
+
+class set_grad_enabled(_GradMode):
+    """Turns the recording of the autograd graph on or off: from now on, or as a context or a decorator."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__(mode)
+        super().__enter__()
+
+    def __enter__(self) -> None:
+        if not self._before:
+            super().__enter__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._before:
+            self.__exit__()
+        return super().__call__(function)
 
 
 class UnrecordedPhase(phase):
@@ -192,14 +235,19 @@ class UnrecordedPhase(phase):
         super().__exit__()
 
 
-def no_grad() -> Any:
+def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
     """Inside it, as a context or a decorator, ops record no autograd graph."""
-    return set_grad_enabled(False)
+    return _GradMode(False) if function is None else _GradMode(False)(function)
 
 
-def enable_grad() -> Any:
+def enable_grad(function: Callable[..., Any] | None = None, /) -> Any:
     """Records the autograd graph again inside `no_grad`."""
-    return set_grad_enabled(True)
+    return _GradMode(True) if function is None else _GradMode(True)(function)
+
+
+def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
+    """`no_grad`, or with False `enable_grad`."""
+    return no_grad(mode) if callable(mode) else _GradMode(not mode)
 
 
 def is_grad_enabled() -> bool:
@@ -208,18 +256,26 @@ def is_grad_enabled() -> bool:
 
 
 @contextmanager
-def autocast(enabled: bool = True, dtype: DType | None = None) -> Iterator[None]:
+def autocast(
+    device_type: Any = None, dtype: DType | None = None, enabled: bool = True, cache_enabled: bool | None = None
+) -> Iterator[None]:
     """Inside it, matmuls and convolutions run in half precision, with float32 sums and float32 weights.
 
     The type is bfloat16, unless the device's cooperative matrices take only float16. Then `backward` scales the
     loss, and the optimisers skip a step whose gradients overflowed, all on the device.
+    The first argument is any device's name, as in PyTorch, or else `enabled`.
     """
+    if isinstance(device_type, (bool, int)):
+        device_type, enabled = None, bool(device_type)
+    check_device("autocast", device_type)
+    if dtype is dtypes.float32:  # programs choose their precision by this argument alone
+        dtype, enabled = None, False
     if dtype is None:
         info = runtime.current().info
         only_float16 = info.matrix_shape("float16") and not info.matrix_shape("bfloat16")
         dtype = dtypes.float16 if only_float16 else dtypes.bfloat16
     elif dtype not in (dtypes.float16, dtypes.bfloat16):
-        raise TypeError(f"autocast: the type must be float16 or bfloat16, not {dtype}")
+        raise TypeError(f"autocast: the type must be float16, bfloat16 or float32, not {dtype}")
     before, mode.autocast = mode.autocast, dtype if enabled else None
     try:
         yield

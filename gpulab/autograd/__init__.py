@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from gpulab.autograd import function, functional
 from gpulab.autograd.engine import backward, grad
 from gpulab.autograd.function import Function
+from gpulab.autograd.functional import Variable
 from gpulab.autograd.numerical import GradcheckError, gradcheck
 from gpulab.errors import missing_names
 
-__all__ = ["Function", "GradcheckError", "backward", "function", "functional", "grad", "gradcheck"]
+__all__ = ["Function", "GradcheckError", "Variable", "backward", "function", "functional", "grad", "gradcheck"]
 
 if not TYPE_CHECKING:
-    __getattr__ = missing_names(globals(), {"Variable": "a tensor with requires_grad=True"})
+    __getattr__ = missing_names(globals())

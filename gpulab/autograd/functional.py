@@ -52,3 +52,8 @@ def hessian(func: Callable[..., Tensor], inputs: Inputs, create_graph: bool = Fa
         return gradients[0] if isinstance(inputs, Tensor) else gradients
 
     return jacobian(slopes, inputs, create_graph)
+
+
+def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
+    """A new leaf on the same memory. Older PyTorch programs wrap their tensors in it."""
+    return data.detach().requires_grad_(requires_grad)

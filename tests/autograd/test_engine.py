@@ -107,3 +107,40 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale():
     for _ in range(8):
         step()
     assert np.isfinite(layer.weight.numpy()).all() and not np.array_equal(layer.weight.numpy(), before)
+
+
+def test_modes_in_every_spelling():
+    @gl.no_grad
+    def bare():
+        return gl.is_grad_enabled()
+
+    @gl.inference_mode()
+    def sampling():
+        yield (yield gl.is_grad_enabled()), gl.is_grad_enabled()
+
+    decorated, generator = gl.set_grad_enabled(False)(gl.is_grad_enabled), sampling()
+    assert (bare(), decorated(), next(generator), gl.is_grad_enabled()) == (False, False, False, True)
+    assert generator.send("sent") == ("sent", False)
+    gl.set_grad_enabled(False)
+    try:
+        with gl.set_grad_enabled(True):
+            assert gl.is_grad_enabled()
+        assert not gl.is_grad_enabled()
+    finally:
+        gl.set_grad_enabled(True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "dtype"),
+    [
+        (["cuda", gl.float16], {}, gl.float16),
+        ([True, gl.float16], {}, gl.float16),
+        ([False], {}, gl.float32),
+        ([], {"device_type": "cpu", "dtype": gl.bfloat16}, gl.bfloat16),
+        (["cuda"], {"enabled": False}, gl.float32),
+        (["cuda"], {"dtype": gl.float32}, gl.float32),
+    ],
+)
+def test_autocast_takes_a_device_or_a_flag(arguments, options, dtype):
+    with gl.autocast(*arguments, **options):
+        assert (gl.ones(2, 2) @ gl.ones(2, 2)).dtype is dtype
