@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gpulab.bench import kernels, language, operations, training
+from gpulab.bench.architectures import ARCHITECTURES
 from gpulab.bench.cases import all_cases
 from gpulab.bench.delta_rule import delta_rule
 from gpulab.bench.timing import Row
@@ -18,7 +19,7 @@ Benchmark = Callable[[Any], Iterator[Row]]  # takes the `torch_peer` module, or 
 def benchmarks() -> dict[str, Benchmark]:
     """By name, such as `training/mlp`. The part before the first slash is the suite."""
     families: list[tuple[str, Any, Any]] = [
-        ("training", training.captured, HEADLINE),
+        ("training", training.captured, HEADLINE + ARCHITECTURES),
         ("wide", training.captured, WIDE),
         ("interfaces", training.interfaces, HEADLINE),
         ("small_ops", operations.small, all_cases()),

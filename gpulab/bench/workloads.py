@@ -29,15 +29,15 @@ def cnn(lib: Library, channels: tuple[int, ...] = (1, 32, 64), side: int = 28, h
     return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
-def lstm(lib: Library, width: int = 128, hidden: int = 256) -> Any:
+def lstm(lib: Library, width: int = 128, hidden: int = 256, vocabulary: int = VOCABULARY) -> Any:
     nn = lib.nn
 
     class Characters(nn.Module):  # type: ignore[name-defined]
         def __init__(self) -> None:
             super().__init__()
-            self.embed = nn.Embedding(VOCABULARY, width)
+            self.embed = nn.Embedding(vocabulary, width)
             self.lstm = nn.LSTM(width, hidden, batch_first=True)
-            self.head = nn.Linear(hidden, VOCABULARY)
+            self.head = nn.Linear(hidden, vocabulary)
 
         def forward(self, tokens: Any) -> Any:
             return self.head(self.lstm(self.embed(tokens))[0])
@@ -74,27 +74,28 @@ class Workload:
     mixed: bool = False
     tokens: bool = False
     compiles: bool = True  # torch.compile does not take nn.LSTM
+    classes: int = 10  # with `tokens`, the vocabulary
 
     @property
     def headline(self) -> bool:
-        return self in HEADLINE
+        return self not in WIDE
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
         if self.tokens:
-            return rng.integers(VOCABULARY, size=self.shape), rng.integers(VOCABULARY, size=self.shape)
-        return rng.standard_normal(self.shape, np.float32), rng.integers(10, size=self.shape[0])
+            return rng.integers(self.classes, size=self.shape), rng.integers(self.classes, size=self.shape)
+        return rng.standard_normal(self.shape, np.float32), rng.integers(self.classes, size=self.shape[0])
 
 
 def _gpt(name: str, batch: int, *sizes: int, mixed: bool) -> Workload:
-    return Workload(name, lambda lib: gpt(lib, *sizes), (batch, sizes[-1]), mixed, tokens=True)
+    return Workload(name, lambda lib: gpt(lib, *sizes), (batch, sizes[-1]), mixed, tokens=True, classes=VOCABULARY)
 
 
 HEADLINE = [
     Workload("mlp", mlp, (128, 784)),
     Workload("cnn", cnn, (128, 1, 28, 28)),
     Workload("cnn_mixed", cnn, (128, 1, 28, 28), mixed=True),
-    Workload("lstm", lstm, (64, 64), tokens=True, compiles=False),
+    Workload("lstm", lstm, (64, 64), tokens=True, classes=VOCABULARY, compiles=False),
     _gpt("gpt_tiny", 16, 4, 128, 4, 2, 384, 128, mixed=False),
     _gpt("gpt_tiny_mixed", 16, 4, 128, 4, 2, 384, 128, mixed=True),
     _gpt("gpt_small_mixed", 64, 6, 384, 6, 2, 1024, 256, mixed=True),
@@ -105,6 +106,6 @@ WIDE = [
     Workload("mlp_single", mlp, (1, 784)),
     Workload("mlp_large", lambda lib: mlp(lib, (784, 2048, 2048, 10)), (1280, 784)),
     Workload("cnn_colour", lambda lib: cnn(lib, (3, 24, 48, 96), 32, 200), (100, 3, 32, 32)),
-    Workload("lstm_odd", lambda lib: lstm(lib, 50, 150), (20, 100), tokens=True, compiles=False),
+    Workload("lstm_odd", lambda lib: lstm(lib, 50, 150), (20, 100), tokens=True, classes=VOCABULARY, compiles=False),
     _gpt("gpt_odd_mixed", 7, 3, 192, 4, 4, 520, 200, mixed=True),
 ]
