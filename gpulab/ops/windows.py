@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpulab.arithmetic import ceil_div
+from gpulab.dtypes import DType
 from gpulab.errors import NeedsFloatsError
 from gpulab.ops.creation import as_tensor
 from gpulab.tensors.launch import fits_binding
-from gpulab.tensors.tensor import Tensor, narrowed, strided
+from gpulab.tensors.tensor import Shape, Tensor, allocate, dense_strides, narrowed, strided
 
 Sizes = int | Sequence[int]
 
@@ -22,6 +23,7 @@ class Axis(NamedTuple):
     stride: int = 1
     dilation: int = 1
     start: int = 0
+    upsampling: int = 1  # positions count as if the input had so many, less one, zeros between its elements
 
     @property
     def reach(self) -> int:
@@ -60,6 +62,17 @@ def like_input(out: Tensor, x: Tensor, rank: int) -> Tensor:
     """Takes away the axes that `as_images` added to x."""
     shape = out.shape[rank + 2 - x.ndim : 2] + out.shape[-rank:]
     return out if shape == out.shape else out.reshape(shape)
+
+
+def is_channels_last(images: Tensor) -> bool:
+    """Whether the channels of [image, channel, ...] lie closer together than its pixels."""
+    pixels = [stride for size, stride in zip(images.shape[2:], images.strides[2:], strict=True) if size > 1]
+    return images.shape[1] > 1 and 0 < images.strides[1] < min(pixels, default=2)
+
+
+def allocate_images(shape: Shape, dtype: DType, channels_last: bool) -> Tensor:
+    """[image, channel, y, x], which lies in memory in that order (NCHW) or channels-last (NHWC)."""
+    return allocate(shape, dtype, dense_strides(shape, (4, 1, 3, 2)) if channels_last else None)
 
 
 def in_blocks(images: Tensor) -> Tensor:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from gpulab.filesystem import replacing
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 VERSION = 1
@@ -37,10 +36,8 @@ def save(path: Path, records: list[Record]) -> bool:
     """Replaces the file at one stroke, so that no other process reads half of it. Says whether that worked."""
     text = json.dumps({"version": VERSION, "choices": records, "digest": _digest([path.name, records])}, indent=1)
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (draft := Path(folder) / path.name).write_text(text, encoding="utf-8")
-            os.replace(draft, path)
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
         return True
     return False
 

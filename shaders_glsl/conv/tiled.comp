@@ -5,7 +5,13 @@
 //
 // Images are [image, channel, y, x] (NCHW), so either way a thread fetches one patch element of four neighbouring pixels.
 #include "matmul/gemm.glsl"
-#include "conv/dense.glsl"
 #include "conv/im2col.glsl"
 
+input reused float a[batches][M][K];
+output float c[split_k][batches][M][N];
+output float row_sums[split_k][batches][M];
+
+vec4 fetch_a(uint group, uint m, uint k) { return load4_a(group, m, k); }
 vec4 fetch_b(uint group, uint element, uint pixel) { return im2col(group, element, pixel); }
+void emit(uint group, uint split, uint m, uint n, vec4 sums) { store4_c(split, group, m, n, sums); }
+void emit_row_sum(uint group, uint split, uint m, float sum) { store_row_sums(split, group, m, sum); }

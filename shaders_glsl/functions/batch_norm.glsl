@@ -1,7 +1,4 @@
-// The element-wise parts of batch_norm. Everything but x and its gradient g is one number for each channel.
-
-float op_squared_deviation(float x, float mean) { return (x - mean) * (x - mean); }
-float op_times_deviation(float g, float x, float mean) { return g * (x - mean); }
+// The element-wise parts of batch_norm. Everything but x is one number for each channel.
 
 // The mean goes first, so that a large offset costs no accuracy.
 float op_standardise(float x, float mean, float scale, float shift) { return (x - mean) * scale + shift; }

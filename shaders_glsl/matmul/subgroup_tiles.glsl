@@ -1,47 +1,79 @@
 // The half-precision arithmetic of gemm.glsl, on cooperative matrices (tensor cores). Each subgroup accumulates a
 // subgroup tile of SUBGROUP_M x SUBGROUP_N, in fragments of MMA_M x MMA_N.
+//
+// IN_PARTS, the operands are float32, and each number is the sum of two halves. That takes three multiplications:
+//
+//   a b = (a_high + a_low) (b_high + b_low) = a_high b_high + a_high b_low + a_low b_high + a term too small to count
 #include "matrix_types.glsl"
 
-const uint FRAGMENTS_M = SUBGROUP_M / MMA_M, FRAGMENTS_N = SUBGROUP_N / MMA_N;
+const uint FRAGMENTS_M = SUBGROUP_M / MMA_M, FRAGMENTS_N = SUBGROUP_N / MMA_N, PARTS = IN_PARTS + 1;
 
 // In shared memory a tile keeps its operand's layout, in packs of eight halves. Each line is padded by one pack, which
 // avoids bank conflicts.
 const uint PACKS_A = (A_K_MAJOR != 0 ? TILE_K : TILE_M) / 8, LINES_A = A_K_MAJOR != 0 ? TILE_M : TILE_K;
 const uint PACKS_B = (B_K_MAJOR != 0 ? TILE_K : TILE_N) / 8, LINES_B = B_K_MAJOR != 0 ? TILE_N : TILE_K;
-const uint PITCH_A = PACKS_A + 1, PITCH_B = PACKS_B + 1, STAGE_SIZE = LINES_A * PITCH_A + LINES_B * PITCH_B;
+const uint PITCH_A = PACKS_A + 1, PITCH_B = PACKS_B + 1;
+const uint PART_SIZE = LINES_A * PITCH_A + LINES_B * PITCH_B, STAGE_SIZE = PARTS * PART_SIZE;
 const uint LOADS_A = (LINES_A * PACKS_A + THREADS - 1) / THREADS, LOADS_B = (LINES_B * PACKS_B + THREADS - 1) / THREADS;
 // For the epilogue each subgroup passes its sums through the same memory, a strip of MMA_M rows at a time.
 const uint PITCH_C = SUBGROUP_N / 4 + 2, STRIP = MMA_M * PITCH_C;
 shared uvec4 tiles[max(STAGES * STAGE_SIZE, THREADS / SUBGROUP_SIZE * STRIP)];
 
-MatrixA fragments_a[FRAGMENTS_M];
-MatrixB fragments_b[FRAGMENTS_N];
+MatrixA fragments_a[PARTS][FRAGMENTS_M];
+MatrixB fragments_b[PARTS][FRAGMENTS_N];
 MatrixSum accumulators[FRAGMENTS_M][FRAGMENTS_N];
-uvec4 next_a[LOADS_A], next_b[LOADS_B];
+
+// A Pack is eight elements on their way from global to shared memory.
+#if IN_PARTS
+#undef PACKED_FETCH
+#define Pack mat2x4
+Pack as_pack(vec4 first, vec4 second) { return Pack(first, second); }
+
+// The high halves of four numbers, and then the low ones.
+uvec4 split(vec4 x) {
+#if IS_BFLOAT16  // on the bits, which is quicker. The low part is truncated, so an infinity or a NaN leaves a NaN there.
+  uvec4 high = (floatBitsToUint(x) + 0x8000u) & 0xFFFF0000u, low = floatBitsToUint(x - uintBitsToFloat(high));
+  return uvec4(high.xz >> 16 | high.yw, low.xz >> 16 | low.yw & 0xFFFF0000u);
+#else
+  vec4 high = EACH1(vec4, nearest_float16, x);
+  return uvec4(pack4_half(high), pack4_half(x - high));
+#endif
+}
+
+void store_pack(uint index, Pack pack) {
+  uvec4 first = split(pack[0]), second = split(pack[1]);
+  tiles[index] = uvec4(first.xy, second.xy), tiles[index + PART_SIZE] = uvec4(first.zw, second.zw);
+}
+#else
+#define Pack uvec4
+Pack as_pack(vec4 first, vec4 second) { return Pack(pack4_half(first), pack4_half(second)); }
+void store_pack(uint index, Pack pack) { tiles[index] = pack; }
+#endif
+Pack next_a[LOADS_A], next_b[LOADS_B];
 
 // A shader whose operands already lie in packs defines PACKED_FETCH and these, to skip the round trip through floats.
 uvec4 fetch8_a(uint batch, uint outer, uint inner);
 uvec4 fetch8_b(uint batch, uint outer, uint inner);
 
-uvec4 global_pack_a(uint m, uint k, bool check_k) {
+Pack global_pack_a(uint m, uint k, bool check_k) {
 #ifdef PACKED_FETCH
   if (!k_in_bounds(k, check_k)) return uvec4(0);
   if (A_K_MAJOR != 0) return fetch8_a(workgroup.z, clamped(m, M, TILE_M, 1), k);
   return fetch8_a(workgroup.z, k, clamped(m, M, TILE_M, 8));
 #else
   vec4 second = A_K_MAJOR != 0 ? global_a(m, k + 4, check_k) : global_a(m + 4, k, check_k);
-  return uvec4(pack4_half(global_a(m, k, check_k)), pack4_half(second));
+  return as_pack(global_a(m, k, check_k), second);
 #endif
 }
 
-uvec4 global_pack_b(uint n, uint k, bool check_k) {
+Pack global_pack_b(uint n, uint k, bool check_k) {
 #ifdef PACKED_FETCH
   if (is_ones_column(n) || !k_in_bounds(k, check_k)) return pack4_half(vec4(is_ones_column(n))).xxxx;
   if (B_K_MAJOR != 0) return fetch8_b(workgroup.z, clamped(n, N, TILE_N, 1), k);
   return fetch8_b(workgroup.z, k, clamped(n, N, TILE_N, 8));
 #else
   vec4 second = B_K_MAJOR != 0 ? global_b(n, k + 4, check_k) : global_b(n + 4, k, check_k);
-  return uvec4(pack4_half(global_b(n, k, check_k)), pack4_half(second));
+  return as_pack(global_b(n, k, check_k), second);
 #endif
 }
 
@@ -66,12 +98,12 @@ void load_global(uvec2 corner, uint k, bool check_k) {
   [[unroll]] for (uint i = 0; i < LOADS_A; i++) {
     uvec2 at = pack_position(i, PACKS_A) * uvec2(1, 8);
     at = A_K_MAJOR != 0 ? at : at.yx;
-    next_a[i] = copy_in_bounds(i, LINES_A * PACKS_A) ? global_pack_a(corner.x + at.x, k + at.y, check_k) : uvec4(0);
+    next_a[i] = copy_in_bounds(i, LINES_A * PACKS_A) ? global_pack_a(corner.x + at.x, k + at.y, check_k) : Pack(0);
   }
   [[unroll]] for (uint i = 0; i < LOADS_B; i++) {
     uvec2 at = pack_position(i, PACKS_B) * uvec2(1, 8);
     at = B_K_MAJOR != 0 ? at : at.yx;
-    next_b[i] = copy_in_bounds(i, LINES_B * PACKS_B) ? global_pack_b(corner.y + at.x, k + at.y, check_k) : uvec4(0);
+    next_b[i] = copy_in_bounds(i, LINES_B * PACKS_B) ? global_pack_b(corner.y + at.x, k + at.y, check_k) : Pack(0);
   }
 }
 
@@ -79,34 +111,46 @@ void store_shared(uint stage) {
   uint a = stage * STAGE_SIZE, b = a + LINES_A * PITCH_A;
   [[unroll]] for (uint i = 0; i < LOADS_A; i++) {
     uvec2 at = pack_position(i, PACKS_A);
-    if (copy_in_bounds(i, LINES_A * PACKS_A)) tiles[a + at.x * PITCH_A + at.y] = next_a[i];
+    if (copy_in_bounds(i, LINES_A * PACKS_A)) store_pack(a + at.x * PITCH_A + at.y, next_a[i]);
   }
   [[unroll]] for (uint i = 0; i < LOADS_B; i++) {
     uvec2 at = pack_position(i, PACKS_B);
-    if (copy_in_bounds(i, LINES_B * PACKS_B)) tiles[b + at.x * PITCH_B + at.y] = next_b[i];
+    if (copy_in_bounds(i, LINES_B * PACKS_B)) store_pack(b + at.x * PITCH_B + at.y, next_b[i]);
   }
 }
 
-void multiply_fragments() {
+void multiply_parts(uint a, uint b) {
   [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++)
     [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++)
-      accumulators[i][j] = coopMatMulAdd(fragments_a[i], fragments_b[j], accumulators[i][j]);
+      accumulators[i][j] = coopMatMulAdd(fragments_a[a][i], fragments_b[b][j], accumulators[i][j]);
+}
+
+void multiply_fragments() {
+  multiply_parts(0, 0);
+#if IN_PARTS
+  multiply_parts(0, 1);
+  multiply_parts(1, 0);
+#endif
+}
+
+void load_fragments(uint part, uint stage, uint k) {
+  uint a = stage * STAGE_SIZE + part * PART_SIZE, b = a + LINES_A * PITCH_A;
+  uvec2 own = subgroup_corner();
+  [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
+    uint m = own.x + i * MMA_M;
+    if (A_K_MAJOR != 0) coopMatLoad(fragments_a[part][i], tiles, a + m * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
+    else coopMatLoad(fragments_a[part][i], tiles, a + k * PITCH_A + m / 8, PITCH_A, COLUMN_MAJOR);
+  }
+  [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
+    uint n = own.y + j * MMA_N;
+    if (B_K_MAJOR != 0) coopMatLoad(fragments_b[part][j], tiles, b + n * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
+    else coopMatLoad(fragments_b[part][j], tiles, b + k * PITCH_B + n / 8, PITCH_B, ROW_MAJOR);
+  }
 }
 
 void multiply(uint stage) {
-  uint a = stage * STAGE_SIZE, b = a + LINES_A * PITCH_A;
-  uvec2 own = subgroup_corner();
   UNROLLED for (uint k = 0; k < TILE_K; k += MMA_K) {
-    [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
-      uint m = own.x + i * MMA_M;
-      if (A_K_MAJOR != 0) coopMatLoad(fragments_a[i], tiles, a + m * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
-      else coopMatLoad(fragments_a[i], tiles, a + k * PITCH_A + m / 8, PITCH_A, COLUMN_MAJOR);
-    }
-    [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
-      uint n = own.y + j * MMA_N;
-      if (B_K_MAJOR != 0) coopMatLoad(fragments_b[j], tiles, b + n * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
-      else coopMatLoad(fragments_b[j], tiles, b + k * PITCH_B + n / 8, PITCH_B, ROW_MAJOR);
-    }
+    [[unroll]] for (uint part = 0; part < PARTS; part++) load_fragments(part, stage, k);
     if (PIPELINED == 0 || k + MMA_K < TILE_K) multiply_fragments();
   }
 }

@@ -7,9 +7,9 @@ layout(local_size_x = THREADS) in;
 #include "pool/windows.glsl"
 #include "team.glsl"
 
-input float x[planes][height * width];
-output float y[planes * out_height * out_width];
-output int indices[planes * out_height * out_width];
+input float x[planes][height * width][CHANNELS];
+output float y[planes * out_height * out_width * CHANNELS];
+output int indices[planes * out_height * out_width * CHANNELS];
 
 // A candidate is a value's bits and its position, which is -1 for none.
 ivec2 better(ivec2 a, ivec2 b) {
@@ -20,12 +20,13 @@ ivec2 better(ivec2 a, ivec2 b) {
 TEAM_REDUCTION(ivec2, team_best, better)
 
 void main() {
-  uint count = planes * out_height * out_width;
+  uint count = planes * out_height * out_width * CHANNELS;
   float results[REPEATS];
   int winners[REPEATS];
   [[unroll]] for (uint repeat = 0; repeat < REPEATS; repeat++) {  // several windows keep more loads in flight
-    uint n = min((workgroup.x * REPEATS + repeat) * (THREADS / TEAM) + thread / TEAM, count - 1), line = n / out_width;
-    ivec2 window = ivec2(line % out_height, n % out_width), start = window_start(window);
+    uint n = min((workgroup.x * REPEATS + repeat) * (THREADS / TEAM) + thread / TEAM, count - 1);
+    uint line = n / CHANNELS / out_width;
+    ivec2 window = ivec2(line % out_height, n / CHANNELS % out_width), start = window_start(window);
     ivec2 end = min(window_end(window), image_size());
     float result = MAXIMUM != 0 ? -INFINITY : 0;
     int winner = -1;
@@ -37,7 +38,7 @@ void main() {
       ivec2 at = start + ivec2(tap / KERNEL_W, tap % KERNEL_W) * DILATION;
       bool counts = ALL_INSIDE != 0 || within(at, end);
       int position = counts ? at.x * int(width) + at.y : 0;
-      float value = load_x(line / out_height, position);
+      float value = load_x(line / out_height, position, n % CHANNELS);
       if (MAXIMUM == 0) result += counts ? value : 0;
       else if (counts && (value > result || is_nan(value) || winner < 0)) result = value, winner = position;
     }

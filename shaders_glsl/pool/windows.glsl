@@ -1,4 +1,5 @@
 // Where the windows of a pooling lie. Each ivec2 is (y, x). ADAPTIVE windows share an image out evenly, whatever its size.
+// A plane is one channel of one image or, channels-last, a whole image with CHANNELS values at each position.
 constant uint planes, height, width, out_height, out_width;
 constant int top, left;  // where the first window starts
 

@@ -10,8 +10,10 @@ import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn
 from gpulab.bench.case import Case, normal
+from gpulab.bench.cases import all_cases
 from gpulab.bench.cases.windows import sliding
 from gpulab.ops.conv import direct, implicit, methods, winograd
+from gpulab.ops.matmul import precision
 from gpulab.runtime.compiler.views import extent
 from tests.helpers import assert_close, recorded_steps, weaker_device
 from tests.ops.test_table import check
@@ -83,13 +85,69 @@ def test_pointwise_convolutions_are_plain_products(size):
     assert convolutions_in(steps) == set()
 
 
-def test_images_that_lie_channels_last():
-    def run(lib, x, weight):
-        return lib.F.conv2d(x.permute(0, 3, 1, 2), weight, stride=2)
+@pytest.fixture
+def in_parts(monkeypatch):
+    """lavapipe's cooperative matrices take only float16, whose two parts serve for numbers near one."""
+    if not gl.device_info().matrix_shape("bfloat16"):
+        monkeypatch.setattr(precision, "PART", gl.float16)
 
+
+def channels_last(case):
+    """The case on images that lie as NHWC."""
+
+    def run(lib, x, *others):
+        return case.run(lib, x.movedim(1, -1).contiguous().movedim(-1, 1), *others)
+
+    return Case(case.name, run, case.small)
+
+
+def transposed(images, weight, **options):
+    return sliding("conv_transpose2d", [images, weight, (weight[1] * options.get("groups", 1),)], **options)
+
+
+CHANNELS_LAST = {
+    "plain": conv((3, 16, 5, 6), (24, 16, 3, 3), padding=1),
+    "strided": conv((2, 8, 7, 6), (16, 8, 3, 3), stride=2, padding=1),
+    "shortcut": conv((2, 16, 6, 5), (8, 16, 1, 1), stride=2),
+    "odd": conv((2, 22, 6, 7), (14, 11, 2, 3), stride=(1, 3), dilation=(2, 1), padding=(2, 1), groups=2),
+    "first_layer": conv((2, 3, 9, 8), (5, 3, 5, 5), stride=2, padding=2),
+    "sequence": conv((2, 16, 19), (8, 16, 3), dilation=4, padding=4),
+    "transposed": transposed((2, 16, 3, 4), (16, 8, 4, 4), stride=2, padding=1, groups=2),
+}
+
+
+@pytest.mark.parametrize("dtype", [gl.float16, gl.float32], ids=repr)
+@pytest.mark.parametrize("name", CHANNELS_LAST)
+def test_channels_last_on_cooperative_matrices(name, dtype, in_parts):
     with recorded_steps() as steps:
-        check(Case("conv2d", run, [normal(3, 7, 6, 16), normal(9, 16, 3, 2)]))
-    assert "channels_last" in convolutions_in(steps)
+        check(channels_last(CHANNELS_LAST[name]), dtype)
+    assert (convolutions_in(steps) == {"channels_last"}) == bool(gl.device_info().matrix_shape("float16"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        conv((2, 12, 6, 7), (12, 1, 3, 3), padding=1, groups=12),
+        conv((3, 38, 9, 10), (38, 1, 5, 4), stride=(2, 3), padding=(2, 1), dilation=(1, 2), groups=38),
+        conv((2, 5, 40), (5, 1, 19), padding=9, groups=5),
+        transposed((2, 6, 3, 5), (6, 1, 4, 4), stride=2, padding=1, output_padding=1, groups=6),
+    ],
+    ids=["plain", "every_option", "long", "transposed"],
+)
+@pytest.mark.parametrize("device", [{}, {"kind": "discrete", "cores": 132}], ids=["as_it_is", "as_a_gpu"])
+def test_depthwise_channels_last(case, device):
+    with weaker_device(**device), recorded_steps() as steps:
+        check(channels_last(case))
+    assert convolutions_in(steps) == {"depthwise", "depthwise_weights"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in all_cases() if "pool" in case.op or case.op == "batch_norm"],
+    ids=lambda case: case.name,
+)
+def test_pooling_and_batch_norm_channels_last(case):
+    check(channels_last(case))
 
 
 def test_bias_activation_and_pooling_share_the_convolutions_dispatches():

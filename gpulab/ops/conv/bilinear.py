@@ -12,13 +12,15 @@ from gpulab.dtypes import DType
 from gpulab.graph import StandIn, matmul_operands, mode, needs_gradient, record
 from gpulab.ops.conv.direct import is_thin
 from gpulab.ops.conv.methods import convolve, correlate
+from gpulab.ops.matmul.precision import matrix_form
 from gpulab.ops.reductions import record_sum, reduce
 from gpulab.ops.shapes import reshaped
-from gpulab.ops.windows import Axis
+from gpulab.ops.windows import Axis, allocate_images, is_channels_last
 from gpulab.tensors.mapping import apply, copy, fill
-from gpulab.tensors.tensor import Shape, Tensor, allocate, narrowed, permuted, strided
+from gpulab.tensors.tensor import Shape, Tensor, allocate, collapsed, dense_strides, narrowed, permuted, strided
 
 _PIXEL_AXES = 0, 2, 3
+_SHORT_FLOPS = 1 << 31
 
 
 class Convolution(NamedTuple):
@@ -30,16 +32,45 @@ class Convolution(NamedTuple):
     image_shape: Shape
     weight_shape: Shape
     map_shape: Shape
+    channels_last: bool = False  # how the results lie in memory, behind those shapes
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.weight_shape[:2] == (self.groups, 1)
+
+    @property
+    def is_thin(self) -> bool:
+        return is_thin(self.weight_shape[0] // self.groups, math.prod(self.weight_shape[1:]))
+
+
+def _suits_channels_last(conv: Convolution, x: Tensor, weight: Tensor, has_bias: bool) -> bool:
+    """Cooperative matrices want channels-last images, and later layers keep the layout that they are given."""
+    if conv.is_depthwise:
+        return is_channels_last(x)
+    dtype = mode.autocast or dtypes.promote(x.dtype, weight.dtype)
+    if matrix_form("convolution", dtype, dtype)[0] is None or (conv.groups > 1 and conv.is_thin):
+        return False
+    if is_channels_last(x) or not has_bias:
+        return True
+    # With a bias it has no norm after it, but often a pooling, which can share the dispatch of an NCHW method.
+    slides = all(axis.stride == axis.dilation == 1 and axis.kernel > 1 for axis in conv.axes)
+    flops = 2 * math.prod(conv.map_shape) * math.prod(conv.weight_shape[1:])
+    return not (conv.is_thin or (slides and flops < _SHORT_FLOPS))
 
 
 def convolved(conv: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """The feature maps of the images x or, `transposed`, the images that the feature maps x spread out to."""
-    filters, patch_size = weight.shape[0] // conv.groups, math.prod(weight.shape[1:])
-    if mode.autocast and weight.dtype.is_floating_point and is_thin(filters, patch_size):
+    conv = conv._replace(channels_last=_suits_channels_last(conv, x, weight, bias is not None))
+    if mode.autocast and (conv.is_depthwise if conv.channels_last else conv.is_thin):
         inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no tensor core would gain from casts
     else:
         inputs, weights = matmul_operands(conv.op, x, weight)
         dtype = inputs.dtype
+    if conv.channels_last:  # one copy serves the input's gradient too
+        order = (1, 4, 3, 2) if conv.is_depthwise else (4, 1, 3, 2)
+        strides = dense_strides(weights.shape, order)
+        if collapsed(weights.shape, strides) != collapsed(weights.shape, weights.strides):
+            weights = copy(weights, out=allocate(weights.shape, weights.dtype, strides), name=f"{conv.op}_filters")
     return _apply(conv, conv.op, StandIn(inputs, x), StandIn(weights, weight), bias, dtype, transposed)
 
 
@@ -76,7 +107,9 @@ def _input_gradient(conv: Convolution, g: Tensor, weight: Tensor, dtype: DType, 
 def _weight_gradient(conv: Convolution, images: Tensor, maps: Tensor, dtype: DType, sums: Tensor | None) -> Tensor:
     """It also fills `sums` with the sum of each feature map."""
     out, types = allocate(conv.weight_shape, dtype), (images.dtype, maps.dtype)
-    correlate(f"{conv.op}_grad_weight", images.detach(), maps.detach(), out, sums, conv.groups, conv.axes)
+    correlate(
+        f"{conv.op}_grad_weight", images.detach(), maps.detach(), out, sums, conv.groups, conv.axes, conv.channels_last
+    )
 
     def backward(g: Tensor, images: Tensor, maps: Tensor) -> tuple[Any, ...]:
         return (
@@ -88,8 +121,8 @@ def _weight_gradient(conv: Convolution, images: Tensor, maps: Tensor, dtype: DTy
 
 
 def _slide(conv: Convolution, name: str, images: Tensor, weight: Tensor, dtype: DType) -> Tensor:
-    out = allocate(conv.map_shape, dtype)
-    convolve(name, images.detach(), weight.detach(), out, conv.groups, conv.axes)
+    out = allocate_images(conv.map_shape, dtype, conv.channels_last)
+    convolve(name, images.detach(), weight.detach(), out, conv.groups, conv.axes, conv.channels_last)
     return out
 
 
@@ -100,28 +133,34 @@ def _spread(conv: Convolution, name: str, maps: Tensor, weight: Tensor, dtype: D
     of its own, on a kernel s times smaller, and no time goes into multiplying the zeros between the maps' elements.
     """
     _, groups, axes, shape, *_ = conv
+    if conv.channels_last and conv.is_depthwise:  # its shader skips the zeros itself
+        out = allocate_images(shape, dtype, channels_last=True)
+        upsampled = [Axis(axis.kernel, 1, -axis.dilation, -axis.start, axis.stride) for axis in axes]
+        convolve(name, maps.detach(), weight.detach(), out, groups, upsampled, last=True)
+        return out
     images, planes, height, width = shape
     (filters, channels), (down, across) = weight.shape[:2], (axis.stride for axis in axes)
     turned = [_turned(axis) for axis in axes]
     sizes = [back.kernel * axis.stride for axis, back in zip(axes, turned, strict=True)]
     if tuple(sizes) != weight.shape[2:]:
-        spread = fill(allocate((filters, channels, *sizes), weight.dtype), 0)
-        gaps = [1 if axis.stride == 1 else axis.dilation for axis in axes]
-        first = axes[0].start % down * sizes[1] + axes[1].start % across
-        copy(weight, out=strided(spread, weight.shape, (*spread.strides[:2], gaps[0] * sizes[1], gaps[1]), first))
+        spread = fill(allocate_images((filters, channels, *sizes), weight.dtype, conv.channels_last), 0)
+        sides = list(zip(axes, spread.strides[2:], strict=True))
+        gaps = [step * (1 if axis.stride == 1 else axis.dilation) for axis, step in sides]
+        first = sum(axis.start % axis.stride * step for axis, step in sides)
+        copy(weight, out=strided(spread, weight.shape, (*spread.strides[:2], *gaps), first))
         weight = spread
     by_phase = (groups, filters // groups, channels, turned[0].kernel, down, turned[1].kernel, across)
     weight = permuted(reshaped(weight, by_phase), (0, 2, 4, 6, 1, 3, 5))
     rows, columns = ceil_div(height, down), ceil_div(width, across)
-    whole = allocate((images, planes, rows, down, columns, across), dtype)
-    phases = permuted(whole, (0, 1, 3, 5, 2, 4))
+    whole = allocate_images((images, planes, rows * down, columns * across), dtype, conv.channels_last)
+    phases = permuted(reshaped(whole, (images, planes, rows, down, columns, across)), (0, 1, 3, 5, 2, 4))
     for position, (axis, back) in enumerate(zip(axes, turned, strict=True), 2):
         if back.kernel == 1 and axis.reach < axis.stride:  # the windows skip some of the input
             weight, phases = (narrowed(x, position, axis.start % axis.stride, axis.reach) for x in (weight, phases))
     if phases.numel() < whole.numel():
         fill(whole, 0)
-    convolve(name, maps.detach(), weight, phases, groups, turned)
-    return strided(whole, shape, (*whole.strides[:2], columns * across, 1))
+    convolve(name, maps.detach(), weight, phases, groups, turned, conv.channels_last)
+    return strided(whole, shape, whole.strides)
 
 
 def _turned(axis: Axis) -> Axis:

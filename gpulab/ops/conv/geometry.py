@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
-from gpulab.ops.matmul.gemm import matrix_type
+from gpulab.ops.matmul.precision import matrix_form
 from gpulab.ops.reductions import reduce
 from gpulab.ops.windows import Axis, axis_defines, in_blocks
 from gpulab.runtime import device as runtime
@@ -19,7 +19,7 @@ from gpulab.tuning.chooser import Choice, Tunable
 
 
 class Geometry(NamedTuple):
-    """`channels` and `filters` are those of one group. `half` is the operands' type if cooperative matrices take it."""
+    """`channels` and `filters` are those of one group. `half` and `in_parts` are as in a `Gemm`."""
 
     images: int
     groups: int
@@ -29,14 +29,24 @@ class Geometry(NamedTuple):
     out_size: tuple[int, ...]
     axes: tuple[Axis, ...]
     half: DType | None
+    in_parts: bool
+    channels_last: bool
 
     @classmethod
     def of(
-        cls, x: Tensor, other: Tensor, filters: int, out_size: Sequence[int], groups: int, axes: Sequence[Axis]
+        cls,
+        x: Tensor,
+        other: Tensor,
+        filters: int,
+        out_size: Sequence[int],
+        groups: int,
+        axes: Sequence[Axis],
+        channels_last: bool,
     ) -> Geometry:
         """For a GEMM of the images x with another operand, and `filters` in all."""
         counts = x.shape[0], groups, x.shape[1] // groups, filters // groups
-        return cls(*counts, x.shape[2:], tuple(out_size), tuple(axes), matrix_type(x, other))
+        types = matrix_form("convolution" if channels_last else None, x.dtype, other.dtype)
+        return cls(*counts, x.shape[2:], tuple(out_size), tuple(axes), *types, channels_last)
 
     @property
     def taps(self) -> int:
@@ -58,6 +68,19 @@ class Geometry(NamedTuple):
     @property
     def is_even(self) -> bool:
         return all(size % 2 == 0 for size in self.out_size)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.channels == self.filters == 1
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether any window passes an edge of its image."""
+        for axis, size, count in zip(self.axes, self.size, self.out_size, strict=True):
+            first, last = sorted((axis.start, axis.start + (axis.kernel - 1) * axis.dilation))
+            if first < 0 or last + (count - 1) * axis.stride >= size:
+                return True
+        return False
 
     def sizes(self) -> dict[str, Any]:
         """The constants that every shader takes."""
@@ -93,7 +116,7 @@ class Problem(NamedTuple):
     for_weights: bool
 
     def __str__(self) -> str:
-        (images, groups, channels, filters, (height, width), _, (down, across), _), weights = self
+        (images, groups, channels, filters, (height, width), _, (down, across), *_), weights = self
         sizes = f"{images}x{groups * channels}x{height}x{width} to {groups * filters} channels"
         return f"{sizes}, {down.kernel}x{across.kernel}" + ", weight's gradient" * weights
 

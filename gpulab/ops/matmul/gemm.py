@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, round_up
 from gpulab.dtypes import DType
+from gpulab.ops.matmul.precision import matrix_form
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.variants import Load, Variant, Variants, microseconds
@@ -23,10 +24,12 @@ from gpulab.tuning.tile import Tile
 
 _PARTIAL_SUMS = 1 << 15  # for each core: the most memory that split-K may take
 _MOST_K_IN_SOFTWARE = 4096  # of one split: old lavapipe ends a thread's loops after 65,535 turns
+_MOST_K_IN_PARTS = 8192  # of one split: tensor cores truncate their sums, so the error grows with it
 _WORTH_COMPILING = 1 << 22  # multiplications, below which a CPU takes the tile with the least code
 
 _ROLLED = (("ROLLED", True),)  # less code, for a dispatch that is over soon
 _PIPELINED = (("PIPELINED", True),)  # see matmul/pipelined.glsl
+_IN_PARTS = (("IN_PARTS", True),)  # see matmul/subgroup_tiles.glsl
 
 THREAD_TILES = [
     Tile(128, 192, 32, thread=(8, 12)),
@@ -59,17 +62,47 @@ SUBGROUP_TILES = [
     Tile(32, 32, 64, subgroup=(16, 16), stages=2, options=_ROLLED),
     Tile(32, 32, 32, subgroup=(16, 16), stages=2, options=_ROLLED),
 ]
+# Convolutions have few filters and many pixels.
+NARROW_TILES = [
+    Tile(256, 64, 32, subgroup=(64, 64), options=_PIPELINED),
+    Tile(128, 64, 64, subgroup=(64, 32), options=_PIPELINED),
+    Tile(128, 32, 32, subgroup=(32, 32), options=_ROLLED),
+    Tile(128, 32, 96, subgroup=(32, 16), options=_ROLLED),
+    Tile(128, 16, 32, subgroup=(32, 16), options=_ROLLED),
+    Tile(96, 16, 48, subgroup=(32, 16), options=_ROLLED),
+    Tile(64, 192, 32, subgroup=(64, 32), options=_PIPELINED),
+    Tile(64, 192, 64, subgroup=(64, 32), options=_PIPELINED),
+    Tile(32, 144, 64, subgroup=(32, 16), options=_ROLLED),
+    Tile(16, 144, 64, subgroup=(16, 16), options=_ROLLED),
+]
+TILES_IN_PARTS = [
+    Tile(128, 128, 32, subgroup=(64, 32), options=_IN_PARTS + _PIPELINED),
+    Tile(128, 128, 32, subgroup=(64, 32), options=_IN_PARTS),
+    Tile(128, 128, 16, subgroup=(64, 64), options=_IN_PARTS + _PIPELINED),
+    Tile(128, 64, 32, subgroup=(64, 32), options=_IN_PARTS + _PIPELINED),
+    Tile(128, 64, 32, subgroup=(32, 32), options=_IN_PARTS + _ROLLED),
+    Tile(64, 192, 32, subgroup=(64, 32), options=_IN_PARTS + _PIPELINED),
+    Tile(64, 64, 64, subgroup=(32, 16), options=_IN_PARTS + _ROLLED),
+    Tile(64, 64, 32, subgroup=(32, 32), options=_IN_PARTS + _ROLLED),
+    Tile(128, 32, 32, subgroup=(32, 32), options=_IN_PARTS + _ROLLED),
+    Tile(128, 16, 32, subgroup=(32, 16), options=_IN_PARTS + _ROLLED),
+    Tile(32, 32, 64, subgroup=(16, 16), options=_IN_PARTS + _ROLLED),
+    Tile(32, 144, 32, subgroup=(32, 16), options=_IN_PARTS + _ROLLED),
+    Tile(16, 144, 32, subgroup=(16, 16), options=_IN_PARTS + _ROLLED),
+]
 # A CPU wants few barriers, many sums for each value read, and little code to compile. These costs are set by hand.
 SOFTWARE_TILES = {
     Tile(64, 64, 8, thread=(8, 8)): Costs(0, 4, 3, 0),
     Tile(32, 32, 8, thread=(4, 4)): Costs(0, 1, 1.2, 0),
     Tile(16, 16, 16, subgroup=(8, 8)): Costs(0, 1, 1, 0),
+    Tile(16, 16, 16, subgroup=(8, 8), options=_IN_PARTS): Costs(0, 1, 3, 0),
 }
 
 
 class Gemm(NamedTuple):
     """A batch of C[m, n] = A[m, k] B[k, n]. `half` is the operands' type if cooperative matrices take it.
 
+    With `in_parts` they are float32, and may be split into two parts of that type.
     An operand is K-major if its neighbours along K lie together in memory.
     """
 
@@ -82,11 +115,19 @@ class Gemm(NamedTuple):
     a_k_major: bool
     b_k_major: bool
     can_split: bool = True
+    in_parts: bool = False
 
     def __str__(self) -> str:
         layout = "".join("K" if k_major else side for k_major, side in ((self.a_k_major, "M"), (self.b_k_major, "N")))
         sizes = f"{self.batches} of " * (self.batches > 1) + f"{self.m}x{self.n}x{self.k}"
-        return f"{self.shader} {sizes} {self.half.name if self.half else 'float32'}, {'/'.join(layout)}-major"
+        dtype = self.half.name if self.half and not self.in_parts else "float32"
+        return f"{self.shader} {sizes} {dtype}, {'/'.join(layout)}-major"
+
+    def takes(self, tile: Tile) -> bool:
+        """Whether the tile's arithmetic is for such operands."""
+        if tile.subgroup is None:
+            return self.half is None or self.in_parts
+        return self.half is not None and self.in_parts == tile.option("IN_PARTS")
 
     def grid(self, tile: Tile) -> tuple[int, int, int]:
         return ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n), tile.split_k, self.batches
@@ -99,28 +140,29 @@ class Gemm(NamedTuple):
 class _GemmTiles(Tunable[Gemm, Tile]):
     def candidates(self, gemm: Gemm, info: DeviceInfo) -> Iterator[Tile]:
         results = gemm.batches * gemm.m * gemm.n
-        for tile in SOFTWARE_TILES if info.is_software else THREAD_TILES + SUBGROUP_TILES:
-            if (tile.subgroup is None) != (gemm.half is None):
+        narrow = NARROW_TILES if gemm.shader == "conv/channels_last" else []
+        for tile in SOFTWARE_TILES if info.is_software else THREAD_TILES + SUBGROUP_TILES + narrow + TILES_IN_PARTS:
+            if not gemm.takes(tile):
                 continue
-            counts = [1]
+            counts = [ceil_div(gemm.k, _MOST_K_IN_PARTS) if gemm.can_split and tile.option("IN_PARTS") else 1]
             if gemm.can_split and info.is_software:
                 counts = [ceil_div(gemm.k, _MOST_K_IN_SOFTWARE)]
             elif gemm.can_split:  # as many as fill the device up to four times
                 most = min(gemm.k // max(64, tile.k), info.cores * _PARTIAL_SUMS // results)
                 filling = (waves * info.cores // math.prod(gemm.grid(tile)) for waves in (1, 2, 3, 4))
-                counts += [count for count in filling if 1 < count <= most]
+                counts += [count for count in filling if counts[0] < count <= most]
             yield from (tile._replace(split_k=count) for count in counts)
 
     def needs(self, tile: Tile, gemm: Gemm, info: DeviceInfo) -> Needs:
         """Shared memory is the most that the shader declares, whichever way its operands lie."""
         threads = tile.threads(info)
-        accumulators = tile.m * tile.n * tile.slices // threads
+        accumulators, parts = tile.m * tile.n * tile.slices // threads, 1 + tile.option("IN_PARTS")
         if tile.subgroup is None:
             shared_bytes = max(tile.stages * (tile.k + 4) * (tile.m + tile.n) * 4, threads * 64 * (tile.slices > 1))
         else:
-            stage = sum(max(size * (tile.k + 8), tile.k * (size + 8)) * 2 for size in (tile.m, tile.n))
+            stage = parts * sum(max(size * (tile.k + 8), tile.k * (size + 8)) * 2 for size in (tile.m, tile.n))
             shared_bytes = max(tile.stages * stage, threads // info.subgroup_size * 16 * (tile.subgroup[1] + 8) * 4)
-        prefetched = (tile.m + tile.n) * tile.k // (threads * (2 if tile.subgroup else 1))
+        prefetched = parts * (tile.m + tile.n) * tile.k // (threads * (2 if tile.subgroup else 1))
         return Needs(threads, shared_bytes, accumulators + prefetched)
 
     def estimate(self, tile: Tile, gemm: Gemm, info: DeviceInfo) -> float:
@@ -147,6 +189,8 @@ def _defines(gemm: Gemm, tile: Tile, k_per_split: int, info: DeviceInfo) -> dict
     return {
         "ROLLED": False,
         "PIPELINED": False,
+        "IN_PARTS": False,
+        "COOPERATIVE_MATRIX": tile.subgroup is not None,
         **tile.defines(info),
         "WHOLE_TILES": is_whole and not info.is_software,
         "SINGLE_K_TILE": min(k_per_split, gemm.k) <= tile.k and not info.is_software,
@@ -159,7 +203,10 @@ def _variants(gemm: Gemm, chosen: Tile, k_per_split: int, info: DeviceInfo) -> V
     usable = chooser.usable(GEMM, gemm._replace(can_split=False), info)
     others = [tile._replace(split_k=chosen.split_k) for tile in usable if usable[tile].registers <= info.registers]
     alike = [
-        tile for tile in others if tile.slices == chosen.slices and (tile.split_k == 1 or k_per_split % tile.k == 0)
+        tile
+        for tile in others
+        if (tile.slices, tile.thread is None) == (chosen.slices, chosen.thread is None)
+        and (tile.split_k == 1 or k_per_split % tile.k == 0)
     ]
     return Variants(
         tuple(
@@ -171,7 +218,7 @@ def _variants(gemm: Gemm, chosen: Tile, k_per_split: int, info: DeviceInfo) -> V
 
 def matrix_type(a: Tensor, b: Tensor) -> DType | None:
     """The operands' type, if the device's cooperative matrices multiply it."""
-    return a.dtype if a.dtype is b.dtype and runtime.current().info.matrix_shape(a.dtype.name) else None
+    return matrix_form(None, a.dtype, b.dtype)[0]
 
 
 def matrix_defines(half: DType, info: DeviceInfo) -> dict[str, Any]:
@@ -200,12 +247,12 @@ def launch_gemm(name: str, gemm: Gemm, out: Tensor | None, row_sums: Tensor | No
     results = wholes
     if tile.split_k > 1:
         results = {key: allocate((tile.split_k, *x.shape), dtypes.float32) for key, x in wholes.items()}
-    if gemm.half:
+    if gemm.half and tile.subgroup:
         arguments |= matrix_defines(gemm.half, info)
     if not info.is_software and chooser.pinned_choice(GEMM, gemm, info) is None:
         arguments["VARIANTS"] = _variants(gemm, tile, k_per_split, info)
     arguments |= {"A_K_MAJOR": gemm.a_k_major, "B_K_MAJOR": gemm.b_k_major, "ROW_SUMS": row_sums is not None}
-    arguments |= {"split_k": tile.split_k, "k_per_split": k_per_split, "COOPERATIVE_MATRIX": gemm.half is not None}
+    arguments |= {"split_k": tile.split_k, "k_per_split": k_per_split}
     arguments |= sizes | _defines(gemm, tile, k_per_split, info) | results
     launch(gemm.shader, name, gemm.grid(tile), flops, **arguments)
     for key, whole in wholes.items() if tile.split_k > 1 else ():

@@ -10,7 +10,8 @@ from gpulab.arithmetic import ceil_div, round_up
 from gpulab.dtypes import DType
 from gpulab.graph import StandIn, matmul_operands, needs_gradient, record
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.matmul.gemm import Gemm, launch_gemm, matrix_type
+from gpulab.ops.matmul.gemm import Gemm, launch_gemm
+from gpulab.ops.matmul.precision import matrix_form
 from gpulab.ops.reductions import record_sum, reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
@@ -63,7 +64,8 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
         row_sums = None
 
     if tiled:
-        gemm = Gemm("matmul/tiled", batches, m, n, k, matrix_type(a, b), a_k_major, b_k_major)
+        half, in_parts = matrix_form("matmul", a.dtype, b.dtype)
+        gemm = Gemm("matmul/tiled", batches, m, n, k, half, a_k_major, b_k_major, in_parts=in_parts)
         a, b = a if a_k_major else swapped(a), swapped(b) if b_k_major else b
         if batches * m * n * k >= _WORTH_ALIGNING and min(m, n) >= 256:
             a, b = _aligned(a, name), _aligned(b, name)

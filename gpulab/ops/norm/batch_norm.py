@@ -1,4 +1,4 @@
-"""Batch normalisation: two reductions each way, with the arithmetic around them fused into their loads and stores."""
+"""Batch normalisation. In training it takes two dispatches each way: partial sums, and then all the rest."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.errors import NeedsFloatsError
-from gpulab.graph import mode, no_grad, record
+from gpulab.graph import mode, needs_gradient, no_grad, record
+from gpulab.ops.columns import column_launch
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.norm.normalising import standardising_gradient
-from gpulab.ops.reductions import reduce
-from gpulab.ops.shapes import reshaped
-from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Tensor, allocate
+from gpulab.ops.windows import bindable_parts, is_channels_last
+from gpulab.tensors.launch import launch
+from gpulab.tensors.mapping import apply, copy
+from gpulab.tensors.tensor import Tensor, allocate, dense_strides, narrowed, permuted
 
 
 def batch_norm(
@@ -33,53 +34,103 @@ def batch_norm(
     """
     x = as_tensor(input)
     _check(x, training, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    axes, column = [0, *range(2, x.ndim)], (x.shape[1],) + (1,) * (x.ndim - 2)
-    count, dtype = math.prod(x.shape[axis] for axis in axes), x.dtype
-
-    def total(values: Tensor, name: str) -> Tensor:
-        return reduce("sum", values, axes, allocate(column, dtypes.float32), name)
-
-    with no_grad():
-        if training:
-            mean = total(x, "batch_norm_mean") / max(count, 1)
-            squares = total(apply("squared_deviation", x, mean, dtype=dtypes.float32), "batch_norm_variance")
-            variance = squares / max(count, 1)
-            for average, value, divisor in ((running_mean, mean, 1), (running_var, squares, count - 1)):
-                if average is not None and count:
-                    value = reshaped(value, average.shape) / divisor
-                    apply("move_towards", average, value, momentum, dtype=average.dtype, out=average)
-        else:
-            assert running_mean is not None and running_var is not None
-            mean, variance = (reshaped(each, column).float().clone() for each in (running_mean, running_var))
-        inverse = (variance + eps).rsqrt()
-        scale = inverse if weight is None else inverse * reshaped(weight, column)
-        shift = 0.0 if bias is None else reshaped(bias, column)
-        out = apply("standardise", x, mean, scale, shift, dtype=dtype, name="batch_norm")
-
-    def backward(g: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, scale: Tensor, weight: Any) -> tuple[Any, ...]:
-        if mode.recording:
-            h = g if weight is None else g * weight.reshape(column)
-            dx, standardised = (
-                standardising_gradient(h, x, axes, eps) if training else (h * inverse, (x - mean) * inverse)
-            )
-            return dx, lambda: (g * standardised).sum(axes), lambda: g.sum(axes)
-        bias_grad = total(g, "batch_norm_grad_bias")
-        moment = total(apply("times_deviation", g, x, mean, dtype=dtypes.float32), "batch_norm_grad_weight")
-
-        def input_grad() -> Tensor:
-            if not training:
-                return apply("mul", g, scale, dtype=dtype, name="batch_norm_grad")
-            # What reaches x through the batch's mean and variance is a straight line in x.
-            line = apply(
-                "standardise", x, mean, moment * inverse.square() / count, bias_grad / count, dtype=dtypes.float32
-            )
-            return apply("standardise", g, line, scale, 0.0, dtype=dtype, name="batch_norm_grad")
-
-        return input_grad, reshaped(moment * inverse, column[:1]), reshaped(bias_grad, column[:1])
-
-    return record(
-        "batch_norm", out, (x, weight, bias), backward, (x, mean, inverse, scale, weight), differentiable=True
+    if not training:
+        assert running_mean is not None and running_var is not None
+        return _with_statistics(x, running_mean, running_var, weight, bias, eps)
+    if not x.numel():
+        return _with_statistics(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]), weight, bias, eps)
+    out, (mean, variance) = _like(x), (allocate(x.shape[1:2], dtypes.float32) for _ in range(2))
+    count, scale = x.numel() // x.shape[1], 1.0 if weight is None else weight
+    settings = {"count": float(count), "eps": float(eps)}
+    partial = _partial_sums("norm/batch_moments", "batch_norm_moments", {"x": x}, ("counts", "means", "squares"))
+    results = {"mean": mean, "variance": variance}
+    _finish(
+        "norm/batch_norm", "batch_norm", {"x": x, "y": out}, results, weight=scale, bias=bias, **partial, **settings
     )
+    with no_grad():
+        for average, value in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            if average is not None:
+                apply("move_towards", average, value, momentum, dtype=average.dtype, out=average)
+    wants_input = needs_gradient(x)
+
+    def backward(g: Tensor, x: Tensor, weight: Any, mean: Tensor, variance: Tensor) -> tuple[Any, ...]:
+        if mode.recording:
+            axes, h = _other_axes(x), g * (_per_channel(weight, x) if isinstance(weight, Tensor) else weight)
+            dx, standardised = standardising_gradient(h, x, axes, eps)
+            return dx, lambda: (g * standardised).sum(axes), lambda: g.sum(axes)
+        if is_channels_last(g) != is_channels_last(x) and 0 not in g.strides:
+            g = copy(g, out=allocate(g.shape, g.dtype, dense_strides(x.shape, x.strides)))
+        by_row: dict[str, Tensor | None] = {"x": x, "g": g}
+        partial = _partial_sums("norm/batch_norm_sums", "batch_norm_grad_sums", by_row, ("sums", "moments"), mean=mean)
+        results = {key: allocate(mean.shape, dtypes.float32) for key in ("dweight", "dbias")}
+        by_row["dx"] = _like(x) if wants_input else None
+        known = {"weight": weight, "mean": mean, "variance": variance}
+        _finish("norm/batch_norm_grad", "batch_norm_grad", by_row, results, **known, **partial, **settings)
+        return by_row["dx"], *results.values()
+
+    return record("batch_norm", out, (x, weight, bias), backward, (x, scale, mean, variance), differentiable=True)
+
+
+def _like(x: Tensor) -> Tensor:
+    return allocate(x.shape, x.dtype, dense_strides(x.shape, x.strides))
+
+
+def _other_axes(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(x.shape[1], *[1] * (x.ndim - 2))
+
+
+def _with_statistics(
+    x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """It is element-wise, and so joins the convolution before it."""
+    scale = (variance.detach().float() + eps).rsqrt()
+    mean, scale = _per_channel(mean.detach().clone(), x), _per_channel(scale if weight is None else scale * weight, x)
+    shift = 0.0 if bias is None else _per_channel(bias, x)
+    out = apply("standardise", x, mean, scale, shift, dtype=x.dtype, name="batch_norm")
+
+    def backward(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tuple[Any, ...]:
+        return lambda: g * scale, lambda: g * (x.float() - mean), g
+
+    saved = x if needs_gradient(scale) else None, mean, scale
+    return record("batch_norm", out, (x, scale, shift), backward, saved, differentiable=True)
+
+
+def _pieces(by_row: dict[str, Tensor | None]) -> list[tuple[tuple[int, int], dict[str, Any]]]:
+    """The grids and arguments that cover tensors of x's shape, each seen as the matrix [row, channel]."""
+    x, pieces = by_row["x"], []
+    assert x is not None
+    for tensors in bindable_parts(*by_row.values()):
+        rows, order = tensors[0].numel() // x.shape[1], (*_other_axes(x), 1)
+        grid, arguments = column_launch(rows, x.shape[1], is_channels_last(x))
+        matrices = {
+            key: None if each is None else permuted(each, order) for key, each in zip(by_row, tensors, strict=True)
+        }
+        pieces.append((grid, arguments | matrices | {"channels": x.shape[1]}))
+    return pieces
+
+
+def _partial_sums(
+    shader: str, name: str, by_row: dict[str, Any], keys: tuple[str, ...], **others: Any
+) -> dict[str, Any]:
+    """Runs a first pass, and gives its results as the second pass takes them."""
+    pieces, channels = _pieces(by_row), by_row["x"].shape[1]
+    total, first = sum(arguments["parts"] for _, arguments in pieces), 0
+    partial = {key: allocate((total,) if key == "counts" else (total, channels), dtypes.float32) for key in keys}
+    for grid, arguments in pieces:
+        own = {key: narrowed(each, 0, first, arguments["parts"]) for key, each in partial.items()}
+        launch(shader, name, grid, 3 * arguments["x"].numel(), **arguments, **own, **others)
+        first += arguments["parts"]
+    return partial | {"partials": total}
+
+
+def _finish(shader: str, name: str, by_row: dict[str, Any], results: dict[str, Tensor], **others: Any) -> None:
+    """Runs a second pass. Its first piece stores the `results` that have one number for each channel."""
+    for position, (grid, arguments) in enumerate(_pieces(by_row)):
+        launch(shader, name, grid, 4 * arguments["x"].numel(), **arguments, **others, **({} if position else results))
 
 
 def _check(x: Tensor, training: bool, **per_channel: Tensor | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.graph import Node, mode, needs_gradient, record, record_linear
-from gpulab.ops.windows import in_blocks
+from gpulab.ops.windows import allocate_images, in_blocks, is_channels_last
 from gpulab.tensors.mapping import apply, positions
 from gpulab.tensors.tensor import Tensor, allocate, strided
 
@@ -18,15 +18,15 @@ def _spread(x: Tensor) -> Tensor:
 
 
 def average_blocks(op: str, x: Tensor) -> Tensor:
-    shape, dtype = x.shape, x.dtype
+    shape, dtype, last = x.shape, x.dtype, is_channels_last(x)
 
     def average(x: Tensor) -> Tensor:
-        out = allocate(in_blocks(x).shape[:4], dtype)
+        out = allocate_images(in_blocks(x).shape[:4], dtype, last)
         apply("block_mean", in_blocks(x), dtype=dtype, out=_spread(out), name=op)
         return out
 
     def share_out(g: Tensor) -> Tensor:
-        dx = allocate(shape, dtype)
+        dx = allocate_images(shape, dtype, last)
         apply("mul", _spread(g), 0.25, dtype=dtype, out=in_blocks(dx), name=f"{op}_grad")
         return dx
 
@@ -35,12 +35,12 @@ def average_blocks(op: str, x: Tensor) -> Tensor:
 
 def max_blocks(op: str, x: Tensor, indices: Tensor | None) -> Tensor:
     """Also fills `indices`, if given, with each maximum's position in its image."""
-    shape, dtype, blocks = x.shape, x.dtype, in_blocks(x)
-    out = allocate(blocks.shape[:4], dtype)
+    shape, dtype, blocks, last = x.shape, x.dtype, in_blocks(x), is_channels_last(x)
+    out = allocate_images(blocks.shape[:4], dtype, last)
     apply("block_max", blocks, dtype=dtype, out=_spread(out), name=op)
     places = positions(blocks.shape, (0, 0, 2 * shape[3], 2, shape[3], 1))
     if indices is None and needs_gradient(x):  # backward needs only the place in the block, which fits a small type
-        indices, places = allocate(out.shape, dtypes.float16), positions(blocks.shape, (0, 0, 0, 0, 2, 1))
+        indices, places = allocate(out.shape, dtypes.float16, out.strides), positions(blocks.shape, (0, 0, 0, 0, 2, 1))
     if indices is not None:
         into: dict[str, Any] = {"dtype": indices.dtype, "out": _spread(indices), "name": op}
         apply("block_winner", blocks, _spread(out), places, kinds=("float", "float", "int", "int"), **into)
@@ -49,7 +49,7 @@ def max_blocks(op: str, x: Tensor, indices: Tensor | None) -> Tensor:
 
     def backward(g: Tensor, indices: Tensor) -> tuple[Tensor]:
         def only_winners(blocks: Tensor) -> Tensor:
-            dx = allocate(shape, dtype)
+            dx = allocate_images(shape, dtype, last)
             into: dict[str, Any] = {"dtype": dtype, "out": in_blocks(dx), "name": f"{op}_grad"}
             apply("to_winner", blocks, _spread(indices), places, kinds=("float", "int", "int", "float"), **into)
             return dx
@@ -79,7 +79,7 @@ def _spare_relu_output(relu: Node, maxima: Tensor) -> Callable[[Tensor], None]:
         announced.clear()
         if not is_intact or mode.recording or maxima.storage.version != version:
             return plain and plain(g, y)
-        dx = allocate(g.shape, g.dtype)
+        dx = allocate(g.shape, g.dtype, g.strides)
         apply("relu_grad", in_blocks(g), _spread(maxima), dtype=g.dtype, out=in_blocks(dx))
         return (dx,)
 

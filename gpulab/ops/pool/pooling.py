@@ -11,10 +11,20 @@ from gpulab.arithmetic import ceil_div
 from gpulab.graph import needs_gradient, record, record_linear
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.pool.blocks import average_blocks, max_blocks
-from gpulab.ops.windows import Axis, Sizes, as_images, axis_defines, bindable_parts, like_input, per_axis
+from gpulab.ops.windows import (
+    Axis,
+    Sizes,
+    allocate_images,
+    as_images,
+    axis_defines,
+    bindable_parts,
+    is_channels_last,
+    like_input,
+    per_axis,
+)
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import launch, team_launch
-from gpulab.tensors.tensor import Shape, Tensor, allocate
+from gpulab.tensors.tensor import Shape, Tensor, permuted
 
 _LARGE_WINDOW = 64  # elements, from which several threads share a window
 
@@ -148,7 +158,8 @@ def _max_pool(
 
 def _maxima(op: str, rank: int, x: Tensor, images: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
     wanted = return_indices or (needs_gradient(x) and not _is_in_blocks(images, pooling))
-    indices = allocate((*images.shape[:2], *pooling.out_size), dtypes.int32) if wanted else None
+    shape = (*images.shape[:2], *pooling.out_size)
+    indices = allocate_images(shape, dtypes.int32, is_channels_last(images)) if wanted else None
     out = like_input(_pool(op, images, pooling, indices), x, rank)
     return (out, like_input(indices, x, rank).long()) if return_indices and indices is not None else out
 
@@ -195,18 +206,25 @@ def _longest_window(size: int, count: int) -> int:
     return (size + count - math.gcd(size, count) - 1) // count + 1
 
 
-def _arguments(pooling: _Pooling, shape: Shape) -> dict[str, Any]:
-    return axis_defines(pooling.axes) | {
-        "planes": shape[0] * shape[1],
-        "height": shape[2],
-        "width": shape[3],
-        "out_height": pooling.out_size[0],
-        "out_width": pooling.out_size[1],
-        "MAXIMUM": pooling.maximum,
-        "ADAPTIVE": pooling.adaptive,
-        "COUNT_PADDING": pooling.count_padding,
-        "DIVISOR": pooling.divisor,
-    }
+def _arguments(pooling: _Pooling, shape: Shape, channels_last: bool, **operands: Tensor | None) -> dict[str, Any]:
+    if channels_last:
+        operands = {key: None if x is None else permuted(x, (0, 2, 3, 1)) for key, x in operands.items()}
+    return (
+        operands
+        | axis_defines(pooling.axes)
+        | {
+            "planes": shape[0] * (1 if channels_last else shape[1]),
+            "CHANNELS": shape[1] if channels_last else 1,
+            "height": shape[2],
+            "width": shape[3],
+            "out_height": pooling.out_size[0],
+            "out_width": pooling.out_size[1],
+            "MAXIMUM": pooling.maximum,
+            "ADAPTIVE": pooling.adaptive,
+            "COUNT_PADDING": pooling.count_padding,
+            "DIVISOR": pooling.divisor,
+        }
+    )
 
 
 def _is_in_blocks(x: Tensor, pooling: _Pooling) -> bool:
@@ -215,10 +233,10 @@ def _is_in_blocks(x: Tensor, pooling: _Pooling) -> bool:
 
 
 def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) -> Tensor:
-    info, shape, dtype = runtime.current().info, x.shape, x.dtype
+    info, shape, dtype, last = runtime.current().info, x.shape, x.dtype, is_channels_last(x)
     if _is_in_blocks(x, pooling):
         return max_blocks(op, x, indices) if pooling.maximum else average_blocks(op, x)
-    out = allocate((*shape[:2], *pooling.out_size), dtype)
+    out = allocate_images((*shape[:2], *pooling.out_size), dtype, last)
     taps = math.prod(axis.kernel for axis in pooling.axes)
     sides = list(zip(pooling.axes, shape[2:], pooling.out_size, strict=True))
     all_inside = all(a.start == 0 and (count - 1) * a.stride + a.reach <= size for a, size, count in sides)
@@ -233,17 +251,14 @@ def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) 
             op,
             (ceil_div(count * defines["TEAM"], defines["THREADS"] * repeats),),
             count * taps,
-            x=images,
-            y=results,
-            indices=winners,
             REPEATS=repeats,
             **defines,
-            **_arguments(pooling, images.shape),
+            **_arguments(pooling, images.shape, last, x=images, y=results, indices=winners),
             ALL_INSIDE=all_inside and not pooling.adaptive and defines["TEAM"] == 1,
         )
 
     def spread(g: Tensor, indices: Tensor | None) -> Tensor:
-        dx = allocate(shape, dtype)
+        dx = allocate_images(shape, dtype, last)
         down, across = (
             _longest_window(n, size) if pooling.adaptive else ceil_div(a.reach, a.stride) for a, size, n in sides
         )
@@ -253,14 +268,11 @@ def _pool(op: str, x: Tensor, pooling: _Pooling, indices: Tensor | None = None) 
                 f"{op}_grad",
                 (ceil_div(results.numel(), 4 * threads),),
                 results.numel() * down * across,
-                g=gradients,
-                indices=winners,
-                dx=results,
                 THREADS=threads,
                 COVER_H=down,
                 COVER_W=across,
-                RUN=math.gcd(shape[3], 4),
-                **_arguments(pooling, results.shape),
+                RUN=math.gcd(shape[1 if last else 3], 4),
+                **_arguments(pooling, results.shape, last, g=gradients, indices=winners, dx=results),
             )
         return dx
 

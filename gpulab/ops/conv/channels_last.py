@@ -1,0 +1,82 @@
+"""Convolutions as implicit GEMMs on images whose channels are neighbours in memory, as tensor cores want them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpulab.arithmetic import round_up
+from gpulab.ops.conv.geometry import Geometry, channels_inside
+from gpulab.ops.matmul.gemm import Gemm, launch_gemm
+from gpulab.ops.shapes import reshaped
+from gpulab.tensors.mapping import copy, fill
+from gpulab.tensors.tensor import Tensor, allocate, narrowed, permuted
+
+_PACK = 8  # channels of one load
+
+
+def suits(geometry: Geometry, for_weights: bool) -> bool:
+    return geometry.channels_last and not geometry.is_depthwise
+
+
+def _in_packs(x: Tensor, name: str) -> Tensor:
+    """x, or a copy whose last axis lies in whole packs, padded with zeros."""
+    size, steps = x.shape[-1], [stride for n, stride in zip(x.shape[:-1], x.strides, strict=False) if n > 1]
+    if x.strides[-1] == 1 and not any(n % _PACK for n in (size, x.offset, *steps)):
+        return x
+    packed = allocate((*x.shape[:-1], round_up(size, _PACK)), x.dtype)
+    if size % _PACK:
+        fill(packed, 0, name)
+    copy(x, out=narrowed(packed, x.ndim - 1, 0, size), name=name)
+    return packed
+
+
+def _by_pixel(images: Tensor, groups: int) -> Tensor:
+    """[image, channel, ..., y, x] as [image, y, x, group, ..., channel]."""
+    count, channels, *rest = images.shape
+    grouped, last = reshaped(images, (count, groups, channels // groups, *rest)), images.ndim
+    return permuted(grouped, (0, last - 1, last, 1, *range(3, last - 1), 2))
+
+
+def _group_first(by_pixel: Tensor) -> Tensor:
+    return permuted(by_pixel, (3, 0, 1, 2, *range(4, by_pixel.ndim)))
+
+
+def _launch(name: str, geometry: Geometry, gemm: Gemm, x: Tensor, dense: Tensor, *outs: Any) -> None:
+    arguments = geometry.im2col(blocks=False) | {"channels": x.shape[-1], "PADDED": geometry.is_padded}
+    del arguments["batches"], arguments["M"]  # the GEMM has them
+    inner = gemm.m if not gemm.a_k_major else gemm.k if gemm.b_k_major else gemm.n
+    sizes = {"dense_outer": dense.numel() // (gemm.batches * inner), "dense_inner": inner}
+    launch_gemm(name, gemm, *outs, x=x, dense=dense, FOR_WEIGHTS=not gemm.a_k_major, **sizes, **arguments)
+
+
+def _gemm(geometry: Geometry, m: int, n: int, k: int, a_k_major: bool, b_k_major: bool) -> Gemm:
+    layout = a_k_major, b_k_major
+    return Gemm("conv/channels_last", geometry.groups, m, n, k, geometry.half, *layout, in_parts=geometry.in_parts)
+
+
+def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
+    x, out = _in_packs(_by_pixel(x, geometry.groups), "channels_last"), _by_pixel(out, geometry.groups)
+    # As [group, ..., filter, y, x, channel], with the filters in the output's order.
+    weight = reshaped(weight, (geometry.groups, out.shape[-1], *out.shape[4:-1], *weight.shape[-3:]))
+    last = weight.ndim - 1
+    weight = channels_inside(permuted(weight, (0, *range(2, last - 2), 1, last - 2, last - 1, last)))
+    # The input's gradient exchanges channels and filters, so there the filters are the neighbours.
+    by_filter = weight.strides[-4] == 1 and not (weight.shape[-4] % _PACK or weight.shape[-1] % _PACK)
+    if by_filter:
+        weight = permuted(weight, (0, last - 2, last - 1, last, *range(1, last - 2)))
+    else:
+        weight = _in_packs(weight, f"{name}_filters")
+    gemm = _gemm(geometry, geometry.pixels, geometry.filters, geometry.taps * x.shape[-1], True, not by_filter)
+    _launch(name, geometry, gemm, x, weight, _group_first(out))
+
+
+def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
+    x, g = _in_packs(_by_pixel(x, geometry.groups), "channels_last"), _by_pixel(g, geometry.groups)
+    g = g if g.strides[-1] == 1 else copy(g, name="channels_last")
+    out = whole = channels_inside(out)
+    if x.shape[-1] > geometry.channels:
+        whole = allocate((*out.shape[:-1], x.shape[-1]), out.dtype)
+    gemm = _gemm(geometry, geometry.filters, geometry.taps * x.shape[-1], geometry.pixels, False, False)
+    _launch(name, geometry, gemm, x, _group_first(g), whole, bias_out)
+    if whole is not out:
+        copy(narrowed(whole, 3, 0, geometry.channels), out=out, name=name)
