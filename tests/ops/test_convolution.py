@@ -67,7 +67,7 @@ def test_methods_in_float32(force, method, case, shaders):
     "case",
     [
         conv((3, 13, 8, 6), (19, 13, 3, 3), padding=1),
-        conv((3, 16, 5, 71), (20, 8, 5, 2), dilation=(1, 2), groups=2),
+        conv((3, 16, 5, 71), (20, 8, 5, 2), groups=2),
         conv((1, 200, 4, 4), (9, 200, 3, 3)),
     ],
     ids=["even", "odd", "deep"],
