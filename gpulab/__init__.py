@@ -249,6 +249,7 @@ from gpulab.ops.shapes import (
     reshape,
     split,
     squeeze,
+    swapaxes,
     transpose,
     unbind,
     unflatten,
@@ -306,7 +307,7 @@ contiguous_format, channels_last, channels_last_3d, preserve_format = memory_for
 concat = concatenate = cat
 clip, multiply, divide, true_divide, subtract, negative, absolute = clamp, mul, div, div, sub, neg, abs
 arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2
-moveaxis, swapaxes, ravel = movedim, transpose, flatten
+moveaxis, ravel = movedim, flatten
 inference_mode = no_grad
 newaxis = None
 

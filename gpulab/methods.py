@@ -62,6 +62,14 @@ def _operators(op: Callable[..., Tensor]) -> tuple[Operator, Operator, Operator]
     return _operator(op), _operator(op, reflected=True), in_place(_operator(op))
 
 
+def _cast(dtype: DType) -> Callable[..., Tensor]:
+    def cast(self: Tensor) -> Tensor:
+        return operators.to(self, dtype)
+
+    cast.__doc__ = f"The tensor as {dtype.name}."
+    return cast
+
+
 class Methods:
     __slots__ = ()
 
@@ -178,6 +186,7 @@ class Methods:
     unsqueeze = shapes.unsqueeze
     permute = shapes.permute
     transpose = shapes.transpose
+    swapaxes = shapes.swapaxes
     movedim = shapes.movedim
     expand = shapes.expand
     narrow = shapes.narrow
@@ -304,7 +313,7 @@ class Methods:
     type = conversion.typed
     clip, multiply, divide, true_divide, subtract, negative, absolute = clamp, mul, div, div, sub, neg, abs
     arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2
-    moveaxis, swapaxes, ravel = movedim, transpose, flatten
+    moveaxis, ravel = movedim, flatten
 
     add_ = in_place(add)
     sub_ = in_place(sub)
@@ -498,29 +507,12 @@ class Methods:
     def new_tensor(self: Any, data: Any, dtype: DType | None = None, **options: Any) -> Tensor:
         return creation.tensor(data, dtype or self.dtype, **options)
 
-    def new(self: Any, *sizes_or_values: Any) -> Tensor:
-        return creation.from_sizes_or_values(sizes_or_values, self.dtype)
+    def new(self: Any, *size: Any, device: Any = None) -> Tensor:
+        """A tensor of this type: of these sizes and unset, or with the values in a list."""
+        return creation.from_sizes_or_values(size, self.dtype)
 
-    def float(self: Any) -> Tensor:
-        return operators.to(self, dtypes.float32)
-
-    def half(self: Any) -> Tensor:
-        return operators.to(self, dtypes.float16)
-
-    def bfloat16(self: Any) -> Tensor:
-        return operators.to(self, dtypes.bfloat16)
-
-    def long(self: Any) -> Tensor:
-        return operators.to(self, dtypes.int64)
-
-    def int(self: Any) -> Tensor:
-        return operators.to(self, dtypes.int32)
-
-    def byte(self: Any) -> Tensor:
-        return operators.to(self, dtypes.uint8)
-
-    def bool(self: Any) -> Tensor:
-        return operators.to(self, dtypes.bool)
+    float, half, bfloat16 = _cast(dtypes.float32), _cast(dtypes.float16), _cast(dtypes.bfloat16)
+    long, int, byte, bool = _cast(dtypes.int64), _cast(dtypes.int32), _cast(dtypes.uint8), _cast(dtypes.bool)
 
     def __pos__(self: Any) -> Tensor:
         return self

@@ -71,9 +71,9 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
     return tensor(data, dtype)
 
 
-def from_numpy(array: np.ndarray) -> Tensor:
-    """`tensor(array)`. Unlike PyTorch's, it is a copy."""
-    return tensor(array)
+def from_numpy(ndarray: np.ndarray) -> Tensor:
+    """`tensor(ndarray)`. Unlike PyTorch's, it is a copy."""
+    return tensor(ndarray)
 
 
 def from_sizes_or_values(arguments: tuple[Any, ...], dtype: DType) -> Tensor:

@@ -13,7 +13,7 @@ from gpulab.ops.indexing.lookup import as_indices, require
 from gpulab.ops.shapes import concatenated, expand, reshape, unsqueeze
 from gpulab.ops.sort.ordering import count_below
 from gpulab.tensors.mapping import apply, positions
-from gpulab.tensors.tensor import Tensor, allocate, axis_index
+from gpulab.tensors.tensor import Tensor, allocate, axis_index, dense_strides, has_channels_last
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -21,15 +21,17 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = list(tensors)
     if not parts or not all(isinstance(part, Tensor) and part.ndim for part in parts):
         raise ValueError("cat: needs one or more tensors, each with at least one axis")
-    dtype = functools.reduce(dtypes.promote, [part.dtype for part in parts])
+    dtype, given = functools.reduce(dtypes.promote, [part.dtype for part in parts]), parts
     if not (parts := [part for part in parts if part.shape != (0,)]):  # that one joins any shape, to start a loop with
-        return allocate((0,), dtype)
+        parts, dim = given, 0
     axis = axis_index("cat", dim, parts[0].shape)
     if len({(*part.shape[:axis], -1, *part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
         raise ValueError(f"cat: the shapes {[part.shape for part in parts]} must agree except in axis {dim}")
     sizes = [part.shape[axis] for part in parts]
     shape = (*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :])
-    return concatenated(parts, sizes, axis, allocate(shape, dtype))
+    keeps_order = not all(part.is_contiguous() for part in parts) and all(map(has_channels_last, parts))
+    strides = dense_strides(shape, (len(shape), 1, *range(len(shape) - 1, 1, -1))) if keeps_order else None
+    return concatenated(parts, sizes, axis, allocate(shape, dtype, strides))
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -212,7 +212,7 @@ def safe_root(x: Tensor, degree: float) -> Tensor:
 
 
 def norm(
-    input: Tensor, p: float | str | None = "fro", dim: Dim = None, keepdim: bool = False, *, dtype: DType | None = None
+    input: Tensor, p: float | str | None = "fro", dim: Dim = None, keepdim: bool = False, dtype: DType | None = None
 ) -> Tensor:
     """The p-norm over some axes, or over all. "fro" is 2. At zero its gradient is zero."""
     if isinstance(p := 2 if p in (None, "fro") else p, str) or p is None:

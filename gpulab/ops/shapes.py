@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpulab.arithmetic import ceil_div
+from gpulab.dtypes import DType
 from gpulab.graph import mode, record, record_linear
 from gpulab.ops.creation import integers, zeros
 from gpulab.ops.elementwise.operators import clone
+from gpulab.ops.mirrors import can_mirror, mirrored
 from gpulab.ops.regions import region_gradient, region_of
 from gpulab.runtime.compiler.views import regroup
 from gpulab.tensors.mapping import apply, copy
@@ -103,11 +105,18 @@ def _reshape(x: Tensor, new: Shape) -> Tensor:
     return as_view("reshape", x, strided(x, new, strides), lambda g: _reshape(g, old))
 
 
-def view(x: Tensor, *shape: Any) -> Tensor:
-    """`reshape` that never copies."""
-    if _new_strides(x.shape, x.strides, _new_shape("view", x.shape, integers("view", shape))) is None:
+def view(x: Tensor, *size: Any, dtype: DType | None = None) -> Tensor:
+    """`reshape` whose result always shares changes with x. Given a type of the same size, x's bits as that type."""
+    if dtype is not None or (len(size) == 1 and isinstance(size[0], DType)):
+        if (dtype := dtype or size[0]).itemsize != x.dtype.itemsize:
+            raise ValueError(f"view: {x.dtype} and {dtype} differ in size")
+        return x if dtype is x.dtype else Tensor(x.storage, dtype, x.shape, x.strides, x.offset)
+    new = _new_shape("view", x.shape, integers("view", size))
+    if _new_strides(x.shape, x.strides, new) is not None:
+        return _reshape(x, new)
+    if not can_mirror(x):
         raise ValueError(f"view: strides {x.strides} of shape {x.shape} do not allow it; use reshape")
-    return reshape(x, *shape)
+    return _reshape(mirrored(x), new)
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -159,6 +168,11 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return permute(input, [b if axis == a else a if axis == b else axis for axis in range(input.ndim)])
 
 
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    """`transpose`."""
+    return transpose(input, axis0, axis1)
+
+
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """Moves one axis, or several, to other places."""
     if isinstance(source, int) and isinstance(destination, int):
@@ -177,9 +191,9 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return _permute(input, order)
 
 
-def expand(input: Tensor, *sizes: Any) -> Tensor:
+def expand(input: Tensor, *size: Any) -> Tensor:
     """The input repeated along axes of size one and new leading axes, without a copy. A size of -1 stays as it is."""
-    wanted = integers("expand", sizes)
+    wanted = integers("expand", size)
     own = (1,) * (len(wanted) - input.ndim) + input.shape
     shape = tuple(size if new == -1 else new for size, new in zip(own, wanted, strict=False))
     if len(own) != len(wanted) or any(new < 0 or size not in (1, new) for size, new in zip(own, shape, strict=True)):

@@ -17,7 +17,8 @@ from gpulab.ops.creation import is_foreign_array, tensor
 from gpulab.ops.elementwise.inplace import copy_, set_data
 from gpulab.tensors.tensor import Tensor
 
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+_OTHER_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+_OTHER_KEYWORDS["from"] = "low"  # which Python reserves, so no function can have it
 _ABOUT_MEMORY = {"memory_format", "layout", "pin_memory", "non_blocking"}  # none of them changes a value
 _PLAIN = {Tensor, DType, int, float, bool, str, type(None)}  # it gains each other type that needs no converting
 
@@ -65,7 +66,7 @@ def lenient(op: Callable[..., Any], module: str, name: str) -> Callable[..., Any
         kinds = [*by_position, *[annotations.get(rest or "", "")] * len(args)]
         args, named = tuple(map(_converted, args, kinds)), {}
         for key, value in kwargs.items():
-            if key not in parameters and (own := _NUMPY_KEYWORDS.get(key)) in parameters.keys() - kwargs.keys():
+            if key not in parameters and (own := _OTHER_KEYWORDS.get(key)) in parameters.keys() - kwargs.keys():
                 key = str(own)
             if key in parameters or key not in _ABOUT_MEMORY:
                 named[key] = _converted(value, annotations.get(key, ""))

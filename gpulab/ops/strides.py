@@ -8,15 +8,23 @@ from collections.abc import Sequence
 from gpulab import dtypes
 from gpulab.graph import record
 from gpulab.ops.creation import arange, as_shape, zeros
+from gpulab.ops.mirrors import can_mirror, mirrored
 from gpulab.ops.regions import region_end, region_gradient, region_of
 from gpulab.ops.shapes import link_to_base, sliced
-from gpulab.tensors.tensor import Tensor, axis_index, strided
+from gpulab.tensors.tensor import Tensor, axis_index, has_channels_last, strided
 
 _MOST_PASSES = 16  # of adding overlapping windows one shift at a time, beyond which adding by index is quicker
 
 
 def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
-    """A view of the input's memory with any sizes and strides."""
+    """A view of the input's memory with any sizes and strides.
+
+    A caller who has never asked an image for its strides counts on PyTorch's, so one with its channels last is taken
+    in row-major order.
+    """
+    is_whole = input.nbytes == input.storage.nbytes and not input.storage.strides_asked
+    if is_whole and has_channels_last(input) and not input.is_contiguous() and can_mirror(input):
+        input = mirrored(input)
     offset = input.offset if storage_offset is None else storage_offset
     shape, strides, source = as_shape("as_strided", (size,)), as_shape("as_strided", (stride,)), region_of(input)
     held = input.storage.nbytes // input.dtype.itemsize
@@ -73,8 +81,12 @@ def trace(input: Tensor) -> Tensor:
     return diagonal(input).sum()
 
 
-def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
-    """Sets the elements whose indices are all equal."""
+def fill_diagonal_(input: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    """Sets the elements whose indices are all equal. With `wrap`, a tall matrix has the diagonal again and again."""
+    if wrap and input.ndim == 2:
+        for part in input.split(input.shape[1] + 1):
+            diagonal(part).fill_(fill_value)
+        return input
     line = input
     while line.ndim > 2:
         line = diagonal(line)

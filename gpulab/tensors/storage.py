@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from typing import Any
 
 from gpulab.errors import ReleasedError
 from gpulab.runtime.device import Device, renew_captures
@@ -15,12 +16,27 @@ serials = itertools.count()
 class Storage:
     """A hold on part of a buffer. The buffer's holders are how the runtime knows which values someone still wants."""
 
-    __slots__ = ("__weakref__", "buffer", "cast", "changes", "device", "nbytes", "serial", "start")
+    __slots__ = (
+        "__weakref__",
+        "buffer",
+        "cast",
+        "changes",
+        "device",
+        "mirror",
+        "mirrors",
+        "nbytes",
+        "serial",
+        "start",
+        "strides_asked",
+    )
 
     def __init__(self, device: Device, buffer: Buffer, start: int, nbytes: int) -> None:
         self.device, self.buffer, self.start, self.nbytes = device, buffer, start, nbytes
         self.changes = 0
         self.cast: tuple[object, weakref.ref[Storage]] | None = None  # its last copy for a matmul, and what of
+        self.mirror: Any = None  # if it stands in for a view, and those that stand in for its own: see ops/mirrors.py
+        self.mirrors: weakref.WeakSet[Any] | None = None
+        self.strides_asked = False
         self.serial = next(serials)
         buffer.holders += 1
 

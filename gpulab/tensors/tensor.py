@@ -143,6 +143,7 @@ class Tensor(Methods):
         return Size(self.shape) if dim is None else self.shape[axis_index("size", dim, self.shape)]
 
     def stride(self, dim: int | None = None) -> Any:
+        self.storage.strides_asked = True
         return self.strides if dim is None else self.strides[axis_index("stride", dim, self.shape)]
 
     def element_size(self) -> int:
@@ -208,6 +209,11 @@ def dense_strides(shape: Shape, like: Shape) -> Shape:
     for axis in sorted(range(len(shape)), key=lambda axis: (like[axis] or math.inf, -axis)):
         strides[axis], step = step, step * max(shape[axis], 1)
     return tuple(strides)
+
+
+def has_channels_last(x: Tensor) -> bool:
+    """Whether it is a batch of signals or images whose channels are neighbours in memory."""
+    return x.ndim > 2 and (x.strides[1] == 1 or x.shape[1] == 1)
 
 
 def axis_index(op: str, dim: int, shape: Sequence[int]) -> int:

@@ -35,6 +35,7 @@ def manhattan(lib: Any, a: Any, b: Any) -> Any:
 
 CASES = [
     row("t", MATRIX, SQUARE, run=used(lambda lib, x: lib.t(x))),
+    row("swapaxes", MATRIX, SQUARE, run=used(lambda lib, x: lib.swapaxes(x, 0, 1))),
     row("select", [(3, 4, 5)], [(4096, 2, 4096)], run=used(lambda lib, x: lib.select(x, 1, -1))),
     row("broadcast_to", MATRIX, SQUARE, run=used(lambda lib, x: lib.broadcast_to(x, (2, *x.shape)))),
     row(

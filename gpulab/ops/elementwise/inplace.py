@@ -10,6 +10,7 @@ from gpulab.dtypes import category
 from gpulab.graph import mode, needs_gradient, record
 from gpulab.ops.creation import tensor
 from gpulab.ops.elementwise.operators import clone
+from gpulab.ops.mirrors import write_through
 from gpulab.ops.shapes import region_finder
 from gpulab.runtime.device import renew_captures
 from gpulab.tensors.mapping import apply, copy, fill
@@ -25,6 +26,13 @@ def _check_changeable(x: Tensor) -> None:
 
 def copy_(x: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
     """Overwrites x with a tensor, an array or a number, broadcast to its shape."""
+    _assign(x, other)
+    if x.storage.mirror is not None or x.storage.mirrors:
+        write_through(x, _assign)
+    return x
+
+
+def _assign(x: Tensor, other: Any) -> Tensor:
     base = x if x.base is None else x.base
     _check_changeable(base)
     if not isinstance(other, (Tensor, int, float)):

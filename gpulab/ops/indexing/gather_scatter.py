@@ -66,8 +66,8 @@ class _Lines:
         )
 
 
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """out[i, j] = input[i, index[i, j]] for dim=1, and likewise for any axis."""
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """out[i, j] = input[i, index[i, j]] for dim=1, and likewise for any axis. The gradient is always dense."""
     index = as_indices("gather", index)
     lines = _Lines("gather", input, dim, index)
     out = lines.restored(take_rows("gather", lines.table(input), lines.indices))
@@ -88,14 +88,25 @@ def scatter_with(op: str, put: Callable[..., Tensor], x: Tensor, dim: int, index
 
 
 def scatter(
-    input: Tensor, dim: int, index: Tensor, src: Tensor | float | None = None, *, value: float | None = None
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | float | None = None,
+    *,
+    value: float | None = None,
+    reduce: str | None = None,
 ) -> Tensor:
-    """The input with out[i, index[i, j]] = src[i, j] for dim=1, and likewise for any axis. The last of equals wins."""
-    if (src is None) == (value is None):
-        raise TypeError("scatter: give either src or value")
-    return scatter_with(
-        "scatter", partial(put_rows, accumulate=False), input, dim, index, value if src is None else src
-    )
+    """The input with out[i, index[i, j]] = src[i, j] for dim=1, and likewise for any axis. The last of equals wins.
+
+    `reduce` may be "add" or "multiply".
+    """
+    if (src is None) == (value is None) or reduce not in (None, "add", "multiply"):
+        raise TypeError("scatter: give either src or value, and as reduce None, 'add' or 'multiply'")
+    source: Any = value if src is None else src
+    if reduce == "multiply":
+        factors = source if isinstance(source, Tensor) else input.new_full(index.shape, source)
+        return input.scatter_reduce(dim, index, factors, "prod")
+    return scatter_with("scatter", partial(put_rows, accumulate=reduce == "add"), input, dim, index, source)
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor | float) -> Tensor:
