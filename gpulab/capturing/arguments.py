@@ -25,6 +25,13 @@ def is_host_data(leaf: Any) -> bool:
     return hasattr(type(leaf), "__torch_function__")
 
 
+def tensors_of(value: Any) -> list[Tensor]:
+    """Those inside any nesting of tuples, lists, dicts and records."""
+    leaves: list[Any] = []
+    trees.flatten(value, leaves)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
 class _Identity:
     def __init__(self, value: Any) -> None:
         self.value = value

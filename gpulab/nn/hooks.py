@@ -37,7 +37,6 @@ class HookHandle(Handle):
 
 
 def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    waiting, out = None, None
     try:
         for options, hook in list(module._forward_pre_hooks.items()):
             if options.with_kwargs:
@@ -47,17 +46,25 @@ def call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         backward = _BackwardHooks(module, args) if module._backward_hooks or module._backward_pre_hooks else None
         args = args if backward is None else backward.arguments
         out = module.forward(*args, **kwargs)
-        waiting = list(module._forward_hooks.items())
-        while waiting:
-            options, hook = waiting.pop(0)
-            if (replaced := hook(module, args, *[kwargs] * options.with_kwargs, out)) is not None:
-                out = replaced
     except Exception:
-        for options, hook in list(module._forward_hooks.items()) if waiting is None else waiting:
-            if options.always_call:
-                hook(module, args, *[kwargs] * options.with_kwargs, out)
+        after_forward(module, args, kwargs, None, failed=True)
         raise
+    out = after_forward(module, args, kwargs, out)
     return out if backward is None else backward.finish(out)
+
+
+def after_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, failed: bool = False) -> Any:
+    error = None
+    for options, hook in list(module._forward_hooks.items()):
+        try:
+            if options.always_call or not (failed or error):
+                replaced = hook(module, args, *[kwargs] * options.with_kwargs, out)
+                out = out if replaced is None else replaced
+        except Exception as raised:
+            error = error or raised
+    if error:
+        raise error
+    return out
 
 
 class _BackwardHooks:

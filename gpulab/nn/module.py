@@ -1,4 +1,4 @@
-"""Module, the base of every layer, and Parameter."""
+"""Module, the base of every layer."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from gpulab.graph import no_grad
 from gpulab.nn import hooks
 from gpulab.nn.hooks import Hook, HookHandle
 from gpulab.nn.members import Members
+from gpulab.nn.parameter import Buffer, Parameter
 from gpulab.ops.creation import as_tensor, tensor
 from gpulab.runtime.origin import scope
 from gpulab.tensors.devices import target_dtype
 from gpulab.tensors.mapping import copy, fill
-from gpulab.tensors.packing import owns_storage
 from gpulab.tensors.tensor import Tensor
 
 _ADVICE = {
@@ -26,29 +26,6 @@ _ADVICE = {
     "double": "there is no float64. Leave the call out, or write .float()",
     "compile": "put the whole step into gl.capture",
 }
-
-
-class Parameter(Tensor):
-    """A tensor that a module learns."""
-
-    __slots__ = ()
-
-    def __init__(self, data: Any = (), requires_grad: bool = True) -> None:
-        data = as_tensor(data)
-        data = data if owns_storage(data) else copy(data)
-        super().__init__(data.storage, data.dtype, data.shape, data.strides, data.offset)
-        self.requires_grad = requires_grad
-
-
-class Buffer(Tensor):
-    """State that a module does not learn. Assigning it to an attribute does what `register_buffer` does."""
-
-    __slots__ = ("persistent",)
-
-    def __init__(self, data: Any = (), *, persistent: bool = True) -> None:
-        data = as_tensor(data)
-        super().__init__(data.storage, data.dtype, data.shape, data.strides, data.offset)
-        self.persistent = persistent
 
 
 class IncompatibleKeys(NamedTuple):
@@ -100,7 +77,8 @@ class Module:
                 args, kwargs = tuple(map(_on_device, args)), {name: _on_device(x) for name, x in kwargs.items()}
             if self._forward_pre_hooks or self._forward_hooks or self._backward_pre_hooks or self._backward_hooks:
                 return hooks.call(self, args, kwargs)
-            return self.forward(*args, **kwargs)
+            out = self.forward(*args, **kwargs)  # which may register a hook, as the NaN hunt does
+            return hooks.after_forward(self, args, kwargs, out) if self._forward_hooks else out
         except (ValueError, TypeError, IndexError) as error:
             if scope.layer and not hasattr(error, "__notes__"):
                 error.add_note(f"in layer {scope.layer}: {type(self).__name__}({self.extra_repr()})")

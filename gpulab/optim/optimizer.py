@@ -24,6 +24,8 @@ from gpulab.tensors.tensor import Tensor
 Group = dict[str, Any]
 State = dict[Tensor, dict[str, Any]]
 
+required: Any = type("Required", (), {"__repr__": lambda self: "required"})()  # a default that each group must replace
+
 
 class Optimizer:
     """The base of the optimisers. As in PyTorch, a subclass writes `step` with `self.param_groups` and `self.state`."""
@@ -62,6 +64,8 @@ class Optimizer:
             added = {"param_names": [name for name, _ in params], "params": [x for _, x in params]}
         taken = set(map(id, self._parameters())) if self._taken is None else self._taken
         self._check_parameters(added["params"], taken)
+        if lacking := [name for name, value in (self.defaults | param_group).items() if value is required]:
+            raise ValueError(f"{type(self).__name__}: a parameter group needs a value for {lacking[0]}")
         self._prepare(self.defaults | param_group | added)
         param_group.update(self.defaults | param_group | added)
         self.param_groups.append(param_group)

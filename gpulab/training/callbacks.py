@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpulab.nn.module import Module
 from gpulab.optim.optimizer import Optimizer
@@ -30,10 +31,10 @@ class Progress:
     epoch: int = 0
     error: BaseException | None = None
     stopped: bool = False
-    fetch_last_batch: Callable[[], tuple[Tensor, ...] | None] = field(default=lambda: None, repr=False)
+    fetch_last_batch: Callable[[], tuple[Any, ...] | None] = field(default=lambda: None, repr=False)
 
     @property
-    def last_batch(self) -> tuple[Tensor, ...] | None:
+    def last_batch(self) -> tuple[Any, ...] | None:
         """The inputs and then, if `has_target`, the target of the latest step, or None before the first."""
         return self.fetch_last_batch()
 

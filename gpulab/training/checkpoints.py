@@ -13,6 +13,7 @@ import numpy as np
 
 from gpulab.autograd.scaling import loss_scale
 from gpulab.errors import DeviceError, ReleasedError
+from gpulab.filesystem import remove_partials
 from gpulab.ops.creation import tensor
 from gpulab.training import files
 from gpulab.training.callbacks import Progress
@@ -48,7 +49,7 @@ class Checkpoint:
             self._lock.acquire()
         except filelock.Timeout:
             raise CheckpointError("fit", f"another run is using the checkpoint folder {self.folder}") from None
-        files.remove_partials(self.path)
+        remove_partials(self.path)
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,15 @@ from gpulab.training.errors import ArgumentTypeError
 from gpulab.training.tables import Names
 
 _CHUNK = 1 << 22  # elements that are looked at in one go
-_TAKING_ANY_TYPE = nn.Flatten, nn.Unflatten, nn.Identity, nn.Dropout
-_COMPUTING = nn.Linear, nn.Conv1d, nn.Conv2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.RMSNorm, nn.LSTM, nn.RNN
+
+
+def _layers_called(pattern: str) -> tuple[Any, ...]:
+    return tuple(kind for name, kind in vars(nn).items() if re.fullmatch(pattern, name))
+
+
+CONVOLUTIONS = _layers_called(r"Conv\w+")
+_TAKING_ANY_TYPE = _layers_called(r"Flatten|Unflatten|Identity|Dropout\w*|\w+Pad\dd|Pixel\w+")
+_COMPUTING = CONVOLUTIONS + _layers_called(r"Linear|\w+Norm\w*|(LSTM|RNN|GRU)\w*|\w+Attention|Transformer\w*")
 
 
 class Column(NamedTuple):

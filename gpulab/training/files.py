@@ -2,96 +2,130 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import os
+import pickle
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from argparse import Namespace
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from gpulab import dtypes
+from gpulab.errors import type_name
+from gpulab.filesystem import replacing
 from gpulab.ops.creation import tensor
 from gpulab.tensors import transfer
+from gpulab.tensors.devices import device
 from gpulab.tensors.tensor import Tensor
 
-VERSION = 1
+File = str | os.PathLike[str] | IO[bytes]
+
+VERSION = 2
+# What version 2 added: each kind's class, and the ways to plain values and back. A file without any is version 1.
+_SETTINGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "arguments": (Namespace, vars, lambda fields: Namespace(**fields)),
+    "namespace": (SimpleNamespace, vars, lambda fields: SimpleNamespace(**fields)),
+    "set": (set, list, set),
+    "path": (os.PathLike, os.fspath, Path),
+    "dtype": (dtypes.DType, lambda dtype: dtype.name, dtypes.BY_NAME.__getitem__),
+    "device": (device, str, device),
+}
 
 
 class FormatError(ValueError):
     """A file is damaged, is not what it should be, or comes from a newer gpulab."""
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name to write to, which then takes the place of `path` in one step, even if the power fails."""
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A whole folder, because safetensors puts a temporary file of its own beside the one that it is given.
-    with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
-        (partial := Path(folder, path.name)).touch()
-        mode = (path if path.exists() else partial).stat().st_mode
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        partial.replace(path)
-
-
-def remove_partials(path: Path) -> None:
-    """Clears away what killed writers of `path` left. The caller is now its only writer."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-        shutil.rmtree(partial)
-
-
-def save(obj: Any, path: str | os.PathLike[str]) -> None:
-    """Writes a state dict as a safetensors file. An earlier file stays whole until the new one is.
+def save(obj: Any, f: File) -> None:
+    """Writes a state dict as a safetensors file, whatever its name. An earlier file stays whole until the new one is.
 
     Takes a model or an optimiser, a tensor, or dicts, lists and tuples of tensors, arrays, numbers and text. PyTorch
     reads a model's file with `safetensors.torch.load_file`. Nothing is ever pickled.
     """
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_encode(obj, "", arrays))
+    version = VERSION if any(f'{{"{kind}": ' in structure for kind in _SETTINGS) else 1
     checksum = str(_checksum(structure, arrays))
-    metadata = {"format": "pt", "gpulab_version": str(VERSION), "structure": structure, "checksum": checksum}
-    with replacing(Path(path).expanduser().resolve()) as partial:
+    metadata = {"format": "pt", "gpulab_version": str(version), "structure": structure, "checksum": checksum}
+    if not isinstance(f, (str, os.PathLike)):
+        f.write(safetensors.numpy.save(arrays, metadata))
+        return
+    with replacing(Path(f).expanduser().resolve()) as partial:
         safetensors.numpy.save_file(arrays, partial, metadata)
 
 
-def load(path: str | os.PathLike[str], *, numpy: bool = False) -> Any:
-    """Reads what `gl.save` wrote, or any safetensors file as a dict of tensors. It never runs code from the file.
+def load(f: File, map_location: Any = None, *, weights_only: bool | None = None, numpy: bool = False) -> Any:
+    """Reads what `gl.save` wrote, any safetensors file, or with PyTorch installed, what `torch.save` wrote.
 
-    With `numpy=True` the tensors come as arrays, and the device is not used.
+    It never runs code from the file, whatever `weights_only` says, and there is one device, whatever `map_location`
+    says. With `numpy=True` the tensors come as arrays, and the device is not used.
     """
-    path = Path(path).expanduser()
+    convert: Callable[[np.ndarray], Any] = (lambda array: array) if numpy else tensor
+    if isinstance(f, (str, os.PathLike)):
+        return _read(Path(f).expanduser(), convert)
+    with tempfile.TemporaryDirectory() as folder:  # safetensors gives a header only of a file with a name
+        with (path := Path(folder, "stream")).open("wb") as file:
+            shutil.copyfileobj(f, file)
+        return _read(path, convert)
+
+
+def _read(path: Path, convert: Callable[[np.ndarray], Any]) -> Any:
     with path.open("rb") as file:
         start = file.read(9)
     if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")) and not start.endswith(b"{"):
-        raise FormatError(
-            f"load: {path} is a zip or a pickle, as torch.save writes, and gpulab never unpickles. "
-            "Write it with safetensors.torch.save_file(model.state_dict(), path)."
-        )
+        return _read_pytorchs(path, convert)
     try:
         with safetensors.safe_open(path, "numpy") as stored:
             metadata = stored.metadata() or {}
             arrays = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118  (it is no dict)
     except safetensors.SafetensorError as error:
         raise FormatError(f"load: {path} is truncated, or is no safetensors file ({error})") from None
-    convert = (lambda array: array) if numpy else tensor
     if "gpulab_version" not in metadata and not {"structure", "checksum"} <= metadata.keys():
         return {name: convert(array) for name, array in arrays.items()}
-    if (version := metadata.get("gpulab_version")) != str(VERSION):
-        raise FormatError(f"load: {path} has format {version}, and this gpulab reads {VERSION}")
+    if (version := metadata.get("gpulab_version")) not in map(str, range(1, VERSION + 1)):
+        raise FormatError(f"load: {path} has format {version}, and this gpulab reads up to {VERSION}")
     if metadata.get("checksum") != str(_checksum(metadata.get("structure", ""), arrays)):
         raise FormatError(f"load: {path} is damaged: its contents do not match its checksum")
     return _decode(json.loads(metadata["structure"]), lambda name: convert(arrays[name]))
+
+
+def _read_pytorchs(path: Path, convert: Callable[[np.ndarray], Any]) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise FormatError(
+            f"load: {path} is a zip or a pickle, as torch.save writes, and reading that needs PyTorch. Install it, or "
+            "write the file with safetensors.torch.save_file(model.state_dict(), path)"
+        ) from None
+    try:
+        with torch.serialization.safe_globals([Namespace]):
+            loaded = torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise FormatError(
+            f"load: {path} holds objects that only running its code could make, such as a whole model. "
+            "In PyTorch, save model.state_dict() instead"
+        ) from error
+    except (RuntimeError, EOFError, OSError) as error:
+        raise FormatError(f"load: {path} is truncated, or is no file of torch.save's ({error})") from None
+
+    def ours(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return convert(_on_host(value, "a tensor"))
+        if isinstance(value, dict):
+            return {key: ours(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return (list if isinstance(value, list) else tuple)(map(ours, value))
+        return value
+
+    return ours(loaded)
 
 
 def _checksum(structure: str, arrays: Mapping[str, np.ndarray]) -> int:
@@ -124,7 +158,10 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"dict": [[inner(key, key), inner(key, item)] for key, item in value.items()]}
     if isinstance(value, (list, tuple)):
         return {"tuple" if isinstance(value, tuple) else "list": [inner(*pair) for pair in enumerate(value)]}
-    raise TypeError(f"save: {name or 'the object'} is a {type(value).__name__}, which only pickle could store")
+    for kind, (wanted, plain, _) in _SETTINGS.items():
+        if isinstance(value, wanted):
+            return {kind: _encode(plain(value), name, arrays)}
+    raise TypeError(f"save: {name or 'the object'} is a {type_name(value)}, which only pickle could store")
 
 
 def _on_host(value: Any, name: str) -> np.ndarray:
@@ -144,6 +181,8 @@ def _decode(value: Any, fetch: Callable[[str], Any]) -> Any:
     ((kind, content),) = value.items()
     if kind == "tensor":
         return fetch(content)
+    if kind in _SETTINGS:
+        return _SETTINGS[kind][2](_decode(content, fetch))
     if kind == "dict":
         return {_decode(key, fetch): _decode(item, fetch) for key, item in content}
     return (tuple if kind == "tuple" else list)(_decode(item, fetch) for item in content)

@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 
 from gpulab import graph
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.nn.module import Module
 from gpulab.ops.random import set_rng_state
 from gpulab.tensors.tensor import Tensor
@@ -20,7 +21,7 @@ from gpulab.training.checkpoints import Checkpoint
 from gpulab.training.divergence import NonFiniteError
 from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 from gpulab.training.fingerprints import Describer
-from gpulab.training.foreign import refuse_pytorch
+from gpulab.training.foreign import refuse_pytorch, refuse_pytorch_model
 from gpulab.training.history import History
 from gpulab.training.holdout import hold_out
 from gpulab.training.identity import Identity
@@ -62,8 +63,8 @@ def fit(
     """Trains a model, and returns its History.
 
     x, y: arrays, memory maps, DataFrames or tensors with one example a row. `y` may name a column of `x`, and `x`
-        may be a tuple of several inputs. Or `x` alone: an iterable of `(x, y)` batches, or a function that returns
-        one for an epoch's number.
+        may be a tuple or a dict of several inputs. Or `x` alone: a DataLoader or another iterable of `(x, y)`
+        batches, or a function that returns one for an epoch's number.
     epochs, steps: training ends at whichever comes first. With neither, it takes one epoch.
     lr, optimizer: an optimiser, its class, or "adamw" (the default, at 1e-3), "adam" or "sgd" (momentum 0.9).
     schedule: "cosine" or "linear" (both warm up for 5% of the steps), a function from the step to a factor on the
@@ -83,9 +84,9 @@ def fit(
     Ctrl-C stops it between two steps. A loss or gradient that is NaN or infinite raises a FloatingPointError, and
     leaves everything as it was before that step. Like any error from training, both have `.history`.
     """
-    refuse_pytorch("fit", "the model", model, "gpulab.nn")
+    refuse_pytorch_model("fit", model)
     if not isinstance(model, Module):
-        raise ArgumentTypeError("fit", f"the model must be an nn.Module, got a {type(model).__name__}")
+        raise ArgumentTypeError("fit", f"the model must be an nn.Module, got a {type_name(model)}")
     for name, count, least in [("epochs", epochs, 0), ("steps", steps, 0), ("validate_every", validate_every, 1)]:
         if count is not None:
             data.check_count("fit", name, count, least)
@@ -103,6 +104,9 @@ def fit(
     if history is not None and checkpoint is not None:
         raise ArgumentValueError("fit", "a checkpoint brings its own history; pass history= or checkpoint=, not both")
     epochs = 1 if epochs is None and (steps is None or isinstance(x, Iterator)) else epochs
+
+    if y is None and (unpacked := data.unpack_loader(x)):  # so that the captured step gathers its own batch
+        x, batch_size, drop_last, shuffle = unpacked
 
     with contextlib.ExitStack() as stack:
         source = data.make_source(data.reader_for("fit", model)._replace(may_differ=True), x, y, batch_size, drop_last)

@@ -20,7 +20,8 @@ def hold_out(source: Source, share: float, drop_last: bool, from_end: bool) -> t
         raise ArgumentValueError("fit", f"validation={share} of {source.count} examples leaves one side with none")
 
     def part(examples: np.ndarray, drop_last: bool) -> ArraySource:
-        return ArraySource(source.reader, source.columns, source.has_target, source.batch_size, drop_last, examples)
+        columns, keys = source.columns, source.keys
+        return ArraySource(source.reader, columns, source.has_target, source.batch_size, drop_last, examples, keys)
 
     is_held = np.zeros(source.count, bool)
     targets = source.columns[-1] if source.has_target else None

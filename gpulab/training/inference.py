@@ -10,6 +10,7 @@ import numpy as np
 
 from gpulab import dtypes, graph
 from gpulab.capturing import trees
+from gpulab.capturing.arguments import tensors_of
 from gpulab.dtypes import DType
 from gpulab.nn.module import Module
 from gpulab.tensors.tensor import Tensor
@@ -142,11 +143,11 @@ def predict(
 
 
 def _predictions(model: Callable[..., Any], source: Source, autocast: bool | DType, capture: bool) -> Iterator[Any]:
-    def outputs(batch: Sequence[Tensor]) -> Any:
+    def outputs(batch: Sequence[Any]) -> Any:
         leaves: list[Any] = []
         structure = trees.flatten(forward(model, batch), leaves)
         # An output may be a view of the batch, whose memory the next batch is about to take.
-        shared = {x.storage for x in batch}
+        shared = {x.storage for x in tensors_of(batch)}
         kept = (x.clone() if isinstance(x, Tensor) and x.storage in shared else x for x in leaves)
         return trees.rebuild(structure, kept)
 

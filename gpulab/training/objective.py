@@ -8,11 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpulab import dtypes, nn
-from gpulab.errors import NeedsFloatsError
+from gpulab.capturing import trees
+from gpulab.capturing.arguments import tensors_of
+from gpulab.errors import NeedsFloatsError, type_name
 from gpulab.nn.module import path_of
 from gpulab.ops.losses import Labelled, LossTerm, cross_entropy, observe_losses
 from gpulab.ops.pointwise_losses import binary_cross_entropy_with_logits, mse_loss
 from gpulab.tensors.tensor import Tensor
+from gpulab.training import named_inputs
+from gpulab.training.columns import CONVOLUTIONS
 from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
 
 Heads = Mapping[str, tuple[int, int]]  # for a layer's path: the axis of its output that holds features, and how many
@@ -28,7 +32,7 @@ class BatchLoss(NamedTuple):
 
 
 def batch_loss(
-    model: Callable[..., Any], loss_function: Callable[..., Tensor], batch: Sequence[Tensor], has_target: bool
+    model: Callable[..., Any], loss_function: Callable[..., Tensor], batch: Sequence[Any], has_target: bool
 ) -> BatchLoss:
     inputs = batch[: len(batch) - has_target]
     with observe_losses() as in_model:
@@ -38,9 +42,9 @@ def batch_loss(
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise ArgumentValueError("fit", f"the loss must be a tensor of one number, got {found}")
-    terms = _main_terms(in_loss if has_target else in_model + in_loss, loss, _main_output(output))
+    terms = _main_terms(in_loss if has_target else in_model + in_loss, loss, main_output(output))
     denominators = [term.denominator for term in terms if term.denominator is not None]
-    weight = sum(denominators[1:], denominators[0]) if denominators else (*batch[0].shape, 1)[0]
+    weight = sum(denominators[1:], denominators[0]) if denominators else (*tensors_of(batch)[0].shape, 1)[0]
     is_sum = any(term.value is loss and term.reduction == "sum" for term in terms)
     return BatchLoss(loss, weight, is_sum, [term.labelled for term in terms if term.labelled])
 
@@ -53,11 +57,11 @@ def _main_terms(terms: list[LossTerm], loss: Tensor, output: Any) -> list[LossTe
     return whole or [term for term in terms if term.labelled and term.labelled.logits.storage is storage] or labelled
 
 
-def forward(model: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+def forward(model: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     try:
-        return model(*inputs)
+        return named_inputs.call(model, inputs)
     except NeedsFloatsError as error:
-        if not all(x.dtype.is_floating_point for x in inputs):
+        if not all(x.dtype.is_floating_point for x in tensors_of(inputs)):
             error.add_note(
                 "The data holds whole numbers, which reach a model of your own as they are, for they may be indices. "
                 'If they are measurements, pass x.astype("float32"), or begin forward with x = x.float(). '
@@ -66,16 +70,22 @@ def forward(model: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         raise
 
 
-def _main_output(output: Any) -> Any:
-    """A recurrent layer returns its state as well."""
-    return output[0] if isinstance(output, (tuple, list)) else output
+def main_output(output: Any, is_loss: bool = False) -> Any:
+    """The first of a tuple, as a recurrent layer returns its state too. Of named results, `logits` or `loss`."""
+    if isinstance(output, (tuple, list)):
+        return output[0]
+    if not trees.is_nested(output):
+        return output
+    named = {name: x for name, x in trees.parts(output).items() if isinstance(x, Tensor)}
+    names = [*["loss"] * is_loss, "logits", *(name for name in named if name != "loss")]
+    return next((named[name] for name in names if name in named), output)
 
 
 def default_loss_for(model: Any) -> Callable[..., Tensor]:
     """`default_loss`, told of the layers that may make the model's logits."""
     layers = list(model.modules()) if isinstance(model, nn.Module) else []
     heads = {path_of(each): (-1, each.out_features) for each in layers if isinstance(each, nn.Linear)}
-    heads |= {path_of(each): (1, each.out_channels) for each in layers if isinstance(each, (nn.Conv1d, nn.Conv2d))}
+    heads |= {path_of(each): (1, each.out_channels) for each in layers if isinstance(each, CONVOLUTIONS)}
     return functools.partial(default_loss, heads=heads)
 
 
@@ -84,9 +94,9 @@ def default_loss(output: Any, target: Tensor | None = None, heads: Heads | None 
 
     With no target, the model's output is the loss.
     """
-    output = _main_output(output)
+    output = main_output(output, target is None)
     if not isinstance(output, Tensor):
-        raise ArgumentTypeError("fit", f"the model returned a {type(output).__name__}, not a tensor; pass loss=")
+        raise ArgumentTypeError("fit", f"the model returned a {type_name(output)}, not a tensor; pass loss=")
     if target is None:
         if output.numel() != 1:
             raise ArgumentValueError(

@@ -22,9 +22,10 @@ from gpulab.tensors.launch import launch
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
 from gpulab.training.columns import Column, Reader, find_in
-from gpulab.training.errors import ArgumentTypeError, ArgumentValueError
+from gpulab.training.errors import ArgumentValueError
 from gpulab.training.fingerprints import checksum, type_and_shape
 from gpulab.training.gathering import copy_rows
+from gpulab.training.named_inputs import Keys, regroup, spread
 
 _CAPTURED_SHAPES = 8  # recording costs far more than a plain step, so data with ever new shapes runs plainly
 _SHUFFLED_ASIDE = 1 << 14  # examples; the GPU would run dry while the training thread shuffled more
@@ -39,6 +40,7 @@ class Source:
 
     steps_per_epoch: int | None = None
     has_target = True
+    keys: Keys = ()
     runs_users_code = False
 
     def __init__(self, reader: Reader) -> None:
@@ -54,7 +56,10 @@ class Source:
     def prefetch(self) -> None:
         """The last thing in a step."""
 
-    def last_batch(self) -> tuple[Tensor, ...] | None:
+    def last_batch(self) -> tuple[Any, ...] | None:
+        return regroup(columns, self.keys) if (columns := self._last_columns()) else None
+
+    def _last_columns(self) -> Sequence[Tensor]:
         raise NotImplementedError
 
     def go_back(self, epoch: int, batch: int) -> str | None:
@@ -72,12 +77,12 @@ class Source:
         """The outline, and a checksum of all values that can be read without running the user's code."""
         return self.outline()
 
-    def stepper(self, work: Callable[[Sequence[Tensor]], Any], captured: bool) -> Callable[..., Any]:
+    def stepper(self, work: Callable[[Sequence[Any]], Any], captured: bool) -> Callable[..., Any]:
         """A function that takes what `epoch` yields, and does `work` on that batch."""
 
         def step(*arguments: Any) -> Any:
             with origin.phase("transfer"):
-                batch = self.take(*arguments)
+                batch = regroup(self.take(*arguments), self.keys)
             result = work(batch)
             with origin.phase("transfer"):
                 self.prefetch()
@@ -111,9 +116,10 @@ class ArraySource(Source):
         batch_size: int,
         drop_last: bool,
         examples: np.ndarray | None = None,
+        keys: Keys = (),
     ) -> None:
         super().__init__(reader)
-        self.columns, self.has_target, self.examples = columns, has_target, examples
+        self.columns, self.has_target, self.examples, self.keys = columns, has_target, examples, keys
         self.count = len(columns[0].values if examples is None else examples)
         self.batch_size = min(batch_size, self.count)
         self.steps_per_epoch: int = (self.count + (0 if drop_last else self.batch_size - 1)) // self.batch_size
@@ -196,9 +202,9 @@ class ArraySource(Source):
                 write = functools.partial(self._write_upcoming, column.values)
                 copy(transfer.feed_into(write, batch.shape, batch.dtype), out=batch, name="upload")
 
-    def last_batch(self) -> tuple[Tensor, ...] | None:
+    def _last_columns(self) -> Sequence[Tensor]:
         if self.current is None:
-            return None
+            return ()
         if not self.on_device:
             return tuple(transfer.upload(column.values[self.current], column.dtype) for column in self.columns)
         batch = [allocate((len(self.current), *x.shape[1:]), x.dtype) for x in self.on_device]
@@ -273,12 +279,8 @@ class IterableSource(Source):
         return map(self._arguments, batches, zip(itertools.repeat(number), itertools.count(first)))
 
     def _arguments(self, batch: Any, place: tuple[int, int]) -> tuple[Any, ...]:
-        if isinstance(batch, dict):
-            raise ArgumentTypeError(
-                self.op, "a batch is an array, or a tuple of inputs and then the target, not a dict"
-            )
         parts = batch if isinstance(batch, (tuple, list)) else (batch,)
-        self.has_target = self.with_targets and len(parts) > 1
+        parts, self.keys, self.has_target = spread(self.op, parts, self.with_targets)
         self.current = columns = self.reader.read(parts, self.has_target)
         if self.reader.may_differ:
             self.reader = self.reader.settled_by(columns, self.has_target)
@@ -287,6 +289,7 @@ class IterableSource(Source):
         if self.recalls:
             self._remember(place)
         shapes = _signature(*[(x.values.shape, x.dtype.name, isinstance(x.values, Tensor)) for x in columns])
+        shapes += str(self.keys) if self.keys else ""
         return shapes, *[x.values for x in columns if isinstance(x.values, Tensor)]
 
     def _remember(self, place: tuple[int, int]) -> None:
@@ -320,5 +323,5 @@ class IterableSource(Source):
             return allocate(values.shape, dtype)
         return transfer.feed_into(lambda out: copy_rows(self.current[position].values, 0, out), values.shape, dtype)
 
-    def last_batch(self) -> tuple[Tensor, ...] | None:
-        return tuple(column.to_device() for column in self.current) or None
+    def _last_columns(self) -> Sequence[Tensor]:
+        return [column.to_device() for column in self.current]

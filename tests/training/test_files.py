@@ -1,4 +1,8 @@
+import io
 import os
+import sys
+from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,10 +57,41 @@ def test_weights_go_to_and_from_pytorch(tmp_path):
     assert_close(model(gl.tensor(x)), peer(x))
 
 
-def test_pickles_are_refused(tmp_path):
-    torch.save({"x": torch.zeros(1)}, tmp_path / "model.pt")
-    with pytest.raises(gl.FormatError, match="never unpickles"):
-        gl.load(tmp_path / "model.pt")
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_a_checkpoint_of_pytorchs_loads(tmp_path, as_zip):
+    theirs, ours = torch.nn.Linear(3, 2), nn.Linear(3, 2)
+    theirs(torch.ones(3)).sum().backward()
+    (their_adam := torch.optim.Adam(theirs.parameters())).step()
+    rest = {"args": Namespace(lr=0.1), "more": (torch.arange(6.0).bfloat16().view(2, 3).T, [7])}
+    state = {"model": theirs.state_dict(), "optimizer": their_adam.state_dict()} | rest
+    torch.save(state, tmp_path / "model.pt", _use_new_zipfile_serialization=as_zip)
+    loaded = gl.load(tmp_path / "model.pt", map_location="cuda:0", weights_only=True)
+    ours.load_state_dict(loaded["model"])
+    (adam := gl.optim.Adam(ours.parameters())).load_state_dict(loaded["optimizer"])
+    assert_close(ours.weight, theirs.weight)
+    assert_close(adam.state[ours.bias]["exp_avg"], their_adam.state[theirs.bias]["exp_avg"])
+    half, numbers = loaded["more"]
+    assert (half.dtype, half.tolist(), numbers, loaded["args"].lr) == (gl.bfloat16, [[0, 3], [1, 4], [2, 5]], [7], 0.1)
+
+
+def test_what_cannot_be_read_of_pytorchs_files(tmp_path, monkeypatch):
+    torch.save(torch.nn.Linear(1, 1), path := tmp_path / "model.pt")
+    with pytest.raises(gl.FormatError, match=r"save model\.state_dict\(\) instead"):
+        gl.load(path, weights_only=False)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(gl.FormatError, match="truncated"):
+        gl.load(path)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(gl.FormatError, match="needs PyTorch"):
+        gl.load(path)
+
+
+def test_a_programs_settings_are_saved_too_and_to_a_stream():
+    settings = Namespace(device=gl.device("cuda"), dtype=gl.float16, out=Path("a/é"), skip={1, 2}, text='{"set": 1}')
+    gl.save(obj={"args": settings, "x": gl.ones(1)}, f=(stream := io.BytesIO()))
+    stream.seek(0)
+    loaded = gl.load(stream, "cpu")
+    assert (loaded["args"], loaded["x"].tolist()) == (settings, [1])
 
 
 def test_a_failed_save_leaves_the_earlier_file(tmp_path):

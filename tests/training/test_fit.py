@@ -201,7 +201,7 @@ X, Y = examples()
         ((pd.DataFrame(X), "label"), {}, "must name a column"),
         (("digits.csv",), {}, "got a str"),
         (([],), {}, "no batches"),
-        (([{"x": X}],), {}, "not a dict"),
+        (([(X, {"y": X})],), {}, "not a dict"),
         ((iter([(X, Y)]),), {"epochs": 2}, "only once"),
         ((X, Y), {"batch_size": 0}, "batch_size"),
         ((X, Y), {"epochs": 1.5}, "epochs"),

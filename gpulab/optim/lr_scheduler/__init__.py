@@ -1,5 +1,8 @@
 """Learning-rate schedulers, as in PyTorch. Call `step()` after the optimiser's, in a captured function or outside."""
 
+from typing import TYPE_CHECKING
+
+from gpulab.errors import missing_names
 from gpulab.optim.lr_scheduler.absolute import CosineAnnealingWarmRestarts, LambdaLR, OneCycleLR, WarmupCosineLR
 from gpulab.optim.lr_scheduler.base import LRScheduler
 from gpulab.optim.lr_scheduler.combined import ChainedScheduler, SequentialLR
@@ -14,3 +17,6 @@ from gpulab.optim.lr_scheduler.relative import (
 )
 
 _LRScheduler = LRScheduler  # PyTorch's other name for it, which many schedulers are written against
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_names(globals())
