@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gpulab.errors import missing_names
+from gpulab import errors
 from gpulab.nn import functional, init, utils
 from gpulab.nn.activations import (
     ELU,
@@ -89,4 +89,4 @@ from gpulab.nn.transformer import Transformer, TransformerDecoder, TransformerEn
 from gpulab.nn.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
 
 if not TYPE_CHECKING:
-    __getattr__ = missing_names(globals(), {"DataParallel": "there is one device, so use the model itself"})
+    __getattr__ = errors.missing_names(globals(), {"DataParallel": "there is one device, so use the model itself"})

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gpulab.errors import missing_names
+from gpulab import errors
 from gpulab.ops.attention.dot_product import scaled_dot_product_attention
 from gpulab.ops.conv.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from gpulab.ops.delta.rule import gated_delta_rule
@@ -62,4 +62,4 @@ from gpulab.ops.rope import rope
 from gpulab.ops.similarity import cosine_similarity
 
 if not TYPE_CHECKING:
-    __getattr__ = missing_names(globals(), {"upsample": "write interpolate"})
+    __getattr__ = errors.missing_names(globals(), {"upsample": "write interpolate"})

@@ -8,6 +8,7 @@ from gpulab.graph import record
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.elementwise.activations import softplus
 from gpulab.ops.elementwise.operators import where
+from gpulab.ops.indexing.lookup import require
 from gpulab.ops.losses import reduce_losses, reduction_of
 from gpulab.tensors.mapping import apply
 from gpulab.tensors.tensor import Tensor
@@ -125,7 +126,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of probabilities against targets in [0, 1]. A logarithm counts as at least -100.
 
-    An input outside [0, 1] gives NaN.
+    An input outside [0, 1], such as a logit, raises ValueError at the next read.
     """
 
     def backward(g: Tensor, p: Tensor, target: Tensor) -> tuple[Any, ...]:
@@ -136,6 +137,7 @@ def binary_cross_entropy(
 
     op = "binary_cross_entropy"
     pair = _paired(op, input, target)
+    require(op, ~((pair[0] < 0) | (pair[0] > 1)), f"the input must be between 0 and 1; logits go to {op}_with_logits")
     losses = record(op, apply(op, *pair, dtype=pair[0].dtype), pair, backward, pair, differentiable=True)
     return _weighted(op, losses, weight, reduction_of(op, size_average, reduce, reduction))
 

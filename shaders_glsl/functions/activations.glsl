@@ -51,7 +51,6 @@ float op_swiglu_gate_grad(float g, float gate, float up) { return op_silu_grad(g
 
 // The piecewise ones have no slope at their corners, where `clamp` has.
 float op_hardtanh(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
-int op_hardtanh(int x, int low, int high) { return clamp(x, low, high); }
 #pragma op selects
 float op_hardtanh_grad(float g, float x, float low, float high) { return x <= low || x >= high ? 0 : g; }
 

@@ -29,24 +29,25 @@ def hold(monkeypatch, threads, samples, vectors):
     monkeypatch.setattr(time_steps, "chooser", SimpleNamespace(choose=choose))
 
 
-@pytest.mark.parametrize("kind", ["lstm", "tanh"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
 def test_a_dispatch_a_step(monkeypatch, kind):
     monkeypatch.setattr(time_steps, "chooser", SimpleNamespace(choose=lambda *_: time_steps.STEPPED))
     assert shaders_of(network(kind, kind, (3, 5, 7, 9), None)) == {"recurrent/step"}
 
 
-@pytest.mark.parametrize("kind", ["lstm", "relu"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "relu"])
 def test_weights_held_by_one_workgroup(monkeypatch, kind):
     hold(monkeypatch, 128, 2, 16)
     monkeypatch.setattr(time_steps, "_MOST_STEPS", 3)
     assert shaders_of(network(kind, kind, (3, 5, 7, 13), None)) == {"recurrent/resident"}
 
 
-def test_weights_shared_among_workgroups(monkeypatch):
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_weights_shared_among_workgroups(monkeypatch, kind):
     hold(monkeypatch, 64, 2, 2)
     if not time_steps.runs_side_by_side(gl.device_info()):
         monkeypatch.setattr(time_steps, "_MOST_STEPS", 1)  # then none has to wait for another
-    assert shaders_of(network("lstm", "lstm", (3, 6, 7, 19), None)) == {"recurrent/resident"}
+    assert shaders_of(network(kind, kind, (3, 6, 7, 19), None)) == {"recurrent/resident"}
 
 
 def test_a_sequence_longer_than_a_binding():
@@ -67,6 +68,15 @@ def test_pieces_that_pass_their_state_on_equal_the_whole():
     pieces = layer(x[3:], layer(x[:3])[1])[1][1]
     assert_close(pieces, whole)
     assert_close(*(gl.autograd.grad(each.square().sum(), x)[0] for each in (pieces, whole)))
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_a_cell_in_a_loop_equals_the_layer(name):
+    layer, cell, x, state = getattr(nn, name)(4, 4), getattr(nn, f"{name}Cell")(4, 4), gl.randn(2, 3, 4), None
+    cell.load_state_dict({key.removesuffix("_l0"): value for key, value in layer.state_dict().items()})
+    for step in x:
+        state = cell(step, state)
+    assert_close(state[0] if name == "LSTM" else state, layer(x)[0][-1])
 
 
 def test_dropout_acts_between_layers_in_training_only():
@@ -91,6 +101,9 @@ def test_an_empty_batch_has_zero_gradients():
         (lambda: nn.RNN(3, 4, 2)(gl.zeros(5, 2, 3), gl.zeros(1, 2, 4)), r"state of shape \(2, 2, 4\), got \(1, 2, 4\)"),
         (lambda: nn.LSTM(3, 4)(gl.zeros(5, 2, 3), gl.zeros(1, 2, 4)), r"a pair \(h, c\)"),
         (lambda: nn.LSTM(3, 4)(gl.zeros(5, 2, 3, dtype=gl.int32)), "lstm: needs floating-point"),
+        (lambda: nn.GRU(3, 4, proj_size=2), "proj_size is for an LSTM"),
+        (lambda: nn.GRUCell(3, 4)(gl.zeros(2, 3), gl.zeros(1, 4)), r"state of shape \(2, 4\), got \(1, 4\)"),
+        (lambda: nn.LSTMCell(3, 4)(gl.zeros(5, 2, 3)), r"LSTMCell: needs .*\[batch, 3\]"),
         (lambda: nn.LSTM(3, 0), "must be at least 1"),
         (lambda: nn.RNN(3, 4, nonlinearity="gelu"), "'tanh' or 'relu'"),
     ],

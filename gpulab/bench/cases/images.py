@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from gpulab.bench.case import Case, Input, normal, uniform
+import numpy as np
+
+from gpulab.bench.case import Case, Input, normal
 
 SMALL, LARGE, LARGE_CHANNELS_LAST = normal(2, 4, 5, 7), normal(32, 128, 64, 64), normal(32, 64, 64, 128)
 
@@ -17,8 +19,14 @@ def on_images(name: str, small: list[Input], large: Any, *settings: Any, half: b
     return Case(name, run, small, large, half=half)
 
 
-def grid(*shape: int) -> Input:
-    return uniform(*shape, 2, low=-1.2, high=1.2)
+def grid(images: int, height: int, width: int) -> Input:
+    """Every pixel in its place, give or take two, as optical flow has them."""
+
+    def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        places = np.stack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)), -1)
+        return (places + rng.uniform(-4, 4, shape) / (width, height)).astype(np.float32)
+
+    return Input((images, height, width, 2), draw)
 
 
 CASES = [

@@ -70,7 +70,9 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     """x limited to [min_val, max_val]. Unlike `clamp`'s, its gradient at the bounds is zero."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val={min_val} is above max_val={max_val}")
-    return _activation("hardtanh", input, min_val, max_val, curvature=flat, on_integers=True, inplace=inplace)
+    if (x := as_tensor(input)).dtype.is_integer:
+        return (x.clamp_ if inplace else x.clamp)(int(min_val), int(max_val))
+    return _activation("hardtanh", x, min_val, max_val, curvature=flat, inplace=inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:

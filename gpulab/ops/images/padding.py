@@ -45,16 +45,18 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
 
 
 def _padded(x: Tensor, sides: Sides, mode: str, value: float | None) -> Tensor:
+    if mode in ("constant", "circular"):  # the others may take pixels from what is cut off
+        for axis, (before, after) in sides.items():
+            if min(before, after) < 0:
+                x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        sides = {axis: (max(before, 0), max(after, 0)) for axis, (before, after) in sides.items()}
     if mode != "constant":
         for axis, (before, after) in sides.items():
             wanted = arange(-before, x.shape[axis] + after, dtype=dtypes.int32)
             x = index_select(x, axis, _SOURCES[mode](wanted, x.shape[axis]))
         return x
-    out = full([size + sum(sides.get(axis, ())) for axis, size in enumerate(x.shape)], value or 0, x.dtype)
-    target = out
-    for axis, (before, after) in sides.items():
-        if min(before, after) < 0:
-            x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        target = target.narrow(axis, max(before, 0), x.shape[axis])
+    target = out = full([size + sum(sides.get(axis, ())) for axis, size in enumerate(x.shape)], value or 0, x.dtype)
+    for axis, (before, _) in sides.items():
+        target = target.narrow(axis, before, x.shape[axis])
     target.copy_(x)
     return out

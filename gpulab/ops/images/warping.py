@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from gpulab import dtypes
 from gpulab.errors import NeedsFloatsError
 from gpulab.ops.creation import arange, as_shape, as_tensor
-from gpulab.ops.elementwise.operators import add, mul, where
-from gpulab.ops.images.layout import is_channels_last
-from gpulab.ops.indexing.lookup import take_rows
+from gpulab.ops.elementwise.operators import where
+from gpulab.ops.images.blending import blend
 from gpulab.tensors.tensor import Tensor
 
 _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
@@ -29,23 +27,21 @@ def grid_sample(
     """
     x, grid = as_tensor(input), as_tensor(grid)
     _check(x, grid, mode, padding_mode)
-    (batch, channels, *sizes), count = x.shape, math.prod(grid.shape[1:-1])
-    table = x.movedim(1, -1).reshape(batch, math.prod(sizes), channels).contiguous()  # a tap reads all its channels
-    axes = [
-        _taps(place, size, math.prod(sizes[axis + 1 :]), mode, padding_mode, bool(align_corners))
-        for axis, (place, size) in enumerate(
-            zip(grid.float().reshape(batch, count, len(sizes)).unbind(-1)[::-1], sizes, strict=True)
-        )
-    ]
-    corners = [zip(*taps, strict=True) for taps in itertools.product(*axes)]
-    terms = []
-    for offsets, insides, weights in corners:
-        values = take_rows("grid_sample", table, functools.reduce(add, offsets))
-        if padding_mode == "zeros":
-            values = where(functools.reduce(Tensor.logical_and, insides).unsqueeze(-1), values, 0.0)
-        terms.append(values * functools.reduce(mul, weights).unsqueeze(-1))
-    out = functools.reduce(add, terms).to(x.dtype).reshape(*grid.shape[:-1], channels).movedim(-1, 1)
-    return out if is_channels_last(x) else out.contiguous()
+    (batch, channels, *sizes), count, pixels = x.shape, math.prod(grid.shape[1:-1]), math.prod(x.shape[2:])
+    places = grid.float().reshape(batch, count, len(sizes)).transpose(1, 2).unbind(1)[::-1]
+    sources: Any = 0
+    is_inside: Any = True
+    weights: Any = 1.0
+    for axis, (place, size) in enumerate(zip(places, sizes, strict=True)):
+        # Each axis of the image gets an axis of taps, and broadcasting combines them.
+        place = place.reshape(batch, *[1] * len(sizes), count)
+        pixel, weight = _taps(place, axis + 1, size, mode, padding_mode, bool(align_corners))
+        inside = (pixel >= 0) & (pixel < size)
+        sources = sources * size + where(inside, pixel, 0.0).to(dtypes.int32)
+        is_inside, weights = inside & is_inside, weights * weight
+    sources, weights = (each.contiguous().flatten(1, -2) for each in (where(is_inside, sources, pixels), weights))
+    out = blend("grid_sample", x.flatten(2).transpose(1, 2), sources, weights)
+    return out.transpose(1, 2).reshape(batch, channels, *grid.shape[1:-1])
 
 
 def _check(x: Tensor, grid: Tensor, mode: str, padding_mode: str) -> None:
@@ -64,24 +60,22 @@ def _check(x: Tensor, grid: Tensor, mode: str, padding_mode: str) -> None:
 
 
 def _taps(
-    place: Tensor, size: int, stride: int, mode: str, padding_mode: str, align_corners: bool
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """For each tap along one axis: its offset in the image, whether that is inside, and its weight."""
+    place: Tensor, axis: int, size: int, mode: str, padding_mode: str, align_corners: bool
+) -> tuple[Tensor, Tensor]:
+    """The pixels around each place, and their weights, spread out along `axis`."""
     position = (place + 1) * ((size - 1) / 2) if align_corners else ((place + 1) * size - 1) / 2
     if mode != "bicubic":  # which pads each tap by itself
         position = _brought_inside(position, size, padding_mode, align_corners)
-    first = (position.round() if mode == "nearest" else position.floor()).detach()
-    t = position - first
-    if mode == "bicubic":
-        pixels = [_brought_inside(first + step, size, padding_mode, align_corners) for step in (-1, 0, 1, 2)]
-        weights = [_outer_cubic(t + 1), _inner_cubic(t), _inner_cubic(1 - t), _outer_cubic(2 - t)]
-    else:
-        pixels, weights = ([first], [t * 0 + 1]) if mode == "nearest" else ([first, first + 1], [1 - t, t])
-    insides = [(pixel >= 0) & (pixel < size) for pixel in pixels]
-    offsets = [
-        where(inside, pixel, 0.0).to(dtypes.int32) * stride for pixel, inside in zip(pixels, insides, strict=True)
-    ]
-    return list(zip(offsets, insides, weights, strict=True))
+    if mode == "nearest":
+        return position.detach().round(), position * 0 + 1
+    steps = (arange(2.0) if mode == "bilinear" else arange(-1.0, 3.0)).reshape(-1, *[1] * (place.ndim - 1 - axis))
+    first = position.detach().floor()
+    d = (position - first - steps) * where(steps > 0, -1.0, 1.0)  # the distance, with a slope even where it is zero
+    if mode == "bilinear":
+        return first + steps, 1 - d
+    # Keys' cubic convolution with a = -0.75.
+    weights = where((steps - 0.5).abs() < 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
+    return _brought_inside(first + steps, size, padding_mode, align_corners), weights
 
 
 def _brought_inside(position: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
@@ -91,15 +85,6 @@ def _brought_inside(position: Tensor, size: int, padding_mode: str, align_corner
     if padding_mode == "reflection" and span:
         position = span - ((position - low) % (2 * span) - span).abs() + low
     return where(position <= 0, 0.0, where(position >= size - 1, size - 1.0, position))  # flat at the border itself
-
-
-def _inner_cubic(d: Tensor) -> Tensor:
-    """Keys' cubic convolution with a = -0.75, up to distance 1."""
-    return (1.25 * d - 2.25) * d * d + 1
-
-
-def _outer_cubic(d: Tensor) -> Tensor:
-    return -0.75 * (((d - 5) * d + 8) * d - 4)
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
