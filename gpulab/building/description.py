@@ -52,7 +52,8 @@ def _rows(built: Built, depth: int) -> Iterator[LayerRow]:
     inner = {id(parameter) for child in built.children() for parameter in child.module.parameters()}
     own = sum(parameter.numel() for parameter in built.module.parameters() if id(parameter) not in inner)
     weights = "" if not own else "kept" if built.kept else "new"
-    yield LayerRow(path_of(built.module), _call_text(built), str(built.output), own, weights, depth)
+    path = path_of(built.module) or "each copy"  # a TransformerEncoder keeps only copies of the layer that it is given
+    yield LayerRow(path, _call_text(built), str(built.output), own, weights, depth)
     for child in built.children():
         is_implied = child.make in (nn.Sequential, Chain) and len(built.children()) == 1
         for each in child.children() if is_implied else [child]:

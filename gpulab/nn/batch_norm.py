@@ -34,7 +34,9 @@ class _ChannelNorm(Module):
         self.affine, self.track_running_stats = affine, track_running_stats
         self.weight, self.bias = (empty_parameter(num_features, device, dtype) if affine else None for _ in range(2))
         for name in ("running_mean", "running_var"):
-            self.register_buffer(name, empty(num_features, dtype=dtype) if track_running_stats else None)
+            self.register_buffer(
+                name, empty_parameter(num_features, device, dtype).detach() if track_running_stats else None
+            )
         self.register_buffer("num_batches_tracked", empty((), dtype=dtypes.int64) if track_running_stats else None)
         self.reset_parameters()
 

@@ -50,7 +50,8 @@ class Embedding(Module):
         table = as_tensor(embeddings)
         if table.ndim != 2:
             raise ValueError(f"Embedding.from_pretrained: needs a matrix, got shape {table.shape}")
-        return cls(*table.shape, *options, **(named | {"_weight": table, "_freeze": freeze}))
+        named.update(_weight=table, _freeze=freeze)
+        return cls(table.shape[0], table.shape[1], *options, **named)
 
     def reset_parameters(self) -> None:
         init.normal_(self.weight)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gpulab.dtypes import DType
+from gpulab.dtypes import DType, as_dtype
 from gpulab.nn import init
 from gpulab.nn.module import Module, Parameter
 from gpulab.ops.creation import empty
@@ -15,7 +15,7 @@ from gpulab.tensors.tensor import Tensor
 
 def empty_parameter(shape: int | Sequence[int], device: Any, dtype: DType | None) -> Parameter:
     """This is where a layer's `device=` and `dtype=` end up."""
-    return Parameter(empty(shape, dtype=dtype, device=device))
+    return Parameter(empty(shape, dtype=dtype and as_dtype(dtype), device=device))
 
 
 def fill_uniform(parameters: Sequence[Tensor | None], fan_in: int) -> None:

@@ -49,21 +49,21 @@ def multi_head_attention_forward(
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """What `nn.MultiheadAttention` computes, on [tokens, batch, channels] or [tokens, channels]."""
-    inputs = map_shared(as_tensor, query, key, value)
-    _check(*inputs, embed_dim_to_check, num_heads)
-    is_batched, heads, dim = inputs[0].ndim == 3, num_heads, embed_dim_to_check // num_heads
-    query, key, value = map_shared(lambda x: x.transpose(0, 1) if is_batched else x.unsqueeze(0), *inputs)
+    query, key, value = map_shared(as_tensor, query, key, value)
+    _check(query, key, value, embed_dim_to_check, num_heads)
+    is_batched, heads, dim = query.ndim == 3, num_heads, embed_dim_to_check // num_heads
+    query, key, value = map_shared(lambda x: x.transpose(0, 1) if is_batched else x.unsqueeze(0), query, key, value)
     batch, queries, keys = *query.shape[:2], key.shape[1] if static_k is None else static_k.shape[1]
     added = (bias_k is not None) + add_zero_attn  # keys that every query sees
-    # `is_causal` says what the mask holds. The shaders then skip half of their tiles, and need not read it.
-    causal = bool(is_causal) and (attn_mask is None or queries == keys)
+    is_flash, causal = not need_weights and dim <= LARGEST_HEAD, False
+    attn_mask, key_padding_mask = _given_masks(attn_mask, key_padding_mask, (batch, heads, queries, keys), is_batched)
+    if is_causal and is_flash and not added and (attn_mask is None or queries == keys):
+        attn_mask, causal = None, True  # the shaders skip half of their tiles, and need not read it
+    elif is_causal and attn_mask is None:
+        attn_mask = arange(keys) > arange(queries).unsqueeze(1)
+    masks = [each for each in (attn_mask, key_padding_mask) if each is not None]
+    mask = _joined(masks, added, (batch, heads, queries, keys + added))
     options = Options(dim**-0.5, causal, checked_dropout(_OP, dropout_p) * training)
-    is_flash = not need_weights and dim <= LARGEST_HEAD
-    blocked = _given_masks(attn_mask, key_padding_mask, (batch, heads, queries, keys), is_batched)[causal:]
-    if causal and (added or not is_flash):
-        blocked.append(arange(keys) > arange(queries).unsqueeze(1))
-        options = options._replace(causal=False)
-    mask = _joined([each for each in blocked if each is not None], added, (batch, heads, queries, keys + added))
 
     weights = None
     is_plain = not (use_separate_proj_weight or added) and static_k is None and static_v is None
@@ -110,7 +110,7 @@ def _check(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int) ->
 def _given_masks(attn_mask: Any, key_padding_mask: Any, scores: Shape, is_batched: bool) -> list[Tensor | None]:
     """The two masks in shapes that broadcast to the scores'."""
     batch, heads, queries, keys = scores
-    fitting = {
+    fitting: dict[str, dict[Shape, Shape]] = {
         "attn_mask": {(queries, keys): (queries, keys), (batch * heads, queries, keys): scores},
         "key_padding_mask": {(batch, keys) if is_batched else (keys,): (batch, 1, 1, keys)},
     }
@@ -160,7 +160,7 @@ def _projections(
     sizes = [count * query.shape[-1] for _, count in runs]
     biases = [None] * len(runs) if bias is None else bias.split(sizes) if len(runs) > 1 else [bias]
     weights = separate or (packed.split(sizes) if len(runs) > 1 else [packed])
-    results = []
+    results: list[Tensor] = []
     for (x, count), weight, own_bias in zip(runs, weights, biases, strict=True):
         projected = _linear(x, weight, own_bias)
         results += projected.chunk(count, -1) if count > 1 else [projected]

@@ -13,6 +13,9 @@ float op_leaky_relu_grad(float g, float x, float slope) { return x > 0 ? g : slo
 float op_sigmoid(float x) { return sigmoid(x); }
 float op_sigmoid_grad(float g, float y) { return g * y * (1 - y); }
 
+float op_logsigmoid(float x) { return (x > 0 ? 0 : x) - log1p(exp(-abs(x))); }
+float op_logsigmoid_grad(float g, float x) { return g * sigmoid(-x); }
+
 float op_tanh(float x) { return tanh_anywhere(x); }
 float op_tanh_grad(float g, float y) { return g * (1 - y * y); }
 

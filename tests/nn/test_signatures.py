@@ -101,7 +101,7 @@ def test_a_layer_starts_as_pytorchs_does_and_can_start_again(make):
     ],
 )
 def test_a_layer_of_layers_passes_its_type_on_and_starts_again(make):
-    layer = make(device=gl.device("cpu"), dtype=gl.float16)
+    layer = make(device=gl.device("cpu"), dtype=torch.float16)
     assert {x.dtype for x in layer.parameters()} == {gl.float16}
     for x in layer.state_dict().values():
         x.fill_(77)

@@ -79,6 +79,12 @@ def test_a_head_too_wide_for_flash_attention():
     compare(lambda library: library.MultiheadAttention(260, 1), x, x, x, need_weights=False)
 
 
+def test_is_causal_needs_no_mask():
+    layer = nn.MultiheadAttention(8, 2)
+    for need_weights in (True, False):
+        assert_close(layer(X, need_weights=need_weights, is_causal=True)[0], layer(X, attn_mask=CAUSAL)[0])
+
+
 @pytest.mark.parametrize("need_weights", [True, False])
 def test_dropout_is_for_training_and_results_lie_in_order(need_weights):
     layer = nn.MultiheadAttention(8, 2, dropout=1.0)

@@ -135,7 +135,7 @@ TWINS = [
     same("PixelUnshuffle", (2, 2, 3, 6, 3), 3),
     same("Unfold", IMAGES, (2, 3), dilation=2, padding=(0, 1), stride=(2, 1)),
     same("Fold", (8, 6), (4, 7), 2, stride=2),
-    same("GRU", TOKENS, 8, 6, bias=False, batch_first=True),
+    same("GRU", TOKENS, 8, 6, bias=False, batch_first=True, bidirectional=True),
     same("LSTM", (2, 3, 8), 8, 6, bidirectional=True, proj_size=3),
     same("RNNCell", (3, 8), 8, 6, nonlinearity="relu"),
     same("GRUCell", (3, 8), 8, 6),

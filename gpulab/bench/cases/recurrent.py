@@ -37,7 +37,7 @@ CASES = [
     network("lstm/wide", "lstm", (35, 2, 8, 40), (128, 32, 1024, 1024)),
     network("lstm/stacked", "lstm", (3, 4, 6, 5), (20, 300, 40, 100), layers=2, directions=2),
     network("gru", "gru", (3, 5, 7, 9), (64, 64, 128, 256), half=True),
-    network("gru/stacked", "gru", (2, 3, 6, 5), (128, 32, 1024, 1024), layers=2, directions=2),
+    network("gru/wide", "gru", (3, 2, 7, 9), (128, 32, 1024, 1024)),
     network("rnn", "tanh", (3, 5, 7, 9), (64, 128, 128, 256), half=True),
     network("rnn/relu", "relu", (3, 4, 6, 5), None, directions=2),
 ]

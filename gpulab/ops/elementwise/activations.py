@@ -111,7 +111,7 @@ def sigmoid(input: Tensor) -> Tensor:
 
 def logsigmoid(input: Tensor) -> Tensor:
     """The logarithm of `sigmoid`, without its underflow."""
-    return softplus(input, beta=-1.0)
+    return _activation("logsigmoid", input, curvature=lambda x: -sigmoid(x) * sigmoid(-x))
 
 
 def tanh(input: Tensor) -> Tensor:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from gpulab import dtypes
 from gpulab.ops.creation import arange, as_tensor, full, integers
-from gpulab.ops.images.layout import is_channels_last
 from gpulab.ops.indexing.gather_scatter import index_select
+from gpulab.ops.windows import is_channels_last
 from gpulab.tensors.tensor import Tensor
 
 Sides = dict[int, tuple[int, ...]]  # how much goes before and after an axis
 
 # Where position i of an axis of n takes its value from.
-_SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
+_SOURCES: dict[str, Callable[[Any, int], Any]] = {
     "reflect": lambda i, n: n - 1 - (n - 1 - i.abs()).abs(),
     "replicate": lambda i, n: i.clamp(0, n - 1),
     "circular": lambda i, n: i % n,

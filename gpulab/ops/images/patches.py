@@ -8,9 +8,8 @@ import numpy as np
 
 from gpulab.errors import NeedsFloatsError
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.images.layout import is_channels_last
 from gpulab.ops.images.resampling import AxisMap, Taps, resample
-from gpulab.ops.windows import Axis, Sizes, as_images, per_axis
+from gpulab.ops.windows import Axis, Sizes, as_images, is_channels_last, per_axis
 from gpulab.tensors.tensor import Shape, Tensor
 
 

@@ -17,9 +17,8 @@ from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.graph import record_linear
 from gpulab.ops.creation import tensor
-from gpulab.ops.images.layout import is_channels_last
 from gpulab.ops.sort.ordering import THREADS
-from gpulab.ops.windows import bindable_parts
+from gpulab.ops.windows import bindable_parts, is_channels_last
 from gpulab.runtime import device as runtime
 from gpulab.runtime.per_device import PerDevice
 from gpulab.tensors.launch import launch

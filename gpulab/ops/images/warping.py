@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gpulab import dtypes
+from gpulab import dtypes, graph
 from gpulab.errors import NeedsFloatsError
 from gpulab.ops.creation import arange, as_shape, as_tensor
 from gpulab.ops.elementwise.operators import where
@@ -102,4 +102,4 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     for axis, (column, length) in enumerate(zip(columns, shape[::-1], strict=False)):
         places = (2 * arange(length) + 1 - length) / max(length - bool(align_corners), 1)
         grid = grid + column * places.reshape(length, *[1] * (axis + 1))
-    return grid
+    return grid if graph.mode.autocast or not theta.is_floating_point() else grid.to(theta.dtype)

@@ -9,10 +9,10 @@ from gpulab import dtypes
 from gpulab.errors import NeedsFloatsError
 from gpulab.graph import mode, no_grad, record
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.images.layout import is_channels_last
 from gpulab.ops.norm.batch_norm import batch_norm
 from gpulab.ops.reductions import kept_shape, reduce
 from gpulab.ops.shapes import reshaped
+from gpulab.ops.windows import is_channels_last
 from gpulab.tensors.mapping import apply
 from gpulab.tensors.tensor import Tensor, allocate
 
@@ -25,7 +25,7 @@ def group_norm(
     Then it scales and shifts each channel by its `weight` and `bias`.
     """
     x = as_tensor(input)
-    _check("group_norm", x, weight=weight, bias=bias)
+    weight, bias = _checked("group_norm", x, weight=weight, bias=bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"group_norm: the channels of shape {x.shape} cannot be split into {num_groups} groups")
     return _normalised("group_norm", x, num_groups, weight, bias, eps)[0]
@@ -47,7 +47,8 @@ def instance_norm(
     are used instead of each example's own.
     """
     x = as_tensor(input)
-    _check("instance_norm", x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    weight, bias = _checked("instance_norm", x, weight=weight, bias=bias)
+    running_mean, running_var = _checked("instance_norm", x, running_mean=running_mean, running_var=running_var)
     if not use_input_stats:
         if running_mean is None or running_var is None:
             raise ValueError("instance_norm: needs running_mean and running_var unless use_input_stats=True")
@@ -62,7 +63,7 @@ def instance_norm(
     return out
 
 
-def _check(op: str, x: Tensor, **per_channel: Tensor | None) -> None:
+def _checked(op: str, x: Tensor, **per_channel: Tensor | None) -> list[Tensor | None]:
     if x.ndim < 2:
         raise ValueError(f"{op}: needs an input of shape [batch, channels, ...], got {x.shape}")
     if not x.dtype.is_floating_point:
@@ -70,6 +71,7 @@ def _check(op: str, x: Tensor, **per_channel: Tensor | None) -> None:
     for name, each in per_channel.items():
         if each is not None and each.shape != x.shape[1:2]:
             raise ValueError(f"{op}: {name} of shape {each.shape} does not fit the channels of shape {x.shape}")
+    return [None if each is None else as_tensor(each) for each in per_channel.values()]
 
 
 def _normalised(
