@@ -3,7 +3,7 @@
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
-from gpulab import advice, autograd, distributions, errors, kernels, linalg, methods, models, nn, optim, utils
+from gpulab import advice, autograd, distributions, errors, func, kernels, linalg, methods, models, nn, optim, utils
 from gpulab.building.export import export
 from gpulab.building.net import Net
 from gpulab.building.source import BlockError

@@ -8,6 +8,7 @@ from typing import Any
 from gpulab.dtypes import DType
 from gpulab.nn.cells import checked_nonlinearity, checked_state, state_pair
 from gpulab.nn.module import Module
+from gpulab.nn.packed import PackedSequence, recurrent_packed
 from gpulab.nn.parameters import empty_parameter, fill_uniform
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.recurrent.cells import GATES, Weights
@@ -72,11 +73,13 @@ class _Recurrent(Module):
     def _weights(self, layer: int, reverse: bool) -> Weights:
         return Weights(**{field: getattr(self, key) for field, key in self._keys(layer, reverse).items()})
 
-    def _run(self, kind: str, input: Tensor, state: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-        x = as_tensor(input)
-        state = self._checked(x, state)
+    def _run(self, kind: str, input: Tensor | PackedSequence, state: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         layers = [[self._weights(layer, reverse) for reverse in self._directions] for layer in range(self.num_layers)]
         dropout = self.dropout if self.training else 0.0
+        if isinstance(input, PackedSequence):
+            first_step = input.data[: input.batch_sizes[0]].unsqueeze(int(self.batch_first))
+            return recurrent_packed(kind, input, layers, self._checked(first_step, state), dropout)
+        state = self._checked(x := as_tensor(input), state)
         if x.ndim == 3:
             return recurrent(kind, x, layers, state, self.batch_first, dropout)
         state = [each if each is None else each.unsqueeze(1) for each in state]

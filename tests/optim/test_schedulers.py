@@ -27,6 +27,7 @@ RELATIVE = st.one_of(
     spec("ExponentialLR", gamma=share),
     spec("ConstantLR", factor=share, total_iters=length),
     spec("LinearLR", start_factor=share, end_factor=share | st.just(0.0), total_iters=length),
+    spec("PolynomialLR", total_iters=length, power=share),
     spec("CosineAnnealingLR", T_max=length, eta_min=st.sampled_from([0.0, 1e-3])),
 )
 LAMBDA = spec("LambdaLR", lr_lambda=st.sampled_from([lambda i: 1 / (i + 1), [lambda i: i, lambda i: 0.5**i]]))

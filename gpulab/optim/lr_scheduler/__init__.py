@@ -13,6 +13,7 @@ from gpulab.optim.lr_scheduler.relative import (
     ExponentialLR,
     LinearLR,
     MultiStepLR,
+    PolynomialLR,
     StepLR,
 )
 

@@ -116,6 +116,20 @@ class LinearLR(_Relative):
         return self.start_factor + (self.end_factor - self.start_factor) * progress(step, self.total_iters)
 
 
+class PolynomialLR(_Relative):
+    """Falls to zero in `total_iters` steps, as the share of them that is left to this power."""
+
+    _steps_on_resuming = False
+
+    def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
+        self._require(total_iters > 0, f"a positive total_iters, got {total_iters}")
+        self.total_iters, self.power = total_iters, power
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, step: int) -> float:
+        return (1 - progress(step, self.total_iters)) ** self.power
+
+
 class CosineAnnealingLR(_Relative):
     """Follows half a cosine from the present rate down to `eta_min` in `T_max` steps, and then rises again."""
 
