@@ -19,10 +19,11 @@ from gpulab.ops.rope import frequencies_of
 _DESCRIPTIVE = re.compile(
     r"_.*|.*_token_id|.*_version|summary_.*|output_.*|(torch_)?dtype|use_cache|return_dict|initializer_range|n_ctx"
     r"|pretraining_tp|id2label|label2id|task_specific_params|is_llama_config|transformers\.js_config"
-    r"|gradient_checkpointing|reorder_and_upcast_attn|max_window_layers|use_mrope"
+    r"|gradient_checkpointing|reorder_and_upcast_attn|use_mrope"
 )
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), lambda: nn.GELU("tanh"))
+_IMPORT_IT = "Load the model with transformers instead, and pass it to gl.from_torch"
 _REQUIRED: Any = object()
 
 
@@ -44,7 +45,9 @@ class Settings:
         value = self.get(name, next(iter(implemented)))
         if value not in list(implemented):
             choices = " or ".join(map(repr, implemented))
-            raise NotImplementedError(f"from_pretrained: {name}={value!r} is not implemented, only {choices}")
+            raise NotImplementedError(
+                f"from_pretrained: {name}={value!r} is not implemented, only {choices}. {_IMPORT_IT}"
+            )
         return value
 
 
@@ -65,7 +68,9 @@ def build(config: dict[str, Any]) -> tuple[LanguageModel, Family]:
         settings.one_of(name, [False])
     for architecture in settings.get("architectures", []):
         if not architecture.endswith(("ForCausalLM", "LMHeadModel", "GPT2Model")):
-            raise NotImplementedError(f"from_pretrained: architectures={architecture!r} is not a causal language model")
+            raise NotImplementedError(
+                f"from_pretrained: architectures={architecture!r} is not a causal language model. {_IMPORT_IT}"
+            )
     model = family.build(settings)
     if unknown := sorted(name for name in settings.unread if config[name] and not _DESCRIPTIVE.fullmatch(name)):
         kind = config["model_type"]
@@ -78,11 +83,8 @@ def _llama(settings: Settings) -> Llama:
     settings.one_of("hidden_act", ["silu", "swish"])
     settings.one_of("rope_interleaved", [False])
     width, heads, layers = get("hidden_size"), get("num_attention_heads"), get("num_hidden_layers")
-    max_tokens, head_dim = get("max_position_embeddings", 2048), get("head_dim", width // heads)
-    window = get("sliding_window", max_tokens if "sliding_window" in settings.entries or kind != "mistral" else 4096)
-    if get("use_sliding_window", kind != "qwen2") and window < max_tokens:
-        raise NotImplementedError(f"from_pretrained: sliding_window={window} is not implemented")
-    settings.one_of("layer_types", [["full_attention"] * layers])
+    max_tokens = get("max_position_embeddings", 2048)
+    head_dim = get("head_dim", 128 if kind == "qwen3" else width // heads)
     bias = get("attention_bias", False)
     return Llama(
         get("vocab_size"),
@@ -95,12 +97,28 @@ def _llama(settings: Settings) -> Llama:
         get("rms_norm_eps", 1e-6),
         get("tie_word_embeddings", False),
         get("mlp_bias", False),
+        window=_windows(settings, layers),
+        qk_norm=kind == "qwen3",
         head_dim=head_dim,
         bias=bias or kind == "qwen2",
         out_bias=bias,
         dropout=get("attention_dropout", 0.0),
         **_rope(settings, head_dim),
     )
+
+
+def _windows(settings: Settings, layers: int) -> list[int | None]:
+    """Mistral slides in every block. Qwen does if told to, in those that it lists or from `max_window_layers` on."""
+    get, kind = settings.get, settings.get("model_type")
+    window = get("sliding_window", None if "sliding_window" in settings.entries else 4096)
+    is_qwen = kind.startswith("qwen")
+    if not (get("use_sliding_window", False) if is_qwen else kind == "mistral"):
+        window = None
+    first = get("max_window_layers", 28) if is_qwen else 0
+    kinds = get("layer_types", ["full_attention" if index < first else "sliding_attention" for index in range(layers)])
+    if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"from_pretrained: layer_types={kinds!r} is not implemented. {_IMPORT_IT}")
+    return [window if each == "sliding_attention" else None for each in kinds]
 
 
 def _rope(settings: Settings, dim: int) -> dict[str, Any]:
@@ -149,6 +167,7 @@ _LLAMA = Family(
         "embed": ["embed_tokens"],
         "blocks.#.mixer_norm": ["layers.#.input_layernorm"],
         "blocks.#.mixer.qkv": [f"layers.#.self_attn.{part}_proj" for part in "qkv"],
+        **{f"blocks.#.mixer.qkv.{part}_norm": [f"layers.#.self_attn.{part}_norm"] for part in "qk"},
         "blocks.#.mixer.out": ["layers.#.self_attn.o_proj"],
         "blocks.#.mlp_norm": ["layers.#.post_attention_layernorm"],
         **{f"blocks.#.mlp.{part}": [f"layers.#.mlp.{part}_proj"] for part in ("gate", "up", "down")},
@@ -172,4 +191,4 @@ _GPT2 = Family(
     },
     transposed=True,
 )
-FAMILIES = {"llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA, "gpt2": _GPT2}
+FAMILIES = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA) | {"gpt2": _GPT2}

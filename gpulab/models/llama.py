@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpulab import nn
 from gpulab.arithmetic import ceil_div
+from gpulab.models.attention import NormedProjection, WindowedAttention
 from gpulab.models.language_model import LanguageModel
 from gpulab.nn import functional as F
 from gpulab.tensors.tensor import Tensor
@@ -37,7 +39,8 @@ class Llama(LanguageModel):
 
     `mixer(index)` makes the layer that takes attention's place in a block, or returns None to keep attention. Such a
     layer is called as `layer(x, cache=, lengths=)`, and has `new_cache(batch, max_tokens)`, whose result it changes in
-    place and which has `reset()`. Further options go to `nn.SelfAttention`.
+    place and which has `reset()`. `window` is how many tokens attention looks back over, in every block or in
+    each; `qk_norm` adds an RMS norm to each query and key head. Further options go to `nn.SelfAttention`.
     """
 
     def __init__(
@@ -53,14 +56,26 @@ class Llama(LanguageModel):
         tie_embeddings: bool = True,
         mlp_bias: bool = False,
         mixer: Callable[[int], nn.Module | None] | None = None,
+        window: int | Sequence[int | None] | None = None,
+        qk_norm: bool = False,
         **attention: Any,
     ) -> None:
         super().__init__(max_tokens)
         hidden = ceil_div(8 * width, 3 * 32) * 32 if hidden is None else hidden
+        windows = list(window) if isinstance(window, Sequence) else [window] * layers
+        if len(windows) != layers:
+            raise ValueError(f"Llama: {layers} blocks need as many windows, got {len(windows)}")
+
+        def attending(window: int | None) -> nn.SelfAttention:
+            kind = nn.SelfAttention if window is None else functools.partial(WindowedAttention, window=window)
+            layer = kind(width, heads, kv_heads, **attention)
+            if qk_norm:
+                layer.qkv = NormedProjection(layer, eps)
+            return layer
 
         def block(index: int) -> LlamaBlock:
             own = mixer(index) if mixer else None
-            own = nn.SelfAttention(width, heads, kv_heads, **attention) if own is None else own
+            own = attending(windows[index]) if own is None else own
             return LlamaBlock(width, own, nn.SwiGLU(width, hidden, mlp_bias), eps)
 
         self.embed = nn.Embedding(vocab_size, width)

@@ -27,10 +27,11 @@ _DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)")  # tab
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], dtype: DType = dtypes.float32, revision: str | None = None
 ) -> LanguageModel:
-    """A Llama, Mistral, Qwen2 or GPT-2 checkpoint in safetensors, from a folder or by its Hugging Face hub name.
+    """A Llama, Mistral, Qwen2, Qwen3 or GPT-2 checkpoint in safetensors, from a folder or by its hub name.
 
     The model is in evaluation mode, with weights of `dtype` whatever the files hold, and has the checkpoint's
-    `tokenizer` if there is one. A setting that is not implemented raises NotImplementedError, which names it.
+    `tokenizer` if there is one. A setting that is not implemented raises NotImplementedError, which names it;
+    `gl.from_torch` takes those models.
     """
     if dtype not in (dtypes.float32, dtypes.float16, dtypes.bfloat16):
         raise TypeError(f"from_pretrained: dtype must be gl.float32, gl.float16 or gl.bfloat16, got {dtype!r}")

@@ -77,6 +77,19 @@ def test_logits(tmp_path, kind, settings, dtype, shard):
     assert (model.head.weight is model.embed.weight) == reference.config.tie_word_embeddings
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("qwen3", {"head_dim": 8, "use_sliding_window": True, "max_window_layers": 1}), ("mistral", {})],
+)
+@pytest.mark.filterwarnings("error:from_pretrained")
+def test_a_sliding_window_in_logits_and_in_generation(tmp_path, kind, settings):
+    reference = write(tmp_path, kind, SIZES | settings | {"sliding_window": 5})
+    model = gl.models.from_pretrained(tmp_path)
+    assert_close(model(TOKENS), reference(torch.tensor(TOKENS)).logits, 1e-4)
+    expected = reference.generate(torch.tensor(TOKENS[:1, :9]), max_new_tokens=12, do_sample=False, pad_token_id=2)
+    assert model.generate(TOKENS[:1, :9], max_new_tokens=12).tolist() == expected.tolist()
+
+
 def test_gpt2_generates_with_an_embedding_larger_than_a_binding(tmp_path):
     reference = write(tmp_path, "gpt2", GPT2)
     expected = reference.generate(torch.tensor(TOKENS[:1, :9]), max_new_tokens=12, do_sample=False, pad_token_id=2)
@@ -117,14 +130,14 @@ def test_a_head_that_differs_from_its_embedding_is_not_tied(folder):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_type='yarn'"),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "rope_type='dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
-        ({"sliding_window": 16}, "sliding_window=16"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types="),
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(folder, changes, message):
     edit(folder / "config.json", **changes)
-    with pytest.raises(NotImplementedError, match=message):
+    with pytest.raises(NotImplementedError, match=f"{message}.*gl.from_torch"):
         gl.models.from_pretrained(folder)
 
 
