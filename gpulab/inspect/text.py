@@ -91,6 +91,6 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric:
     """Aligned columns. Those named in `numeric` are set to the right."""
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["─" * width for width in widths])
+    lines.insert(1, ["-" * width for width in widths])
     formats = [f"{'>' if name in numeric else '<'}{width}" for name, width in zip(header, widths, strict=True)]
     return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in lines)

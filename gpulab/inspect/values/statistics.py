@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ BINS = 64
 _HEADER = 8
 _WORDS = ALIGNMENT // 4  # parts of a table that start this far apart need no barrier between their writers
 _MOST_TURNS = 256  # of one thread, which bounds its rounding error
-_BLOCKS = " ▁▂▃▄▅▆▇█"
+_BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ class Statistics:
     def sparkline(self, most: int = 16) -> str:
         """The histogram as characters. A bin is blank only if it is empty."""
         counts = self.coarse_histogram(most)
-        return "".join(_BLOCKS[math.ceil(8 * count / max(counts))] for count in counts)
+        is_unicode = (getattr(sys.stdout, "encoding", None) or "utf").lower().startswith("utf")
+        blocks = _BLOCKS if is_unicode else _ASCII_BLOCKS
+        return "".join(blocks[math.ceil(8 * count / max(counts))] for count in counts)
 
     def alarms(self) -> dict[str, int]:
         """How many values of each non-finite kind there are, for the kinds that occur."""
