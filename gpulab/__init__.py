@@ -25,10 +25,12 @@ from gpulab.dtypes import (
 from gpulab.errors import CaptureError, DeviceError, LimitError, OutOfMemoryError, ReleasedError, ShaderError
 from gpulab.extension import load_ipython_extension
 from gpulab.graph import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from gpulab.importing import FromTorchError, from_torch
 from gpulab.inspect.anomaly.detection import detect_anomaly
 from gpulab.inspect.anomaly.report import AnomalyError
 from gpulab.inspect.devices import device_report
 from gpulab.inspect.health.gradients import GradientRecorder, gradient_report
+from gpulab.inspect.model.comparison import compare
 from gpulab.inspect.model.summary import summary
 from gpulab.inspect.profiler.memory import memory_report, memory_stats, reset_peak_memory_stats
 from gpulab.inspect.profiler.profile import profile

@@ -12,9 +12,10 @@ from types import FrameType
 from typing import Any
 
 from gpulab import graph
+from gpulab.capturing.arguments import tensors_of
 from gpulab.dtypes import DType
 from gpulab.inspect.anomaly.stack import arguments_of, outermost_call
-from gpulab.inspect.model.calls import map_tensors, tensors_in
+from gpulab.inspect.model.calls import map_tensors
 from gpulab.inspect.values.fingerprint import Fingerprint
 from gpulab.inspect.values.statistics import describe_all
 from gpulab.nn.module import Module
@@ -82,7 +83,7 @@ class CallLog:
 
     def _returned(self, call: NetworkCall, model: Module, inputs: Any, output: Any) -> None:
         self._leave()
-        for position, x in enumerate(tensors_in(output)):
+        for position, x in enumerate(tensors_of(output)):
             call.outputs.append(x.detach())
             if x.requires_grad and x.node is not None:
                 x.register_hook(functools.partial(call.output_gradients.__setitem__, position))
@@ -107,5 +108,5 @@ class CallLog:
 
 
 def _is_broken(call: NetworkCall) -> bool:
-    tensors = tensors_in([call.inputs, call.keywords, call.outputs, call.output_gradients])
+    tensors = tensors_of([call.inputs, call.keywords, call.outputs, call.output_gradients])
     return any(found.is_broken for found in describe_all([x for x in tensors if not x.storage.buffer.error]))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpulab import graph
+from gpulab.capturing.arguments import tensors_of
 from gpulab.errors import LimitError, OutOfMemoryError
 from gpulab.inspect.anomaly.failed_step import NetworkCall, keep_failed_call
 from gpulab.inspect.health.findings import Check, Finding, judge
@@ -222,7 +223,7 @@ class GradientRecorder(Callback):
         """Keeps the first batch of full size: on one batch, the samples differ only by what was learned."""
         if batch := _last_batch(progress):
             inputs, target = batch
-            if not self.recipe.inputs or inputs[0].numel() > self.recipe.inputs[0].numel():
+            if not self.recipe.inputs or tensors_of(inputs)[0].numel() > tensors_of(self.recipe.inputs)[0].numel():
                 self.recipe = dataclasses.replace(self.recipe, inputs=inputs, target=target)
 
     def _record(self, progress: Progress) -> None:

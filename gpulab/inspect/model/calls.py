@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpulab.capturing import trees
+from gpulab.capturing.arguments import tensors_of
 from gpulab.nn.module import Module
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.dispatch import Dispatch
 from gpulab.runtime.memory.pool import Buffer
 from gpulab.runtime.origin import scope
 from gpulab.tensors.tensor import Shape, Tensor
+from gpulab.training.objective import forward
 
 
 @dataclass(eq=False)
@@ -46,12 +48,6 @@ class Work:
     after: list[Work]
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    leaves: list[Any] = []
-    trees.flatten(value, leaves)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """The same nesting of tuples, lists and dicts, with each tensor put through the function."""
     leaves: list[Any] = []
@@ -79,9 +75,9 @@ class Follower:
 
     def __init__(self, model: Module, inputs: tuple[Any, ...]) -> None:
         self.calls: list[Call] = []
-        self.work = [Work(None, None, []) for _ in tensors_in(inputs)]
+        self.work = [Work(None, None, []) for _ in tensors_of(inputs)]
         self._open: list[Call] = []
-        self._makers = dict(zip(tensors_in(inputs), self.work, strict=True))
+        self._makers = dict(zip(tensors_of(inputs), self.work, strict=True))
         self._writers: dict[Buffer, Work] = {x.storage.buffer: work for x, work in self._makers.items()}
         self._given: list[dict[Buffer, Work]] = []  # for each open call, where its arguments came from
         stream = runtime.current().stream
@@ -89,9 +85,9 @@ class Follower:
         try:
             with named_calls(model), ExitStack() as hooks:
                 for module in model.modules():
-                    hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                    hooks.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(self._leave))
-                model(*inputs)
+                forward(model, inputs)
         finally:
             stream.listeners = listeners
             self._makers.clear()
@@ -100,13 +96,13 @@ class Follower:
     def _source(self, x: Tensor) -> Work | None:
         return self._makers.get(x) or self._writers.get(x.storage.buffer)
 
-    def _enter(self, module: Module, args: tuple[Any, ...]) -> None:
+    def _enter(self, module: Module, *arguments: Any) -> None:
         parent = self._open[-1] if self._open else None
         if parent is not None:
             parent.is_leaf = False
         self.calls.append(Call(scope.layer, module, parent, len(self._open)))
         self._open.append(self.calls[-1])
-        self._given.append({x.storage.buffer: work for x in tensors_in(args) if (work := self._source(x))})
+        self._given.append({x.storage.buffer: work for x in tensors_of(arguments) if (work := self._source(x))})
 
     def _add(self, dispatch: Dispatch) -> None:
         if not self._open:
@@ -125,7 +121,7 @@ class Follower:
             self._writers[buffer] = self.work[-1]
 
     def _leave(self, module: Module, args: tuple[Any, ...], result: Any) -> None:
-        call, given, outputs = self._open.pop(), self._given.pop(), tensors_in(result)
+        call, given, outputs = self._open.pop(), self._given.pop(), tensors_of(result)
         call.shapes = [x.shape for x in outputs]
         call.bytes = sum(x.nbytes for x in outputs if x.storage.buffer not in given)
         if call.is_leaf:

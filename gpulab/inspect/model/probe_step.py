@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpulab import autograd, graph
+from gpulab.capturing.arguments import tensors_of
 from gpulab.inspect.health.units import Census, Site, Tap
-from gpulab.inspect.model.calls import map_tensors, named_calls, tensors_in
+from gpulab.inspect.model.calls import map_tensors, named_calls
 from gpulab.inspect.model.op_graph import OpGraph, Stage, inputs_of
 from gpulab.inspect.model.recipe import Recipe
 from gpulab.inspect.model.restore_state import without_side_effects
@@ -26,7 +27,7 @@ from gpulab.runtime.origin import scope
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Tensor
 from gpulab.training.errors import ArgumentError
-from gpulab.training.objective import default_loss_for
+from gpulab.training.objective import default_loss_for, forward
 
 _VIEWS = ("view", "reshape", "permute", "cast", "clone")
 
@@ -101,14 +102,14 @@ def run_probe_step(
         tap, results = Tap(), _tap_layers(model, probe.activations)
         with graph.autocast(recipe.autocast is not None, recipe.autocast):
             with named_calls(model), tap.listening():
-                output = model(*recipe.inputs, **recipe.keywords)
+                output = model(*recipe.inputs, **recipe.keywords) if recipe.keywords else forward(model, recipe.inputs)
             probe.loss, objective = _objective(output, recipe)
             if thorough and recipe.target is not None:
                 probe.baseline = _baseline(output, recipe)
                 probe.examples = math.prod(recipe.target.shape[: 1 if recipe.target.dtype.is_floating_point else None])
         if thorough:
             _read_ops(probe, OpGraph(results, probe.weights), tap, recipe)
-            probe.batch = tensors_in([recipe.inputs, recipe.keywords, recipe.target])
+            probe.batch = tensors_of([recipe.inputs, recipe.keywords, recipe.target])
             probe.has_softmax_twice = _has_softmax_twice(objective)
         del tap, results, output  # backward frees the activations as it goes
         learned = {name: weight for name, weight in probe.weights.items() if weight.requires_grad}
@@ -137,8 +138,8 @@ def _tap_layers(model: Module, found: dict[str, Activation]) -> list[Tensor]:
 
     def tap(module: Module, inputs: Any, output: Any) -> None:
         nonlocal order
-        order = max([order, *(x.node.order for x in tensors_in(output) if x.node is not None)])
-        for i, x in enumerate(tensors_in(output)):
+        order = max([order, *(x.node.order for x in tensors_of(output) if x.node is not None)])
+        for i, x in enumerate(tensors_of(output)):
             # A copy, because the next layer may change it in place.
             found[layer_name(scope.layer) + f"[{i}]" * (i > 0)] = activation = Activation(module, copy(x), order)
             if x.requires_grad and x.node is not None:
@@ -175,7 +176,7 @@ def _has_softmax_twice(loss: Tensor) -> bool:
 
 def _objective(output: Any, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
     """The loss, if there is one, and what to take the gradients of."""
-    tensors = tensors_in(output)
+    tensors = tensors_of(output)
     if recipe.target is not None:
         loss = _loss_on_target(output, recipe)
     elif recipe.loss is not None:
@@ -202,8 +203,8 @@ def _loss_on_target(output: Any, recipe: Recipe) -> Tensor:
         return recipe.loss(output, recipe.target)
     except ValueError as error:
         # Unequal counts are fine if the loss takes them, as with a label for each token or each graph.
-        counts = [x.shape[0] for x in (*tensors_in(recipe.inputs)[:1], recipe.target) if x.shape]
-        lengths = {size for x in tensors_in(output)[:1] for size in x.shape[:-1] or x.shape}
+        counts = [x.shape[0] for x in (*tensors_of(recipe.inputs)[:1], recipe.target) if x.shape]
+        lengths = {size for x in tensors_of(output)[:1] for size in x.shape[:-1] or x.shape}
         if len(set(counts)) == 2 and counts[0] in lengths and counts[1] not in lengths:
             raise ValueError(
                 f"the input has {counts[0]:,} examples, but the target has {counts[1]:,}; slice both alike"
@@ -223,7 +224,7 @@ def _baseline(output: Any, recipe: Recipe) -> Tensor | None:
         same.storage.buffer.origin = x.storage.buffer.origin
         return same
 
-    if not any(x.ndim for x in tensors_in(output)):
+    if not any(x.ndim for x in tensors_of(output)):
         return None
     return _loss_on_target(map_tensors(averaged, output), recipe).detach()
 

@@ -9,15 +9,18 @@ from typing import Any
 
 from gpulab import graph
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
+from gpulab.importing import example_of
 from gpulab.inspect.anomaly.failed_step import failed_call
 from gpulab.nn.module import Module
 from gpulab.tensors.tensor import Tensor
-from gpulab.training import tables
-from gpulab.training.data import reader_for
+from gpulab.training.data import read_batch
+from gpulab.training.foreign import refuse_pytorch_model
 from gpulab.training.notes import notes_of
 
 _CAVEATS = {
     "example": "No batch was given, so the inputs are random numbers.",
+    "import": "No batch was given, so this is the example of the import.",
     "failed": "This is the batch of the step that failed.",
 }
 _NO_TARGETS = "There are no targets, so the gradients start from a random direction at the output."
@@ -25,7 +28,7 @@ _NO_TARGETS = "There are no targets, so the gradients start from a random direct
 
 @dataclass(frozen=True)
 class Recipe:
-    """`source` says where the batch is from: "given", "training", "example", or the "failed" step of a NaN hunt.
+    """`source` says where the batch is from: "given", "training", "example", "import", or a NaN hunt's "failed" step.
 
     The loss of a loop of one's own is not known. Its `output_gradients`, by the output's position, stand in for it.
     """
@@ -45,8 +48,9 @@ class Recipe:
         cls, model: Module, x: Any = None, y: Any = None, loss: Any = None, optimizer: Any = None, recorder: Any = None
     ) -> Recipe:
         """Takes what is not given from the step that failed, the last training or the example input, in that order."""
+        refuse_pytorch_model("a probe step", model)
         if not isinstance(model, Module):
-            raise TypeError(f"expected an nn.Module, got a {type(model).__name__}")
+            raise TypeError(f"expected an nn.Module, got a {type_name(model)}")
         if not (optimizer is None or hasattr(optimizer, "step")):
             raise TypeError(f"expected an optimiser, such as optim.AdamW(model.parameters()), not {optimizer!r}")
         if not (loss is None or callable(loss)):
@@ -58,7 +62,7 @@ class Recipe:
             known, optimizer=optimizer or known.optimizer, autocast=graph.mode.autocast or known.autocast
         )
         if x is not None:
-            inputs, target = _read_batch(model, x, y)
+            inputs, target = read_batch("the batch", model, x, y)
             loss = loss or (None if target is None else known.loss)
             return dataclasses.replace(known, inputs=inputs, target=target, loss=loss, source="given")
         if (call := failed_call(model)) is not None and (call.is_fresh or not known.inputs):
@@ -73,6 +77,8 @@ class Recipe:
                 output_gradients=gradients,
                 source="failed",
             )
+        if not known.inputs and (inputs := example_of(model)):
+            return dataclasses.replace(known, inputs=inputs, loss=loss, source="import")
         if not known.inputs and hasattr(model, "example_input"):
             return dataclasses.replace(known, inputs=(model.example_input(64),), loss=loss, source="example")
         return dataclasses.replace(known, loss=loss or known.loss)
@@ -95,14 +101,3 @@ class Recipe:
         """What a reader of its results must know."""
         is_random = not (has_loss or self.output_gradients)
         return " ".join(filter(None, [_CAVEATS.get(self.source), _NO_TARGETS * is_random]))
-
-
-def _read_batch(model: Module, x: Any, y: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
-    """As `fit` reads it: a table's columns by name, and whole numbers as floats where the model needs those."""
-    if isinstance(y, str):
-        x, y = tables.split_off_target("the batch", x, y)
-    parts = [*(x if type(x) is tuple else (x,)), *([] if y is None else [y])]
-    tensors = tuple(column.to_device() for column in reader_for("the batch", model).read(parts, y is not None))
-    if tensors and tensors[0].shape[:1] == (0,):
-        raise ValueError(f"the batch has no examples: its shape is {tensors[0].shape}")
-    return (tensors, None) if y is None else (tensors[:-1], tensors[-1])

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpulab.autograd.engine import grad
+from gpulab.capturing.arguments import tensors_of
+from gpulab.errors import type_name
 from gpulab.graph import enable_grad
-from gpulab.inspect.model.calls import Call, Follower, Work, named_calls, tensors_in
+from gpulab.importing import example_of
+from gpulab.inspect.model.calls import Call, Follower, Work, named_calls
 from gpulab.inspect.model.dry_run import dry_run
 from gpulab.inspect.model.restore_state import without_side_effects
 from gpulab.inspect.profiler.profile import profile
@@ -20,6 +23,8 @@ from gpulab.runtime.memory.pool import format_bytes
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.tensor import Shape
 from gpulab.training.data import read_arguments
+from gpulab.training.foreign import refuse_pytorch_model
+from gpulab.training.objective import forward
 
 COLUMNS = ("layer", "kind", "output", "parameters", "FLOPs", "memory", "forward", "backward")
 _EXAMPLE_BATCH = 32
@@ -113,14 +118,18 @@ def format_shapes(shapes: tuple[Shape, ...]) -> str:
 def summary(model: Module, *inputs: Any, depth: int | None = None, timed: bool = True) -> Summary:
     """The layers of any model, with shapes, parameters, FLOPs, memory and GPU time: `print(gl.summary(model, x))`.
 
-    `inputs` are the model's arguments; a Net needs none. `depth` is how many levels of nested layers to list, by
-    default as many as fit a page. The times are sums of dispatches, forward and backward, with fusion as it is; with
-    `timed=False` nothing runs on the device. The model, its gradients and the random state stay as they were.
+    `inputs` are the model's arguments; a Net or an imported model needs none. `depth` is how many levels of nested
+    layers to list, by default as many as fit a page. The times are sums of dispatches, forward and backward, with
+    fusion as it is; with `timed=False` nothing runs on the device.
+
+    The model, its gradients and the random state stay as they were.
     """
+    refuse_pytorch_model("summary", model)
     if not isinstance(model, Module):
-        raise TypeError(f"summary: expected an nn.Module, got {type(model).__name__}")
+        raise TypeError(f"summary: expected an nn.Module, got {type_name(model)}")
     if depth is not None and depth < 1:
         raise ValueError(f"summary: depth must be at least 1, not {depth}")
+    inputs = inputs or example_of(model)
     if not inputs and hasattr(model, "example_input"):
         inputs = (model.example_input(_EXAMPLE_BATCH),)
     if len(inputs) == 1 and isinstance(inputs[0], tuple) and {type(size) for size in inputs[0]} == {int}:
@@ -137,7 +146,7 @@ def summary(model: Module, *inputs: Any, depth: int | None = None, timed: bool =
         levels = Counter(call.depth for call in calls[1:])
         depth = max([1, *(d for d in levels if sum(n for level, n in levels.items() if level <= d) <= _MOST_ROWS)])
     rows = {call: _row(call, depth, times) for call in calls if call.depth <= depth}
-    shapes, parameters = tuple(x.shape for x in tensors_in(inputs)), list(model.parameters())
+    shapes, parameters = tuple(x.shape for x in tensors_of(inputs)), list(model.parameters())
     return Summary(
         whole=rows[calls[0]],
         layers=list(rows.values())[1:] or [rows[calls[0]]],
@@ -164,7 +173,7 @@ def _measure(model: Module, inputs: tuple[Any, ...], calls: list[Call]) -> dict[
 
     def step() -> None:
         with without_side_effects(model), named_calls(model), enable_grad():
-            outputs = tensors_in(model(*inputs))
+            outputs = tensors_of(forward(model, inputs))
             roots = [x for x in outputs if x.requires_grad][:1] if learned else []
             gradients = grad(roots, learned, [ones_like(roots[0])], allow_unused=True) if roots else ()
             runtime.synchronize()
@@ -185,7 +194,7 @@ def _measure(model: Module, inputs: tuple[Any, ...], calls: list[Call]) -> dict[
 
 def _row(call: Call, depth: int, times: dict[tuple[Call, str], float] | None) -> LayerSummary:
     module = call.module
-    forward, backward = (None if times is None else times[call, phase] for phase in ("forward", "backward"))
+    there, back = (None if times is None else times[call, phase] for phase in ("forward", "backward"))
     return LayerSummary(
         call.name,
         type(module).__name__,
@@ -196,8 +205,8 @@ def _row(call: Call, depth: int, times: dict[tuple[Call, str], float] | None) ->
         sum(parameter.numel() for parameter in module.parameters()),
         call.flops,
         call.bytes,
-        forward,
-        backward,
+        there,
+        back,
     )
 
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gpulab.inspect.model.calls import tensors_in
+from gpulab.capturing.arguments import tensors_of
 from gpulab.inspect.model.probe_step import run_probe_step
 from gpulab.inspect.model.recipe import Recipe
 from gpulab.inspect.text import shorten, text_table
@@ -57,7 +57,7 @@ class Contents(Mapping[Key, Tensor]):
         return self._fingerprint_now().change_since(since or self.fingerprint)
 
     def _fingerprint_now(self) -> Fingerprint:
-        batch = tensors_in([self.recipe.inputs, self.recipe.target])
+        batch = tensors_of([self.recipe.inputs, self.recipe.target])
         return Fingerprint.of(self.model, [*batch, *(parameter.grad for parameter in self.model.parameters())])
 
     @property
@@ -79,7 +79,7 @@ class Contents(Mapping[Key, Tensor]):
             probe = run_probe_step(self.model, self.recipe)
             self.has_loss = probe.loss is not None
             kinds["gradient"] = probe.gradients
-            given = tensors_in([self.recipe.inputs, self.recipe.keywords])
+            given = tensors_of([self.recipe.inputs, self.recipe.keywords])
             inputs = {"input" + f"[{i}]" * (i > 0): x for i, x in enumerate(given)}
             kinds["activation"] = inputs | {name: each.value for name, each in probe.activations.items()}
             kinds["activation gradient"] = {name: each.gradient for name, each in probe.activations.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import re
+import sys
 import traceback
 import weakref
 from collections.abc import Sequence
@@ -105,9 +106,20 @@ def net_and_data(words: Sequence[str], shell: Any) -> tuple[Module, str, list[An
     return find_net(None, shell), current_name(shell) or "", values
 
 
+def warn_of_pytorch(command: str, cell: str, shell: Any) -> None:
+    """The tools see only gpulab's dispatches, so a cell that runs a PyTorch model would look idle and healthy."""
+    for name in dict.fromkeys(re.findall(r"(?<![\w.])(\w+)\(", cell)):
+        if is_from_pytorch(found := shell.user_ns.get(name)) and hasattr(type(found), "named_modules"):
+            print(f"{command} cannot see inside {name}: {_advice(name)}", file=sys.stderr)
+
+
+def _advice(name: str) -> str:
+    return f"{name} is a PyTorch model; import it first, with an input: %gpulab import net {name} X"
+
+
 def as_net(net: Any, name: str) -> Module:
     if is_from_pytorch(net) and hasattr(net, "forward"):
-        raise UsageError(f"{name} is a PyTorch model; build it with gpulab.nn, which has the same names")
+        raise UsageError(_advice(name))
     if isinstance(net, type) and issubclass(net, Module):
         raise UsageError(f"{name} is a class; make a network of it first, as in model = {name}(...)")
     if not isinstance(net, Module):

@@ -45,6 +45,7 @@ def _profile(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Any
     if not _is_free(name, shell):
         raise UsageError(f"profile: {name} is in use, and the profile would replace it. Try {name}_profile.")
     run, result = compile_cell(shell, cell), None
+    session.warn_of_pytorch("profile", cell, shell)
     try:
         with profile() as result:
             value = run()

@@ -143,6 +143,7 @@ def _debug(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Any:
     if arguments.start < 1:
         raise UsageError(f"debug: --start counts steps from 1, so it cannot be {arguments.start}")
     run = compile_cell(shell, cell or "")
+    session.warn_of_pytorch("debug", cell or "", shell)
     try:
         with detect_anomaly(not arguments.nan_only, arguments.start):
             value = run()

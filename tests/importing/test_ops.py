@@ -1,0 +1,184 @@
+"""The table and the patterns: PyTorch's results, from the kernels that should give them."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gpulab as gl
+from gpulab.importing import aten, shortcuts
+from gpulab.importing.program import steps_in
+from tests.helpers import assert_close, recorded_steps
+from tests.importing.architectures import check_same
+from tests.importing.test_modules import Function
+
+
+def learned(function, shapes, **members):
+    """A model that applies a function to its parameters."""
+    weights = nn.ParameterList([torch.randn(shape) for shape in shapes])
+    theirs = Function(lambda self: function(self, *self.weights), weights=weights, **members).eval()
+    return gl.from_torch(theirs), theirs
+
+
+def ops_of(ours):
+    return [step.op for step in steps_in(ours._gl_programs.prepare(ours, "__call__", (), {}).plan.program.body)]
+
+
+def test_every_method_in_the_table_exists_on_both_sides():
+    assert [name for name in aten.METHODS if not (hasattr(gl.Tensor, name) and hasattr(torch.ops.aten, name))] == []
+
+
+def in_place(self, x):
+    y = x * 2
+    row = y[0]
+    y[:, 1] = x[:, 0]
+    y.view(-1)[2:4] *= 3
+    z = y.t().reshape(-1).add_(1)  # a copy
+    return row, y.relu_(), z, torch.zeros(3, 4).index_put_((torch.tensor([0, 0]),), x[:2], accumulate=True)
+
+
+ROWS, IMAGE, LABELS = [(3, 4)], [(1, 4, 4, 4)], torch.tensor([1, 0, 3])
+OPS = {
+    "in place": (in_place, ROWS),
+    "counts from data": (lambda _, x: (x[x > 0].mean(), x * (x > 0).sum().item(), torch.where(x > 0)), ROWS),
+    "decomposed": (lambda _, x: (x.movedim(0, 1).tile(2), F.softshrink(x), torch.outer(x[0], x[1]), F.celu(x)), ROWS),
+    "reductions": (lambda _, x: (x.max(1), x.std(0), x.var(False), x.norm(), x.sort(), x.topk(2), x.cumsum(1)), ROWS),
+    "scalars": (lambda _, x: (2**x, 1 - x, torch.where(x > 0, 1.0, x), (x * 9).long() // 2 % 3, F.elu(x, 0.5)), ROWS),
+    "losses": (lambda _, x: (F.smooth_l1_loss(x, -x, beta=0.5), F.cross_entropy(x, LABELS, label_smoothing=0.1)), ROWS),
+    "pooling": (lambda _, x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 3, 1, 1), F.interpolate(x, (3, 5))), IMAGE),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_ops(name):
+    check_same(*learned(*OPS[name]))
+
+
+def test_a_recurrent_layer_stays_whole():
+    ours, theirs = learned(lambda self, x: self.rnn(x), [(2, 3, 4)], rnn=nn.LSTM(4, 4, batch_first=True))
+    check_same(ours, theirs)
+    assert "lstm.input" in ops_of(ours)
+
+
+def future(size=5):
+    return torch.ones(size, size).triu(1).bool()
+
+
+def with_a_buffer_and_layers(self, q, k, v):
+    scores = (q @ k.transpose(-2, -1)) * (1 / math.sqrt(8))
+    return self.dropout(self.softmax(scores.masked_fill(self.past[:, :, :5, :5] == 0, -math.inf))) @ v
+
+
+def with_einsum(self, q, k, v):
+    scores = torch.einsum("bhid,bhjd->bhij", q * 0.3, k) + torch.zeros(5, 5).masked_fill_(future(), -1e30)
+    return torch.einsum("bhij,bhjd->bhid", scores.softmax(-1, torch.float32), v)
+
+
+def with_batched_matmuls(self, q, k, v):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(2, 2, 5, 5) / 3
+    scores = torch.where(~future(), scores, torch.tensor(torch.finfo().min))
+    return torch.bmm(scores.view(4, 5, 5).softmax(2), v.flatten(0, 1))
+
+
+def with_repeated_heads(self, q, k, v):
+    k, v = k[:, :1].repeat_interleave(2, 1), v[:, :1, None].expand(2, 1, 2, 5, 8).reshape(2, 2, 5, 8)
+    return F.scaled_dot_product_attention(q, k, v, ~future())
+
+
+HEADS = [(2, 2, 5, 8)] * 3
+
+
+def attending(function):
+    past = nn.Buffer(torch.ones(1, 1, 9, 9).tril())
+    return learned(function, HEADS, past=past, softmax=nn.Softmax(-1), dropout=nn.Dropout(0.5))
+
+
+@pytest.mark.parametrize("function", [with_a_buffer_and_layers, with_einsum, with_batched_matmuls, with_repeated_heads])
+def test_causal_attention_is_one_causal_kernel_however_it_is_spelled(function, monkeypatch):
+    ours, theirs = attending(function)
+    check_same(ours, theirs)
+    given, plain = [], shortcuts.F.scaled_dot_product_attention
+    monkeypatch.setattr(shortcuts.F, "scaled_dot_product_attention", lambda *args: given.append(args) or plain(*args))
+    with recorded_steps() as steps:
+        result = ours()
+    ((_, k, _, mask, _, is_causal, *_),) = given
+    assert mask is None and is_causal and len(steps) == 1 and result.requires_grad
+    assert k.numel() == (80 if function is with_repeated_heads else 160)
+
+
+def test_a_mask_follows_its_buffer_and_a_hook_sees_the_weights():
+    ours, theirs = attending(with_a_buffer_and_layers)
+    ours()
+    for model in (ours, theirs):
+        model.past[..., 0, 3] = 1
+    check_same(ours, theirs)
+    for model in (ours, theirs):
+        model.softmax.register_forward_hook(lambda _, args, out: out * out)
+    check_same(ours, theirs)
+
+
+def test_attention_takes_a_learned_bias_and_is_left_alone_if_its_weights_are_used():
+    def attend(self, q, k, v, bias):
+        weights = ((q @ k.mT + bias) * 0.5).softmax(-1)
+        return weights @ v, weights if self.tells else None
+
+    for tells in (False, True):
+        ours, theirs = learned(attend, [*HEADS, (2, 5, 5)], tells=tells)
+        check_same(ours, theirs)
+        assert ("softmax" in ops_of(ours)) == tells
+
+
+def layer_norm(x, axis):
+    mean = x.mean(axis, keepdim=True)
+    return (x - mean) / ((x - mean).pow(2).mean(axis, keepdim=True) + 1e-3).sqrt()
+
+
+def rope(self, x):
+    angles = (torch.arange(4.0)[:, None] * torch.tensor([1, 0.1])).repeat(1, 2)
+    return x * angles.cos() + torch.cat([-x[..., 2:], x[..., :2]], -1) * angles.sin()
+
+
+AFFINE = [(3, 4), (4,), (4,)]
+SPELLINGS = {
+    "gelu by tanh": (lambda _, x: 0.5 * x * (1 + torch.tanh(0.7978845608 * x * (1 + 0.044715 * x * x))), ROWS, "gelu"),
+    "gelu by erf": (lambda _, x: x * (1 + torch.erf(x / math.sqrt(2))) / 2, ROWS, "gelu"),
+    "rms norm": (
+        lambda _, x, w, b: w * (x * torch.rsqrt(x.pow(2).mean(-1, True) + 1e-2)).to(w.dtype),
+        AFFINE,
+        "rms_norm",
+    ),
+    "layer norm": (lambda _, x, w, b: layer_norm(x, 1) * w + b, AFFINE, "layer_norm"),
+    "channel norm": (lambda _, x: layer_norm(x, 1), IMAGE, "layer_norm"),
+    "addmm": (lambda _, x, w, b: torch.addmm(b, x, w), [(3, 4), (4, 4), (4,)], "linear"),
+    "matmul and bias": (lambda _, x, w, b: b + x @ w.T, [(3, 4), (4, 4), (4,)], "linear"),
+    "nll of log-softmax": (lambda _, x: F.nll_loss(x.log_softmax(-1), LABELS), ROWS, "cross_entropy"),
+    "gathered label": (lambda _, x: x.log_softmax(1).gather(1, LABELS[:, None]), ROWS, "cross_entropy"),
+    "indexed label": (lambda _, x: x.log_softmax(1)[torch.arange(3), LABELS - 4], ROWS, "cross_entropy"),
+    "swiglu": (lambda _, x, w, b: x * x.sigmoid() * w, AFFINE, "swiglu"),
+    "rope": (rope, IMAGE, "rotary"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_formula_reaches_its_kernel(name):
+    function, shapes, op = SPELLINGS[name]
+    ours, theirs = learned(function, shapes)
+    check_same(ours, theirs)
+    assert op in (found := ops_of(ours)) and not {"add", "mean", "log_softmax"}.intersection(found)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, x: x * torch.sigmoid(1.702 * x),
+        lambda _, x: x / (x.pow(2).mean(-1, True).sqrt() + 1e-6),
+        lambda _, x: x * torch.rsqrt(x.pow(2).mean(-1, True).detach() + 1e-2),
+        lambda _, x: (x - x.mean(1, True)) / (x.var(1, keepdim=True) + 1e-5).sqrt(),
+    ],
+)
+def test_a_formula_that_is_only_nearly_ours_is_left_alone(function):
+    ours, theirs = learned(function, ROWS)
+    assert_close(ours(), theirs())
+    assert not {"silu", "gelu", "rms_norm", "layer_norm"}.intersection(ops_of(ours))
