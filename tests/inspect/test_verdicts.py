@@ -151,6 +151,7 @@ HEALTHY = {
     "dropout": (lambda: nn.Sequential(hidden(), nn.Dropout(0.9), head()), {"x": X[:4], "y": Y[:4]}),
     "convolution": (lambda: convolutional(0), {}),
     "lstm": (lambda: recurrent(nn.LSTM(8, WIDTH, batch_first=True)), {}),
+    "gru": (lambda: recurrent(nn.GRU(8, WIDTH, batch_first=True)), {}),
     "a cell in a loop": (lambda: Written(loop(gl.tanh), inner=hidden(), last=head()), {}),
     "an adapter that starts at zero": (lambda: adapter(0.0), {}),
     "an adapter that has just left zero": (lambda: adapter(0.0), {"steps": 1, "lr": 1e-5}),
@@ -189,6 +190,11 @@ BROKEN = {
     "tanh on unscaled inputs": (lambda: through(gl.tanh, hidden()), {"x": X * 100}, {"saturated": ("first",)}),
     "lstm on unscaled inputs": (
         lambda: recurrent(nn.LSTM(8, WIDTH, batch_first=True), 300),
+        {},
+        {"saturated": ("cell",)},
+    ),
+    "gru on unscaled inputs": (
+        lambda: recurrent(nn.GRU(8, WIDTH, batch_first=True), 300),
         {},
         {"saturated": ("cell",)},
     ),
@@ -241,6 +247,7 @@ def test_sure_answers_are_flat_and_no_fault():
     [
         *(F.relu, F.gelu, F.silu, F.softplus, Rectifier.apply, lambda x: F.relu(x, inplace=True)),
         *(lambda x: x.clamp(min=0), lambda x: gl.maximum(x, 0), lambda x: x * (x > 0), lambda x: gl.where(x > 0, x, 0)),
+        *(F.relu6, F.elu, F.mish, F.hardswish, lambda x: F.silu(x, inplace=True)),
         lambda x: F.relu(x.t()).t(),
     ],
 )

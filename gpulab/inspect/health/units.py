@@ -30,7 +30,9 @@ from gpulab.tensors.tensor import Shape, Tensor
 _FLAT_BEYOND = {"sigmoid": (0.5, 0.49), "tanh": (0.0, 0.98)}
 # Smooth relatives of ReLU, and the input below which their slope is under a thousandth.
 _OFF_BELOW = {"gelu": -3.9, "gelu_tanh": -3.9, "silu": -9.0, "swiglu": -9.0, "softplus": -7.0}
-_CUTS = ("clamp", "maximum", "minimum")
+_OFF_BELOW |= {"mish": -9.0, "elu": -7.0, "hardswish": -3.0}
+_CUTS = ("clamp", "maximum", "minimum", "hardtanh", "hardsigmoid")
+_RECURRENT = ("rnn", "lstm", "gru")
 
 
 @dataclass(eq=False)
@@ -97,7 +99,8 @@ class Tap:
         elif function in ("relu", *_FLAT_BEYOND):
             self._keep(function, dispatch, 0)
         elif call.shader.name.startswith("recurrent/"):
-            cell = "lstm" if settings["GATES"] > 1 else "relu" if settings["RELU"] else "tanh"
+            gated = "gru" if settings["GRU"] else "lstm"
+            cell = gated if settings["GATES"] > 1 else "relu" if settings["RELU"] else "tanh"
             self._keep(cell, dispatch, next(i for i in views(call) if operand_name(call, i) == "gates"))
 
     def _keep(self, function: str, dispatch: Dispatch, position: int) -> None:
@@ -138,9 +141,9 @@ class Census:
             return self._site(function, node.origin, test, stage, stage.layer, units)
 
         along = (1 if len(shape) > 3 else -1) if axis is None else axis
-        if result is not None and not own and node.name in ("rnn", "lstm", result.function):
+        if result is not None and not own and node.name in (*_RECURRENT, result.function):
             del self._tap.results[result.value.storage.buffer]
-            if node.name in ("rnn", "lstm"):
+            if node.name in _RECURRENT:
                 _count(site(result.function, _test_of(result.function)), result.value, -1)
             elif node in ops.hidden:
                 _count(site(node.name, _test_of(node.name)), saved[0], along)
@@ -195,7 +198,7 @@ class Census:
         """The functions between two matmuls that the graph does not hold, since nothing before them is learned."""
         matmuls = self._tap.matmuls
         for function, origin, value, count in self._tap.results.values():
-            is_recurrent = bool(count) and matmuls[count - 1].call.name in ("rnn_input", "lstm_input")
+            is_recurrent = bool(count) and matmuls[count - 1].call.name in [f"{op}_input" for op in _RECURRENT]
             if (0 < count < len(matmuls) or is_recurrent) and value.ndim:
                 call, _, made = matmuls[count - 1]
                 axis = 1 if value.ndim > 2 and call.name.startswith("conv") else -1
@@ -219,8 +222,8 @@ def _test_of(function: str) -> str:
 def _is_flat(function: str, output: Tensor) -> Tensor:
     if function == "relu":
         return output == 0
-    if function == "lstm":  # each unit's gates lie together: i, f, g and o, of which g is a tanh
-        gates = output.unflatten(-1, (-1, 4))
+    if function in ("lstm", "gru"):  # each unit's four or three gates lie together, and the third is a tanh
+        gates = output.unflatten(-1, (-1, 4))[..., : 4 if function == "lstm" else 3]
         flat = _is_flat("sigmoid", gates)
         flat[..., 2] = _is_flat("tanh", gates[..., 2])
         return flat.flatten(-2)
