@@ -36,14 +36,19 @@ from gpulab.nn.linear import Flatten, Identity, Linear, Unflatten
 from gpulab.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
+    CosineEmbeddingLoss,
     CosineSimilarity,
     CrossEntropyLoss,
+    GaussianNLLLoss,
     HuberLoss,
     KLDivLoss,
     L1Loss,
+    MarginRankingLoss,
     MSELoss,
     NLLLoss,
+    PairwiseDistance,
     SmoothL1Loss,
+    TripletMarginLoss,
 )
 from gpulab.nn.module import Buffer, Module, Parameter
 from gpulab.nn.multi_head import MultiheadAttention

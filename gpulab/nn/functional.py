@@ -29,6 +29,7 @@ from gpulab.ops.elementwise.activations import (
     tanh,
 )
 from gpulab.ops.embedding import embedding, one_hot
+from gpulab.ops.gumbel import gumbel_softmax
 from gpulab.ops.images.interpolation import interpolate
 from gpulab.ops.images.padding import pad
 from gpulab.ops.images.patches import fold, pixel_shuffle, pixel_unshuffle, unfold
@@ -42,6 +43,7 @@ from gpulab.ops.norm.normalising import layer_norm, log_softmax, normalize, resi
 from gpulab.ops.pointwise_losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    gaussian_nll_loss,
     huber_loss,
     kl_div,
     l1_loss,
@@ -59,7 +61,13 @@ from gpulab.ops.pool.pooling import (
     max_pool2d,
 )
 from gpulab.ops.rope import rope
-from gpulab.ops.similarity import cosine_similarity
+from gpulab.ops.similarity import (
+    cosine_embedding_loss,
+    cosine_similarity,
+    margin_ranking_loss,
+    pairwise_distance,
+    triplet_margin_loss,
+)
 
 if not TYPE_CHECKING:
     __getattr__ = errors.missing_names(globals(), {"upsample": "write interpolate"})

@@ -25,7 +25,10 @@ class _Loss(Module):
                 setattr(self, name, value)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._function(input, target, **{name: getattr(self, name) for name in self._options})
+        return self._loss(input, target)
+
+    def _loss(self, *inputs: Any) -> Tensor:
+        return self._function(*inputs, **{name: getattr(self, name) for name in self._options})
 
 
 class CrossEntropyLoss(_Loss):
@@ -130,6 +133,71 @@ class BCEWithLogitsLoss(_Loss):
     ) -> None:
         options = {"weight": weight, "reduction": reduction, "pos_weight": pos_weight}
         super().__init__(pointwise_losses.binary_cross_entropy_with_logits, size_average, reduce, **options)
+
+
+class GaussianNLLLoss(_Loss):
+    """`F.gaussian_nll_loss`."""
+
+    def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
+        super().__init__(pointwise_losses.gaussian_nll_loss, None, None, full=full, eps=eps, reduction=reduction)
+
+    def forward(self, input: Tensor, target: Tensor, var: Tensor | float) -> Tensor:  # type: ignore[override]
+        return self._loss(input, target, var)
+
+
+class TripletMarginLoss(_Loss):
+    """`F.triplet_margin_loss`."""
+
+    def __init__(
+        self,
+        margin: float = 1.0,
+        p: float = 2.0,
+        eps: float = 1e-6,
+        swap: bool = False,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        options = {"margin": margin, "p": p, "eps": eps, "swap": swap, "reduction": reduction}
+        super().__init__(similarity.triplet_margin_loss, size_average, reduce, **options)
+
+    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:  # type: ignore[override]
+        return self._loss(anchor, positive, negative)
+
+
+class _PairLoss(_Loss):
+    _of_pairs: Any
+
+    def __init__(
+        self, margin: float = 0.0, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+    ) -> None:
+        super().__init__(type(self)._of_pairs, size_average, reduce, margin=margin, reduction=reduction)
+
+    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
+        return self._loss(input1, input2, target)
+
+
+class CosineEmbeddingLoss(_PairLoss):
+    """`F.cosine_embedding_loss`."""
+
+    _of_pairs = similarity.cosine_embedding_loss
+
+
+class MarginRankingLoss(_PairLoss):
+    """`F.margin_ranking_loss`."""
+
+    _of_pairs = similarity.margin_ranking_loss
+
+
+class PairwiseDistance(Module):
+    """`F.pairwise_distance`."""
+
+    def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
+        super().__init__()
+        self.norm, self.eps, self.keepdim = p, eps, keepdim
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return similarity.pairwise_distance(x1, x2, self.norm, self.eps, self.keepdim)
 
 
 class CosineSimilarity(Module):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from gpulab.graph import record
@@ -114,6 +115,22 @@ def kl_div(
     if reduction == "batchmean":
         return reduce_losses("kl_div", losses, "mean", (*input.shape, 1)[0])
     return reduce_losses("kl_div", losses, reduction)
+
+
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """Minus the log-density of the target under a normal distribution around the input, with its constant if `full`.
+
+    `var` may lack the last axis. It counts as at least `eps`, which cuts off no gradient.
+    """
+    op, var = "gaussian_nll_loss", as_tensor(var).float()
+    input, target = _paired(op, input, target)
+    _, var = _paired(op, input, var.unsqueeze(-1) if var.shape == input.shape[:-1] != input.shape else var)
+    require(op, ~(var < 0), "var cannot be negative")
+    var = var.detach().clamp(min=eps) + (var - var.detach())
+    losses = 0.5 * (var.log() + (input - target).square() / var + full * math.log(2 * math.pi))
+    return reduce_losses(op, losses, reduction)
 
 
 def binary_cross_entropy(

@@ -11,7 +11,7 @@ from gpulab import nn
 
 ROWS, SEQUENCE, IMAGE, VOLUME = (6,), (5, 16), (2, 8, 6), (2, 3, 4, 5)
 RANKS = list(enumerate([SEQUENCE, IMAGE, VOLUME], 1))
-TWO_INPUTS = "CosineSimilarity", "Transformer", "TransformerDecoder", "TransformerDecoderLayer"
+TWO_INPUTS = "CosineSimilarity", "PairwiseDistance", "Transformer", "TransformerDecoder", "TransformerDecoderLayer"
 
 # A block's line, the shape of an example, and the same layer in full.
 CASES = [

@@ -85,7 +85,7 @@ def test_every_layer_that_pytorch_has_too_has_a_case():
     shared = {name for name in vars(nn) if name[0].isupper() and hasattr(torch.nn, name) and "Loss" not in name}
     others = {"Module", "ModuleList", "ModuleDict", "Sequential", "Parameter", "Embedding", "Buffer"}
     # These take several inputs, or print as a tree of layers.
-    others |= {"ParameterList", "ParameterDict", "CosineSimilarity", "MultiheadAttention"}
+    others |= {"ParameterList", "ParameterDict", "CosineSimilarity", "PairwiseDistance", "MultiheadAttention"}
     others |= {name for name in shared if name.startswith("Transformer")}
     assert shared - others == {line.partition("(")[0] for _, line in CASES}
 

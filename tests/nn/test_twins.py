@@ -199,6 +199,6 @@ def test_every_layer_has_a_twin():
     layers = {name for name, value in vars(nn).items() if isinstance(value, type) and issubclass(value, nn.Module)}
     # Containers compute nothing, the op table has the losses, and test_deltanet.py has its layer's formulas.
     others = {"Module", "ModuleDict", "ModuleList", "GatedDeltaNet2"} | {name for name in layers if "Loss" in name}
-    others |= {"ParameterDict", "ParameterList", "CosineSimilarity", "MultiheadAttention"}
+    others |= {"ParameterDict", "ParameterList", "CosineSimilarity", "PairwiseDistance", "MultiheadAttention"}
     others |= {name for name in layers if "Transformer" in name}  # these take more inputs, in test_transformer.py
     assert layers - others == {twin.id.partition("-")[0] for twin in TWINS}

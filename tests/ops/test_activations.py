@@ -66,3 +66,14 @@ def test_dropout_of_channels_keeps_or_drops_each_whole(layer, shape, lead):
     channels = x.flatten(lead).flatten(0, lead - 1).numpy()
     assert (channels == channels[:, :1]).all() and set(np.unique(channels)) == {0, np.float32(4 / 3)}
     assert 0.12 < (channels == 0).mean() < 0.38  # four standard errors
+
+
+def test_hard_gumbel_softmax_draws_from_the_softmax_and_has_the_soft_gradient():
+    logits, results = gl.tensor([[0.1], [0.2], [0.7]]).log().repeat(1, 2000).requires_grad_(), []
+    for hard in (False, True):
+        gl.manual_seed(0)
+        draws = F.gumbel_softmax(logits, 0.5, hard, dim=0)
+        results += gl.autograd.grad(draws[0].sum(), logits)
+    assert set(np.unique(draws.numpy())) == {0, 1} and results[0].any().item()
+    np.testing.assert_allclose(draws.mean(1).numpy(), [0.1, 0.2, 0.7], atol=0.04)  # four standard errors
+    assert_close(*results)

@@ -7,7 +7,7 @@ from gpulab.bench.cases import all_cases
 
 # Other tests cover these. They have no value that a reference could predict, or are the way in.
 UNTABLED = {"tensor", "as_tensor", "from_numpy", "from_dlpack", "empty", "empty_like", "logspace"}
-UNTABLED |= {"dropout", "dropout1d", "dropout2d", "dropout3d"}
+UNTABLED |= {"dropout", "dropout1d", "dropout2d", "dropout3d", "gumbel_softmax"}
 UNTABLED |= {"tril_indices", "triu_indices", "rand", "randn", "randint", "randperm", "rand_like", "randn_like"}
 UNTABLED |= {"randint_like", "seed", "manual_seed", "initial_seed", "get_rng_state", "set_rng_state", "fork_rng"}
 # These give Python's values, or a shape that depends on values. A row must be captured.

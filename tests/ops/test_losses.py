@@ -61,6 +61,7 @@ LABELS = np.array([2, -100, 0, 1])
         ("KLDivLoss", {"reduction": "none"}, PROBABILITIES[1].round()),
         ("BCELoss", {"weight": WEIGHTS}, PROBABILITIES[1]),
         ("BCEWithLogitsLoss", {"pos_weight": WEIGHTS}, PROBABILITIES[1]),
+        ("PairwiseDistance", {"p": 1, "keepdim": True}, PROBABILITIES[1]),
         ("CosineSimilarity", {"eps": 1.0}, PROBABILITIES[1, 0]),
     ],
 )
@@ -69,6 +70,19 @@ def test_a_layer_has_pytorchs_options_and_keys(name, options, target):
     layers = {library: getattr(library.nn, name)(**given) for library in (gl, torch)}
     assert list(layers[gl].state_dict()) == list(layers[torch].state_dict())
     compare(lambda library, *x: layers[library](*x), PROBABILITIES[0], target)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "third"),
+    [
+        ("GaussianNLLLoss", {"full": True, "eps": 0.1}, [0.5, 0, 2, 1]),
+        ("TripletMarginLoss", {"margin": 0.2, "swap": True}, PROBABILITIES[1, ::-1].copy()),
+        ("CosineEmbeddingLoss", {"margin": 0.5, "reduction": "none"}, [1, -1, -1, 1]),
+        ("MarginRankingLoss", {"margin": 0.1}, [[1, -1, 1]]),
+    ],
+)
+def test_a_layer_of_three_inputs(name, options, third):
+    compare(lambda library, *x: getattr(library.nn, name)(**options)(*x), *PROBABILITIES, third)
 
 
 def test_weights_of_elements_divide_a_mean():

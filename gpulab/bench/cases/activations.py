@@ -10,6 +10,10 @@ def probabilities(*shape: int) -> Input:
     return uniform(*shape, low=0.02, high=0.98)
 
 
+def signs(*shape: int) -> Input:
+    return Input(shape, lambda rng, size: 2 * rng.integers(0, 2, size) - 1)
+
+
 def nll_loss(lib: Any, *x: Any) -> Any:
     return lib.F.nll_loss(*x, ignore_index=1)
 
@@ -35,5 +39,9 @@ CASES = [
     each("smooth_l1_loss", normal, normal, run=lambda lib, a, b: lib.F.smooth_l1_loss(a, b, beta=0.7)),
     each("huber_loss", normal, normal, run=lambda lib, a, b: lib.F.huber_loss(a, b, "none", 1.5)),
     each("kl_div", normal, probabilities, run=lambda lib, a, b: lib.F.kl_div(a, b, reduction="batchmean")),
-    each("cosine_similarity", normal, normal),
+    each("gaussian_nll_loss", normal, normal, uniform),
+    *(each(name, normal, normal) for name in ("cosine_similarity", "pairwise_distance")),
+    each("triplet_margin_loss", normal, normal, normal),
+    each("margin_ranking_loss", normal, normal, signs),
+    each("cosine_embedding_loss", normal, normal, lambda rows, _: signs(rows)),
 ]
