@@ -30,7 +30,7 @@ if os.environ.get("GPULAB_DEBUG", "0") != "0":
 
 _LIMITS = (
     *("memory_bytes", "allocation_bytes", "binding_bytes", "bindings", "push_bytes", "shared_bytes"),
-    *("threads", "groups", "cores", "subgroup_size", "matrix_shape", "timestamp_bits", "kind"),
+    *("threads", "groups", "cores", "registers", "subgroup_size", "matrix_shape", "timestamp_bits", "kind"),
 )
 
 
@@ -222,6 +222,8 @@ def _restrict(info: DeviceInfo, without: set[str], limits: dict[str, Any]) -> De
             offered = sorted({each[1:] for each in info.matrix_shapes})
             raise ValueError(f"{info.name} offers matrices of {offered}, not {shape}")
         info = dataclasses.replace(info, matrix_shapes=shapes)
+    if "registers" in limits:
+        info = dataclasses.replace(info, most_registers=limits.pop("registers"))
     if "subgroup_control" in without:  # which alone makes a subgroup's size certain
         without = without | {"subgroups"}
     for name, value in limits.items():

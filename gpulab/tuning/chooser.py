@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,11 +28,18 @@ class Needs(NamedTuple):
 
     def fit(self, info: DeviceInfo) -> bool:
         is_whole_subgroups = self.threads % info.subgroup_size == 0
-        return is_whole_subgroups and self.threads <= info.threads and self.shared_bytes <= info.shared_bytes
+        # Where registers are few, a larger workgroup would leave each thread fewer still.
+        most_threads = min(info.threads, 256) if info.has_few_registers else info.threads
+        return is_whole_subgroups and self.threads <= most_threads and self.shared_bytes <= info.shared_bytes
+
+    def spilled(self, info: DeviceInfo) -> int:
+        return max(self.registers - info.registers, 0)
 
 
 class Tunable(Generic[Problem, Choice]):
     """A kernel that can run a problem in several ways. A problem's `repr` and a choice's `str` are stored."""
+
+    can_narrow = False  # whether its shader takes any subgroup tile that divides the workgroup's
 
     def __init__(self, name: str, *shader_names: str) -> None:
         self.name, self.shader_names = name, shader_names
@@ -81,9 +89,14 @@ def pinned_choice(kernel: Tunable[Problem, Choice], problem: Problem, info: Devi
 
 
 def usable(kernel: Tunable[Problem, Choice], problem: Problem, info: DeviceInfo) -> dict[Choice, Needs]:
-    """The candidates that the device can run, with one stage where double buffering does not fit."""
+    """The candidates that the device can run, narrowed where they would spill, and with one stage if two do not fit."""
     found = {}
     for choice in kernel.candidates(problem, info):
+        while kernel.can_narrow and isinstance(choice, Tile) and kernel.needs(choice, problem, info).spilled(info):
+            narrower = choice.narrowed(info)
+            if narrower is None or not kernel.needs(narrower._replace(stages=1), problem, info).fit(info):  # type: ignore[arg-type]
+                break
+            choice = narrower
         if isinstance(choice, Tile) and not kernel.needs(choice, problem, info).fit(info):
             choice = choice._replace(stages=1)
         if (needs := kernel.needs(choice, problem, info)).fit(info):
@@ -98,9 +111,15 @@ def ranked(kernel: Tunable[Problem, Choice], problem: Problem, info: DeviceInfo)
 
     def rank(choice: Choice) -> tuple[int, float]:
         # A tile that spills runs, but slowly, so it comes after all that do not.
-        return max(needs[choice].registers - info.registers, 0), kernel.estimate(choice, problem, info)
+        return needs[choice].spilled(info), kernel.estimate(choice, problem, info)
 
     return tuple(sorted(needs, key=rank))
+
+
+@functools.lru_cache(maxsize=4096)
+def least_spilled(kernel: Tunable[Problem, Choice], problem: Problem, info: DeviceInfo) -> float:
+    """The registers that the best candidate lacks, for an op with another kernel to turn to. Infinite if none fits."""
+    return min((needs.spilled(info) for needs in usable(kernel, problem, info).values()), default=math.inf)
 
 
 @functools.lru_cache(maxsize=256)

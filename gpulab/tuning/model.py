@@ -28,7 +28,7 @@ class Costs(NamedTuple):
 
 def name_of(tile: Tile) -> str:
     """Split-K is modelled apart, and a device may take away a stage."""
-    return str(tile._replace(split_k=1, stages=1))
+    return str(tile.as_listed())
 
 
 @functools.cache

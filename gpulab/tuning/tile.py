@@ -22,9 +22,24 @@ class Tile(NamedTuple):
     stages: int = 1  # of shared memory; two is double buffering
     split_k: int = 1  # workgroups with the same results, whose partial sums a second dispatch adds
     options: tuple[tuple[str, int], ...] = ()  # further defines, particular to a kernel
+    listed_subgroup: tuple[int, int] | None = None  # if `subgroup` has been narrowed to fit a device
 
     def having(self, **options: int) -> Tile:
         return self._replace(options=tuple(sorted((dict(self.options) | options).items())))
+
+    def narrowed(self, info: DeviceInfo) -> Tile | None:
+        """The same tile on twice the subgroups, which halves a thread's registers. None if it cannot be halved."""
+        if self.subgroup is None:
+            return None
+        m, n = self.subgroup
+        least_m, least_n, _ = info.matrix_shape("float16") or (m, n, 0)
+        halves = [(m // 2, n)] * (m % (2 * least_m) == 0) + [(m, n // 2)] * (n % (2 * least_n) == 0)
+        squarest = min(halves, key=sum, default=None)
+        return squarest and self._replace(subgroup=squarest, listed_subgroup=self.listed_subgroup or self.subgroup)
+
+    def as_listed(self) -> Tile:
+        """Without split-K, and without what a device may change: the stages and the narrowing."""
+        return self._replace(split_k=1, stages=1, subgroup=self.listed_subgroup or self.subgroup, listed_subgroup=None)
 
     def option(self, name: str, default: int = 0) -> int:
         return dict(self.options).get(name, default)

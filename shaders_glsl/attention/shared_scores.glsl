@@ -58,7 +58,7 @@ void rescale_accumulators(float factors[THREAD_M]) {
 void compute_scores(uint side, uint at) {
   MatrixSum fragments[FRAGMENTS_N];
   FOR_EACH_N fragments[j] = MatrixSum(0.0);
-  ROOMY_LOOP for (uint k = 0; k < PADDED_DIM; k += MMA_K) {
+  UNROLLED for (uint k = 0; k < PADDED_DIM; k += MMA_K) {
     MatrixA left;
     MatrixB right;
     coopMatLoad(left, tiles, (side * TILE_M + band_row()) * PITCH + k / 8, PITCH, ROW_MAJOR);
@@ -85,7 +85,7 @@ void accumulate(uint sum, uint side, uint at) {
   [[unroll]] for (uint c = 0; c < THREAD_N; c += 8)
     score_lines[thread_row(0) * SCORE_PITCH + thread_column(c) / 8] = uvec4(four_weights(side, c), four_weights(side, c + 4));
   band_barrier();
-  ROOMY_LOOP for (uint k = 0; k < TILE_N; k += MMA_K) {
+  UNROLLED for (uint k = 0; k < TILE_N; k += MMA_K) {
     MatrixA left;
     MatrixB right;
     coopMatLoad(left, score_lines, band_row() * SCORE_PITCH + k / 8, SCORE_PITCH, ROW_MAJOR);

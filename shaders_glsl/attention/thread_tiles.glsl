@@ -79,7 +79,7 @@ void accumulate(uint sum, uint side, uint at) {
     [[unroll]] for (uint c = 0; c < THREAD_N; c++)
       weights[slice_row(r) * WEIGHT_PITCH + thread_column(c) / 4][thread_column(c) % 4] = scores[side][r][c];
   row_barrier();
-#if IS_SOFTWARE
+#if IS_SOFTWARE || FEW_REGISTERS
   [[dont_unroll]] for (uint column = 0; column < TILE_N; column++) {
     float left[THREAD_M];
     [[unroll]] for (uint r = 0; r < THREAD_M; r++)

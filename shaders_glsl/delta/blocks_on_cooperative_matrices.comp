@@ -30,9 +30,9 @@ uint first_column() { return (workgroup.x * SUBGROUPS + gl_SubgroupID) * MMA_M; 
 
 // The thread mapping of a copy: `count` workers take `lines` x `width` vectors. The body sees its worker's i-th vector,
 // at `along` in `line`.
-#define COPY_LOOP(worker, count, lines, width)                                             \
-  UNROLLED for (uint i = 0, line, along; i * (count) < (lines) * (width); i++)             \
-    if (line = (i * (count) + worker) / (width), along = (i * (count) + worker) % (width), \
+#define COPY_LOOP(worker, count, lines, width)                                                   \
+  OVER_REGISTERS for (uint i = 0, line, along; i < ((lines) * (width) + (count) - 1) / (count); i++) \
+    if (line = (i * (count) + worker) / (width), along = (i * (count) + worker) % (width),       \
         (lines) * (width) % (count) == 0 || line < (lines))
 #define IN_WORKGROUP(lines, width) COPY_LOOP(thread, THREADS, lines, width)
 #define IN_SCRATCH COPY_LOOP(gl_SubgroupInvocationID, SUBGROUP_SIZE, BLOCK, MMA_M / 4)
@@ -41,10 +41,10 @@ uint first_column() { return (workgroup.x * SUBGROUPS + gl_SubgroupID) * MMA_M; 
 #define FOR_EACH_FRAGMENT(n) [[unroll]] for (uint n = 0; n < FRAGMENTS; n++)
 #define ACROSS_SUMS [[unroll]] for (uint j = 0; j < BLOCK / MMA_N; j++)
 #define ACROSS_OPERAND [[unroll]] for (uint k = 0; k < BLOCK / MMA_K; k++)
-#define Sums MatrixSum[BLOCK / MMA_N]
-#define Operand MatrixA[BLOCK / MMA_K]
+#define STRIP(name) MatrixSum name[BLOCK / MMA_N]
+#define OPERAND(name) MatrixA name[BLOCK / MMA_K]  // a strip, rounded to be a left operand
 
-Sums state[FRAGMENTS];
+STRIP(state[FRAGMENTS]);
 uvec4 next_wide[3][LOADS(BLOCK * KEY_PACKS)], next_small[2][LOADS(BLOCK * BLOCK_PACKS)];
 uvec4 next_source[2][LOADS(BLOCK * VALUE_PACKS)];
 vec4 next_decays[LOADS(2 * KEY_PACKS)];
@@ -90,12 +90,13 @@ void store_shared(uint stage) {
   IN_WORKGROUP(1, 2 * KEY_PACKS) tiles[stage + DECAYS + along] = floatBitsToUint(next_decays[i]);
 }
 
-// Leaves the transpose in the scratch: a line for each token or channel.
-void store_scratch(Sums sums) {
-  subgroupBarrier();
-  ACROSS_SUMS coopMatStore(sums[j], scratch, scratch_start() + j * MMA_N * SCRATCH_PITCH, SCRATCH_PITCH, COLUMN_MAJOR);
-  subgroupBarrier();
-}
+// What takes a strip is a macro, because Mesa copies an array of matrices through memory.
+// This leaves the transpose in the scratch: a line for each token or channel.
+#define STORE_SCRATCH(sums) {                                                                                           \
+    subgroupBarrier();                                                                                                  \
+    ACROSS_SUMS coopMatStore(sums[j], scratch, scratch_start() + j * MMA_N * SCRATCH_PITCH, SCRATCH_PITCH, COLUMN_MAJOR); \
+    subgroupBarrier();                                                                                                  \
+  }
 
 #if CONVERTS
 // NVIDIA's conversion to bfloat16 truncates, which would make every result too small. So it is handed exact values:
@@ -107,86 +108,74 @@ MatrixA converted(MatrixSum sums) {
   }
   return MatrixA(sums);
 }
-
-Operand as_operand(Sums sums) {
-  Operand operand;
-  ACROSS_OPERAND operand[k] = converted(sums[k]);
-  return operand;
-}
+#define ROUND(sums, operand) ACROSS_OPERAND operand[k] = converted(sums[k])
 #else
 shared uvec2 rounded[SUBGROUPS * BLOCK * MMA_M / 4];
+uint rounded_start() { return gl_SubgroupID * BLOCK * MMA_M / 4; }
 
-Operand as_operand(Sums sums) {
-  uint first = gl_SubgroupID * BLOCK * MMA_M / 4;
-  store_scratch(sums);
-  IN_SCRATCH rounded[first + line * MMA_M / 4 + along] = pack4_half(uintBitsToFloat(SCRATCH_VECTOR));
+void round_scratch() {
+  IN_SCRATCH rounded[rounded_start() + line * MMA_M / 4 + along] = pack4_half(uintBitsToFloat(SCRATCH_VECTOR));
   subgroupBarrier();
-  Operand operand;
-  ACROSS_OPERAND coopMatLoad(operand[k], rounded, first + k * MMA_K * MMA_M / 4, MMA_M / 4, COLUMN_MAJOR);
-  return operand;
 }
+#define ROUND(sums, operand) \
+  STORE_SCRATCH(sums)        \
+  round_scratch();           \
+  ACROSS_OPERAND coopMatLoad(operand[k], rounded, rounded_start() + k * MMA_K * MMA_M / 4, MMA_M / 4, COLUMN_MAJOR)
 #endif
 
-Sums zeros() {
-  Sums sums;
-  ACROSS_SUMS sums[j] = MatrixSum(0.0);
-  return sums;
+// The fragment (k, j) of a BLOCK x BLOCK tile of the staged matrices, and of that tile's transpose.
+MatrixB straight(uint place, uint pitch, uint k, uint j) {
+  MatrixB right;
+  coopMatLoad(right, tiles, place + k * MMA_K * pitch + j * MMA_N / 8, pitch, ROW_MAJOR);
+  return right;
 }
 
-// sums + left M and sums + left M^T, for a BLOCK x BLOCK tile M of the staged matrices
-Sums times(Operand left, uint place, uint pitch, Sums sums) {
+MatrixB transposed(uint place, uint pitch, uint k, uint j) {
   MatrixB right;
-  ACROSS_SUMS ACROSS_OPERAND {
-    coopMatLoad(right, tiles, place + k * MMA_K * pitch + j * MMA_N / 8, pitch, ROW_MAJOR);
-    sums[j] = coopMatMulAdd(left[k], right, sums[j]);
-  }
-  return sums;
+  coopMatLoad(right, tiles, place + j * MMA_N * pitch + k * MMA_K / 8, pitch, COLUMN_MAJOR);
+  return right;
 }
 
-Sums times_transposed(Operand left, uint place, uint pitch, Sums sums) {
-  MatrixB right;
-  ACROSS_SUMS ACROSS_OPERAND {
-    coopMatLoad(right, tiles, place + j * MMA_N * pitch + k * MMA_K / 8, pitch, COLUMN_MAJOR);
-    sums[j] = coopMatMulAdd(left[k], right, sums[j]);
-  }
-  return sums;
-}
+#define ADD_PRODUCT(sums, left, fragment, place, pitch) \
+  ACROSS_SUMS ACROSS_OPERAND sums[j] = coopMatMulAdd(left[k], fragment(stage + place, pitch, k, j), sums[j])
 
 void advance(uint stage, uint first) {
-  Operand y;
+  OPERAND(y); OPERAND(old); OPERAND(rounded_r);
+  STRIP(r); STRIP(read_out);
   ACROSS_OPERAND
     coopMatLoad(y[k], tiles, stage + SOURCE + k * MMA_K * VALUE_PITCH + gl_SubgroupID * (MMA_M / 8), VALUE_PITCH, COLUMN_MAJOR);
-  Sums r = times_transposed(y, stage + MIXING, SMALL_PITCH, zeros()), read_out = zeros();
+  ACROSS_SUMS r[j] = MatrixSum(0.0), read_out[j] = MatrixSum(0.0);
+  ADD_PRODUCT(r, y, transposed, MIXING, SMALL_PITCH);
   FOR_EACH_FRAGMENT(n) {
-    Operand old = as_operand(state[n]);
-    r = times_transposed(old, stage + READING + n * BLOCK_PACKS, KEY_PITCH, r);
-    if (REVERSE == 0) read_out = times_transposed(old, stage + QUERIES + n * BLOCK_PACKS, KEY_PITCH, read_out);
+    ROUND(state[n], old);
+    ADD_PRODUCT(r, old, transposed, READING + n * BLOCK_PACKS, KEY_PITCH);
+    if (REVERSE == 0) ADD_PRODUCT(read_out, old, transposed, QUERIES + n * BLOCK_PACKS, KEY_PITCH);
   }
-  Operand rounded_r = as_operand(r);
-  if (REVERSE == 0) read_out = times_transposed(rounded_r, stage + SCORES, SMALL_PITCH, read_out);
+  ROUND(r, rounded_r);
+  if (REVERSE == 0) ADD_PRODUCT(read_out, rounded_r, transposed, SCORES, SMALL_PITCH);
   FOR_EACH_FRAGMENT(n) {
     ACROSS_SUMS {
       MatrixSum decay;
       coopMatLoad(decay, tiles, stage + DECAYS + (n * BLOCK + j * MMA_N) / 4, 0, ROW_MAJOR);  // a stride of 0 repeats the row
       state[n][j] = state[n][j] * decay;
     }
-    state[n] = times(rounded_r, stage + WRITING + n * BLOCK_PACKS, KEY_PITCH, state[n]);
-    if (REVERSE != 0) state[n] = times(y, stage + QUERIES + n * BLOCK_PACKS, KEY_PITCH, state[n]);
+    ADD_PRODUCT(state[n], rounded_r, straight, WRITING + n * BLOCK_PACKS, KEY_PITCH);
+    if (REVERSE != 0) ADD_PRODUCT(state[n], y, straight, QUERIES + n * BLOCK_PACKS, KEY_PITCH);
   }
   if (has_o) {
-    store_scratch(read_out);
+    STORE_SCRATCH(read_out)
     IN_SCRATCH emit_output(first + line, first_column() + 4 * along, uintBitsToFloat(SCRATCH_VECTOR));
   }
   if (has_written) {
-    store_scratch(r);
+    STORE_SCRATCH(r)
     IN_SCRATCH emit_written(first + line, first_column() + 4 * along, uintBitsToFloat(SCRATCH_VECTOR));
   }
 }
 
 void main() {
-  load_global(run_start(0, BLOCK) / BLOCK);
+  if (FEW_REGISTERS == 0) load_global(run_start(0, BLOCK) / BLOCK);
   FOR_EACH_FRAGMENT(n) {
-    state[n] = zeros();
+    ACROSS_SUMS state[n][j] = MatrixSum(0.0);
     if (!has_first_state) continue;
     subgroupBarrier();
     IN_SCRATCH SCRATCH_VECTOR = floatBitsToUint(fetch_state(n * BLOCK + line, first_column() + 4 * along));
@@ -196,15 +185,16 @@ void main() {
   // With two STAGES, one barrier a step is enough.
   [[dont_unroll]] for (uint done = 0;; done += BLOCK) {
     if (done == steps || at_border(done)) FOR_EACH_FRAGMENT(n) {
-      store_scratch(state[n]);
+      STORE_SCRATCH(state[n])
       IN_SCRATCH emit_state(done, n * BLOCK + line, first_column() + 4 * along, uintBitsToFloat(SCRATCH_VECTOR));
     }
     if (done == steps) break;
     uint stage = done / BLOCK % STAGES * STAGE_SIZE;
+    if (FEW_REGISTERS != 0) load_global(run_start(done, BLOCK) / BLOCK);  // there is no room to prefetch
     if (STAGES == 1) barrier();
     store_shared(stage);
     barrier();
-    if (done + BLOCK < steps) load_global(run_start(done + BLOCK, BLOCK) / BLOCK);
+    if (FEW_REGISTERS == 0 && done + BLOCK < steps) load_global(run_start(done + BLOCK, BLOCK) / BLOCK);
     advance(stage, run_start(done, BLOCK));
   }
 }

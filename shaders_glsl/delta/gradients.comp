@@ -37,29 +37,42 @@ shared vec4 entering[CHUNK / BLOCK][LANES], changing[CHUNK / BLOCK][LANES];
 
 uint head, channel, start, own;  // the chunk's first token, and the place in it of the thread's
 bool spare;                      // past the last channel: it stores nothing, but must reach the barrier
-vec4 change[BLOCK], key_gradient[BLOCK];
+// A value for each of the thread's tokens. Where registers are few, these lie in shared memory.
+#if FEW_REGISTERS
+struct Rows { vec4 change_[BLOCK], key_gradient_[BLOCK], by_q_[BLOCK], by_e_[BLOCK], decayed_[BLOCK], padding; };
+shared Rows rows[LANES * CHUNK / BLOCK];
+#define change rows[thread].change_
+#define key_gradient rows[thread].key_gradient_
+#define by_q rows[thread].by_q_
+#define by_e rows[thread].by_e_
+#define by_k by_q
+#define decayed rows[thread].decayed_
+#else
+vec4 change[BLOCK], key_gradient[BLOCK], by_q[BLOCK], by_e[BLOCK], by_k[BLOCK], decayed[BLOCK];
+#endif
 
 Token token_at(uint place) { return load_token(head, start + place, channel); }
 
 // Gradients of the thread's tokens as readers of what came before. Returns the decay of the chunk up to their end.
 vec4 as_readers(out vec4 from_entry) {
-  vec4 by_q[BLOCK], by_e[BLOCK], between = vec4(1);
+  vec4 between = vec4(1);
   FOR_EACH(i, BLOCK) by_q[i] = by_e[i] = vec4(0);
   // Earlier keys are decayed to where the thread's tokens begin, nearest first.
   [[dont_unroll]] for (uint end = own; end > 0; end -= 4) {
     mat4 keys_here;
-    FOR_EACH(n, 4) {
+    OVER_REGISTERS for (uint n = 0; n < 4; n++) {
       Token token = token_at(end - 1 - n);
       keys_here[3 - n] = token.key * between;
       between *= token.decay;
     }
     FOR_EACH(i, BLOCK) {
       vec4 with_q = load4_pairs_q(head, start + own + i, end - 4), with_e = load4_pairs_e(head, start + own + i, end - 4);
-      FOR_EACH(n, 4) by_q[i] += with_q[n] * keys_here[n], by_e[i] += with_e[n] * keys_here[n];
+      OVER_REGISTERS for (uint n = 0; n < 4; n++)
+        by_q[i] += with_q[n] * keys_here[n], by_e[i] += with_e[n] * keys_here[n];
     }
   }
 
-  vec4 decayed[BLOCK], within = vec4(1);
+  vec4 within = vec4(1);
   from_entry = vec4(0);
   FOR_EACH(i, BLOCK) {
     uint t = start + own + i;
@@ -94,7 +107,7 @@ void add_reads(inout vec4 sum, uint j, uint place, vec4 query, vec4 erase) {
 
 // Gradients of the thread's tokens as writers. Returns the decay of the rest of the chunk.
 vec4 as_writers() {
-  vec4 by_k[BLOCK], between = vec4(1);
+  vec4 between = vec4(1);
   FOR_EACH(j, BLOCK) by_k[j] = vec4(0);
   [[dont_unroll]] for (uint first = own + BLOCK; first < CHUNK; first += 4)
     FOR_EACH(n, 4) {

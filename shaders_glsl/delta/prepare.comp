@@ -31,7 +31,13 @@ uint lane() { return thread % TEAM; }
 shared float pairs[THREADS / TEAM][BLOCK][2 * BLOCK];  // Akk and Aqk, interleaved
 // Each lane's part of one row of those. The + 1 avoids bank conflicts.
 shared float partials[THREADS / TEAM][2 * BLOCK][TEAM + 1];
-vec4 rows[BLOCK];
+#if FEW_REGISTERS
+shared vec4 rows_of[THREADS][BLOCK + 1], decayed_of[THREADS][BLOCK + 1];
+#define rows rows_of[thread]
+#define decayed decayed_of[thread]
+#else
+vec4 rows[BLOCK], decayed[BLOCK];  // the second is each earlier key, as token i finds it
+#endif
 
 float weight(uint i, uint j) { return pairs[slot()][i][2 * j]; }
 float score(uint i, uint j) { return j <= i ? pairs[slot()][i][2 * j + 1] : 0; }
@@ -63,8 +69,8 @@ void main() {
   uint head = place / blocks, block = place % blocks, channel = 4 * lane();
   bool stores = wanted == place && channel < keys;
 
-  vec4 decayed[BLOCK], decay = vec4(1);  // each earlier key, and the state, as token i finds them
-  Token ahead[AHEAD];                    // loads in flight
+  vec4 decay = vec4(1);  // of the state, as token i finds it
+  Token ahead[AHEAD];    // loads in flight
   [[unroll]] for (uint i = 0; i < AHEAD; i++) ahead[i] = load_token(head, block * BLOCK + i, channel);
   FOR_EACH_TOKEN(i) {
     Token token = ahead[i % AHEAD];

@@ -18,14 +18,14 @@ mat4 state[VECTORS];  // state[n][c] holds the four columns of one channel
 // The state comes and goes through a copy: where these loops stay rolled, only the copy has to leave the registers.
 void start_state() {
   vec4 rows[4 * VECTORS];
-  UNROLLED for (uint i = 0; i < 4 * VECTORS; i++) rows[i] = fetch_state(4 * key_vector(i / 4) + i % 4, first_column());
+  OVER_REGISTERS for (uint i = 0; i < 4 * VECTORS; i++) rows[i] = fetch_state(4 * key_vector(i / 4) + i % 4, first_column());
   FOR_EACH_VECTOR(n) state[n] = mat4(rows[4 * n], rows[4 * n + 1], rows[4 * n + 2], rows[4 * n + 3]);
 }
 
 void save_state(uint done) {
   vec4 rows[4 * VECTORS];
   [[unroll]] for (uint i = 0; i < 4 * VECTORS; i++) rows[i] = state[i / 4][i % 4];
-  UNROLLED for (uint i = 0; i < 4 * VECTORS; i++)
+  OVER_REGISTERS for (uint i = 0; i < 4 * VECTORS; i++)
     emit_state(done, 4 * key_vector(i / 4) + i % 4, first_column(), rows[i]);
 }
 

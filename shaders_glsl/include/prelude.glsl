@@ -114,15 +114,16 @@ bool element_bool(uint word, uint index) { return (word >> index % 4 * 8 & 0xFFu
     atomicOr(words[word_], (bits) << shift_);                       \
   }
 
-// Marks a loop that a GPU should unroll. A software device gains nothing from that and compiles it slowly.
-#if IS_SOFTWARE || IS_CPU
+// Marks a loop that a GPU should unroll. A software device gains nothing from that and compiles it slowly. Where
+// registers are few, the loads of an unrolled loop are hoisted until they spill.
+#if IS_SOFTWARE || IS_CPU || FEW_REGISTERS
 #define UNROLLED [[dont_unroll]]
 #else
 #define UNROLLED [[unroll]]
 #endif
-// Marks one that pays to unroll only where registers abound. Elsewhere its loads are hoisted until they spill.
-#if FEW_REGISTERS
-#define ROOMY_LOOP [[dont_unroll]]
+// Marks one that indexes an array of registers. Every GPU unrolls it, or the array would have to lie in memory.
+#if IS_SOFTWARE || IS_CPU
+#define OVER_REGISTERS [[dont_unroll]]
 #else
-#define ROOMY_LOOP UNROLLED
+#define OVER_REGISTERS [[unroll]]
 #endif

@@ -25,14 +25,14 @@ void emit(uint batch, uint split, uint m, uint n, vec4 sums) {
   const uint COUNT = 4 / SUMS_PER_UNIT;
   Inputs inputs[COUNT];
   float states[COUNT];
-  UNROLLED for (uint e = 0; e < COUNT; e++) {
+  OVER_REGISTERS for (uint e = 0; e < COUNT; e++) {
     uint unit = min(n / SUMS_PER_UNIT + e, units - 1);
     inputs[e] = load_inputs(first_step, m, unit), states[e] = state_before(first_step, m, unit);
   }
 #if SUMS_PER_UNIT == 4
   run_cell(first_step, m, n / 4, inputs[0], sums, states[0]);
 #else
-  UNROLLED for (uint e = 0; e < 4; e++)
+  OVER_REGISTERS for (uint e = 0; e < 4; e++)
     if (n + e < units) run_cell(first_step, m, n + e, inputs[e], sums[e], states[e]);
 #endif
 }

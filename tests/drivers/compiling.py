@@ -20,8 +20,9 @@ from tests.drivers.mesa import FOLDER
 from tests.drivers.networks import networks, pipelines_of
 
 MOST_SECONDS = 2
-# What each driver calls the registers that it had to put in memory. AMD's scalar ones spill into other registers.
-SPILLS = {"Spill Count", "Spills", "Spilled VGPRs", "Spills to memory", "STP Count", "stp"}
+# What the drivers call the registers that they spill, and the memory that holds those and any array indexed by data.
+SPILLS = {"Spills", "Spilled VGPRs", "Spills to memory", "STP Count"}
+SCRATCH = {"Scratch Memory Size", "Scratch size", "SLM size", "Scratch"}
 SHAPING = r"#define (THREADS|(?:TILE|THREAD|SUBGROUP)_[MNK]|SLICES|STAGES|PADDED_DIM|CACHED|VECTORS|BLOCK) (\w+)"
 
 
@@ -29,11 +30,11 @@ def describe(wanted):
     return " ".join([wanted.shader.name, *map("=".join, dict(re.findall(SHAPING, wanted.assembly.source)).items())])
 
 
-def nvidia_layout(dtype):
-    """Nothing executes, so the device cannot be asked. This is that of PTX's mma.m16n8k16."""
+def known_layout(vendor):
+    """Nothing executes, so the device cannot be asked. A sum and an operand lie alike on NVIDIA, and on no other."""
     lane, element = np.indices((32, 8))
     places = 16 * (lane // 4 + element // 2 % 2 * 8) + lane % 4 * 2 + element % 2 + element // 4 * 8
-    return places, places
+    return places, places if vendor == "NVIDIA" else places[::-1]
 
 
 def measure(wanted):
@@ -42,8 +43,12 @@ def measure(wanted):
     started = time.process_time()
     (pipeline,) = runtime.current().stream.pipelines.get([wanted])
     seconds, counts = time.process_time() - started, pipeline.statistics()
-    assert SPILLS & counts.keys(), f"no count of spills among {counts}"
-    return {"seconds": round(seconds, 2), "spills": sum(counts[name] for name in SPILLS & counts.keys())}
+    (spills,) = (counts[name] for name in SPILLS & counts.keys())
+    return {"seconds": round(seconds, 2), "spills": spills, "scratch": sum(counts.get(name, 0) for name in SCRATCH)}
+
+
+def passes(result):
+    return not (result["spills"] or result["scratch"]) and result["seconds"] <= MOST_SECONDS
 
 
 def remembered_measure(wanted, info):
@@ -54,7 +59,7 @@ def remembered_measure(wanted, info):
     with contextlib.suppress(FileNotFoundError, ValueError):
         return json.loads(path.read_text())
     result = measure(wanted)
-    if not result["spills"] and result["seconds"] <= MOST_SECONDS:
+    if passes(result):
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(result))
     return result
@@ -67,8 +72,7 @@ def main():
     parser.add_argument("--shader", default="", help="only those whose description matches")
     arguments, info = parser.parse_args(), gl.device_info()
     runtime.current().stream.pipelines.with_statistics = True
-    if info.vendor == "NVIDIA":
-        layout.probe = nvidia_layout
+    layout.probe = lambda dtype: known_layout(info.vendor)
     found = {
         wanted.assembly.source: (name, wanted)
         for name, step in networks().items()

@@ -3,9 +3,10 @@
 import functools
 
 import gpulab as gl
-from gpulab.bench import workloads
+from gpulab.bench.architectures import ARCHITECTURES
 from gpulab.bench.case import GPULAB
 from gpulab.bench.training import plain_step
+from gpulab.bench.workloads import HEADLINE, WIDE
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.plan import Plan, describe
 from gpulab.runtime.stream import Trace
@@ -31,7 +32,7 @@ def layer(make, shape, mixed):
 
 def networks():
     """For each name, a function that builds the network and returns its step."""
-    found = {each.name: functools.partial(training, each) for each in workloads.HEADLINE + workloads.WIDE}
+    found = {each.name: functools.partial(training, each) for each in HEADLINE + WIDE + ARCHITECTURES}
     layers = {
         "matmul_1024": (lambda: gl.nn.Linear(1024, 1024), (1024, 1024)),
         "matmul_4096": (lambda: gl.nn.Linear(4096, 4096), (4096, 4096)),

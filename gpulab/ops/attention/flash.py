@@ -14,6 +14,7 @@ from gpulab.ops.attention.layout import layout_defines
 from gpulab.ops.matmul.gemm import matrix_defines
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
+from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.mapping import apply, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed
@@ -61,13 +62,16 @@ def variant_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Variant:
     problem, matrix = tiles.Problem(*sizes, None, options.causal), None
     if q.dtype is k.dtype and (shape := info.matrix_shape(q.dtype.name)):
         layout = layout_defines(q.dtype)
-        for in_place in (True, False) if layout else (False,):
-            wanted = problem._replace(matrix_shape=shape, in_place=in_place)
-            if all(chooser.ranked(tiles.ATTENTION, wanted._replace(backward=b), info) for b in (False, True)):
-                problem, matrix = wanted, matrix_defines(q.dtype, info) | (layout or {})
-                break
-    folds = math.prod(sizes[:3]) <= _FOLDED_SCORES * info.cores and not info.is_software
+        ways = [problem._replace(matrix_shape=shape, in_place=True)] if layout else []
+        problem = min([*ways, problem._replace(matrix_shape=shape), problem], key=lambda way: _spilled(way, info))
+        matrix = matrix_defines(q.dtype, info) | (layout or {}) if problem.matrix_shape else None
+    folds = math.prod(sizes[:3]) <= _FOLDED_SCORES * info.cores and not (info.is_software or info.has_few_registers)
     return Variant(problem, matrix, tiles.padded_width(problem, info), folds)
+
+
+def _spilled(problem: tiles.Problem, info: DeviceInfo) -> float:
+    spilled = max(chooser.least_spilled(tiles.ATTENTION, problem._replace(backward=b), info) for b in (False, True))
+    return 0 if info.was_timed and spilled < math.inf else spilled
 
 
 def forward(operands: Operands, options: Options, variant: Variant) -> None:
@@ -133,7 +137,7 @@ def _launch_tiled(
         PADDED_DIM=variant.width,
         **tiles.defines(tile, info),
         WHOLE_TILES=whole,
-        PREFETCH=not info.is_software,
+        PREFETCH=not (info.is_software or info.has_few_registers),
     )
 
 

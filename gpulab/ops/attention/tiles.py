@@ -115,11 +115,17 @@ class _AttentionTiles(Tunable[Problem, Tile]):
         statistics = 12 * max(tile.m, streamed) if problem.backward else 8 * rows
         results = rows // tile.option("PARTS", 1) * (4 * width + 16)
         shared_bytes = max(own, stream, results) + statistics
+        registers = (1 + problem.backward) * rows * (width + tile.n) // threads
         if tile.thread:
             shared_bytes = max(own + stream, results) + statistics + rows * (4 * tile.n + 16) + 8 * threads
-        elif not problem.in_place:
+        elif problem.in_place:
+            owned = (1 + problem.backward) * rows * width // (2 * threads)
+            registers += 0 if info.was_timed else owned
+        else:
             shared_bytes = max(own + stream, results) + statistics + rows * (4 * tile.n + 20)
-        return Needs(threads, shared_bytes, (1 + problem.backward) * rows * (width + tile.n) // threads)
+            registers += (1 + 2 * problem.backward) * rows * tile.n // threads  # fragments of scores, and statistics
+            registers += 0 if info.has_few_registers else tile.n * width // threads  # the prefetched stage
+        return Needs(threads, shared_bytes, registers)
 
     def flops(self, problem: Problem) -> int:
         return (10 if problem.backward else 4) * problem.heads * problem.queries * problem.keys * problem.dim

@@ -77,7 +77,7 @@ def key_gradients(
     info = runtime.current().info
     key_vectors = math.ceil(keys / 4)
     lanes = min(power_of_two_above(key_vectors), 32)
-    while lanes * chunk // _BLOCK > min(256, info.threads):
+    while lanes * chunk // _BLOCK > min(64 if info.has_few_registers else 256, info.threads):
         lanes //= 2
     gradients = {name: allocate_like(x) for name, x in by_key.items()}
     launch(

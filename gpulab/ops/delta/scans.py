@@ -58,7 +58,7 @@ def chunks_are_faster(problem: Problem) -> bool:
     info = runtime.current().info
     if info.is_software or problem.tokens < LONGEST_BLOCK:
         return False
-    if not any(tile.subgroup for tile in chooser.ranked(SCAN, Scan(problem, True, False), info)):
+    if not any(tile.subgroup for tile in chooser.ranked(SCAN, Scan(problem, True, False), info)[:1]):
         return False
     load = problem.heads * problem.keys * problem.values / (info.cores * _BUSY_STATE)
     return problem.tokens * max(1, load) >= _FEW_TOKENS
@@ -106,8 +106,7 @@ def _prepare(
     widths |= {} if reverse else {"scores": block}
     matrices = {name: allocate((heads, blocks, block, width), dtype) for name, width in widths.items()}
     matrices["decays"] = allocate((heads, blocks, keys), dtypes.float32)
-    lanes = max(power_of_two_above(math.ceil(keys / 4)), info.subgroup_size // 4)  # few blocks to a workgroup
-    threads = max(lanes, info.subgroup_size)
+    lanes, threads = _prepare_threads(problem, info)
     launch(
         "delta/prepare",
         "delta_prepare",
@@ -117,13 +116,19 @@ def _prepare(
         THREADS=threads,
         TEAM=lanes,
         BLOCK=block,
-        AHEAD=1 if info.is_software else 4,
+        AHEAD=1 if info.is_software or info.has_few_registers else 4,
         REVERSE=reverse,
         **problem.token_constants,
         **by_key,
         **matrices,
     )
     return matrices
+
+
+def _prepare_threads(problem: Problem, info: DeviceInfo) -> tuple[int, int]:
+    """Of a block, and of a workgroup, which has few blocks."""
+    lanes = max(power_of_two_above(ceil_div(problem.keys, 4)), info.subgroup_size // 4)
+    return lanes, max(lanes, info.subgroup_size)
 
 
 class _ScanTiles(Tunable[Scan, Tile]):
@@ -136,14 +141,18 @@ class _ScanTiles(Tunable[Scan, Tile]):
 
     def needs(self, tile: Tile, scan: Scan, info: DeviceInfo) -> Needs:
         threads, block = tile.threads(info), tile.k
+        registers = 2 * tile.m * tile.n // threads  # the state, and as much again in products
         if tile.subgroup:
+            registers = (tile.m + 3 * block) * tile.n // threads  # the state and the strips
             stage = 2 * block * (3 * (tile.m + 8) + tile.n + 2 * block + 24) + 4 * tile.m
             shared_bytes = tile.stages * stage + block * (6 * tile.n + 16 * tile.n // tile.subgroup[1])
         else:  # four vectors and three rows of columns a token, the small matrices and the lanes' sums
             shared_bytes = block * (16 * tile.m + 12 * tile.n + 8 * block) + 32 * threads
             if block == _shortest_block(scan):  # that bound is loose, and this block fits the least device
                 shared_bytes = min(shared_bytes, info.shared_bytes)
-        return Needs(threads, shared_bytes, tile.m * tile.n // threads)
+        if scan.chunked and info.has_few_registers:  # `prepare.comp` then keeps its rows in shared memory
+            shared_bytes = max(shared_bytes, _prepare_threads(scan.problem, info)[1] * 64 * block)
+        return Needs(threads, shared_bytes, registers)
 
     def flops(self, scan: Scan) -> int:
         return 7 * math.prod(scan.problem[:4])
@@ -164,7 +173,9 @@ def _thread_tiles(scan: Scan, info: DeviceInfo) -> Iterator[Tile]:
     if not info.is_software:
         threads = problem.heads * value_vectors * key_vectors
         filling = [vectors for vectors in sizes if threads // vectors >= info.cores * _BUSY_THREADS]
-        sizes = [max(vectors, key_vectors // info.subgroup_size) for vectors in filling + sizes[::-1]]
+        sizes = [max(vectors, key_vectors // info.subgroup_size) for vectors in filling + sizes[::-1]] + sizes[
+            ::-1
+        ] * info.has_few_registers
     most_threads, longest = (32, 8) if info.is_software else (128, LONGEST_BLOCK)
     longest = longest if scan.chunked else min(longest, power_of_two_above(problem.tokens))
     for vectors in dict.fromkeys(sizes):
@@ -195,4 +206,4 @@ def _shader_for(tile: Tile, scan: Scan, info: DeviceInfo) -> tuple[str, dict[str
     defines["TEAM"] = tile.m // tile.inner[0]
     if scan.chunked:
         return "delta/blocks_in_registers", defines
-    return "delta/recurrent", defines | {"UNROLL": 1 if info.is_software else min(tile.k, 4)}
+    return "delta/recurrent", defines | {"UNROLL": 1 if info.is_software or info.has_few_registers else min(tile.k, 4)}

@@ -138,6 +138,8 @@ class Gemm(NamedTuple):
 
 
 class _GemmTiles(Tunable[Gemm, Tile]):
+    can_narrow = True
+
     def candidates(self, gemm: Gemm, info: DeviceInfo) -> Iterator[Tile]:
         results = gemm.batches * gemm.m * gemm.n
         narrow = NARROW_TILES if gemm.shader == "conv/channels_last" else []

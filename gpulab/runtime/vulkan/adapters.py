@@ -90,21 +90,27 @@ class DeviceInfo:
     matrix_shapes: tuple[tuple[str, int, int, int], ...]  # input type, M, N, K; all accumulate in float32
     missing: dict[str, str] = field(compare=False, repr=False)
     adapter: _native.Adapter = field(compare=False, repr=False)
+    most_registers: int = field(default=1 << 20, repr=False)  # a limit that the user has set
 
     @property
     def is_software(self) -> bool:
         return self.kind == "software"
 
     @property
+    def was_timed(self) -> bool:
+        """Whether the shipped choices were timed on this driver, so that some stand although they spill."""
+        return "NVIDIA" in self.driver
+
+    @property
     def registers(self) -> int:
         """The floats that a thread can keep through a loop without spilling."""
-        if self.is_software:
-            return 1 << 20
-        return hardware.registers(self.vendor, self.subgroup_size, min(self.subgroup_sizes))
+        own = hardware.registers(self.vendor, self.subgroup_size, min(self.subgroup_sizes))
+        return min(self.most_registers, 1 << 20 if self.is_software else 255 if self.was_timed else own)
 
     @property
     def has_few_registers(self) -> bool:
-        return self.registers < 128
+        """Then shaders keep their loops rolled, prefetch less, and hold some arrays in shared memory instead."""
+        return self.registers < 128 and self.shared_bytes >= 32768
 
     def matrix_shape(self, dtype_name: str) -> tuple[int, int, int] | None:
         """The cooperative matrix size that kernels use for inputs of this type, if there is one."""
@@ -194,7 +200,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         smallest, largest, most_subgroups, required_stages = vk.SUBGROUP_SIZES.words(adapter, "minSubgroupSize")[:4]
     sets_size = bool(required_stages & _COMPUTE_STAGE)
     sizes = tuple(1 << n for n in range(8) if smallest <= 1 << n <= largest) if sets_size else (subgroup_size,)
-    vendor, kind = hardware.VENDORS.get(facts["vendor"], ""), _KINDS[facts["type"]]
+    vendor, kind = hardware.vendor_of(facts["vendor"], facts["name"]), _KINDS[facts["type"]]
     driver_id = vk.DRIVER.read(adapter, "driverID")
     timestamp_bits = facts["queue_families"][_compute_family(facts)][1]
     offered = {
@@ -212,7 +218,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
     }
     missing |= {feature: "the device lacks it" for feature, present in offered.items() if not present}
     missing = quirks.switched_off(driver_id, vendor, subgroup_size) | missing
-    cores, cores_source = hardware.count_cores(adapter, kind)
+    cores, cores_source = hardware.count_cores(adapter, vendor, kind)
 
     shapes = [] if "cooperative_matrix" in missing else adapter.matrix_shapes()
     driver = np.array(vk.DRIVER.words(adapter, "driverName")[:128], np.uint32).view("S256")  # and driverInfo

@@ -10,6 +10,7 @@ from gpulab.runtime.vulkan import structures as vk
 
 VENDORS = {0x1002: "AMD", 0x106B: "Apple", 0x10DE: "NVIDIA", 0x13B5: "Arm", 0x5143: "Qualcomm", 0x8086: "Intel"}
 
+_WORKING_REGISTERS = 76  # with fewer, `make test-drivers` finds spills
 _CORE_COUNTS = {
     "VK_NV_shader_sm_builtins": (vk.NVIDIA_CORES, "shaderSMCount"),
     "VK_AMD_shader_core_properties2": (vk.AMD_CORES, "activeComputeUnitCount"),
@@ -42,7 +43,11 @@ _CORES_BY_NAME = {
 }
 
 
-def count_cores(adapter: _native.Adapter, kind: str) -> tuple[int, str]:
+def vendor_of(number: int, name: str) -> str:
+    return "Apple" if name.startswith("Apple") else VENDORS.get(number, "")  # on Linux it has Mesa's number
+
+
+def count_cores(adapter: _native.Adapter, vendor: str, kind: str) -> tuple[int, str]:
     """How many workgroups it takes to give the whole device something to do, and how that is known."""
     facts = adapter.describe()
     for extension, (structure, member) in _CORE_COUNTS.items():
@@ -50,7 +55,7 @@ def count_cores(adapter: _native.Adapter, kind: str) -> tuple[int, str]:
             return structure.read(adapter, member), "the driver says"
     if kind == "software":
         return os.cpu_count() or 1, "the CPU's"
-    if cores := cores_of_model(VENDORS.get(facts["vendor"], ""), facts["model"], facts["name"]):
+    if cores := cores_of_model(vendor, facts["model"], facts["name"]):
         return cores, "by its model"
     return 32 if kind == "discrete" else 8, "a guess"
 
@@ -66,7 +71,7 @@ def best_subgroup_size(vendor: str, sizes: tuple[int, ...]) -> int:
 
 
 def registers(vendor: str, subgroup_size: int, narrowest: int) -> int:
-    """The floats that a thread can keep through a loop, beside its operands and addresses, without spilling."""
+    """The floats that a thread can keep through a loop without spilling. The rest hold its operands and addresses."""
     if vendor == "Intel":  # a subgroup has 128 registers, each as wide as the narrowest one
-        return 128 * narrowest // subgroup_size - 56
-    return {"Apple": 128 - 56, "Qualcomm": 192 - 96}.get(vendor, 255)
+        return 128 * narrowest // subgroup_size - _WORKING_REGISTERS
+    return (128 if vendor in ("Apple", "Qualcomm", "Arm") else 256) - _WORKING_REGISTERS
