@@ -1,4 +1,4 @@
-"""Drives a real JupyterLab, with its token on, in the Chromium that is on PATH."""
+"""Drives a real JupyterLab or Notebook 7, with its token on, in Chromium."""
 
 import itertools
 import json
@@ -35,7 +35,8 @@ def layout_faults(view, width):
     page = view.page
     page.set_viewport_size(page.viewport_size | {"width": width})
     page.evaluate("async () => { for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame) }")
-    page.wait_for_function(_FIGURES_ARE_DRAWN, arg=view.element_handle(), timeout=30_000)
+    element = view.element_handle()
+    element.owner_frame().wait_for_function(_FIGURES_ARE_DRAWN, arg=element, timeout=30_000)
     return view.evaluate(_LAYOUT_FAULTS)
 
 
@@ -52,9 +53,10 @@ def assert_readable(view, widths=WIDTHS):
 class Lab:
     """One notebook at a time in `page`, Playwright's page. Cells are numbered from 0."""
 
-    def __init__(self, page, folder):
-        self.page, self.folder, self.path = page, folder, None
-        self._numbers = itertools.count()
+    _numbers = itertools.count()
+
+    def __init__(self, page, folder, address):
+        self.page, self.folder, self.address, self.path = page, folder, address, None
 
     def open(self, *cells):
         """Opens a new notebook of these cells, each code or an nbformat cell, and waits for its kernel."""
@@ -63,8 +65,11 @@ class Lab:
         kernel = {"name": "python3", "display_name": "Python 3"}
         self.path = self.folder / f"notebook{next(self._numbers)}.ipynb"
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), self.path)
-        self.command("docmanager:open", path=self.path.name)
+        self._show_notebook()
         self.page.wait_for_function(f"{_PANEL}?.sessionContext?.session?.kernel?.status === 'idle'")
+
+    def _show_notebook(self):
+        self.command("docmanager:open", path=self.path.name)
 
     def close_notebook(self):
         if self.path is not None:
@@ -151,27 +156,36 @@ class Lab:
         (self.page if index is None else self.cell(index)).screenshot(path=path)
 
 
+class Notebook7(Lab):
+    """Notebook 7, where each notebook has a page of its own. JupyterLab's server serves those too."""
+
+    def _show_notebook(self):
+        self.page.goto(f"{self.address}/notebooks/{self.path.name}")
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("async () => { await window.jupyterapp.restored }")
+
+
 @contextmanager
-def running_lab(folder, width=1280, height=1400, scale=1):
+def running_lab(folder, width=1280, height=1400, scale=1, python=sys.executable):
     """A Lab whose server, settings and notebooks all live in `folder`."""
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "these tests need Chromium on PATH (Debian: apt install chromium)"
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")  # or else Playwright's own
     expect.set_options(timeout=PATIENCE_MS)
-    with _server(folder) as url, sync_playwright() as playwright:
+    with _server(folder, python) as (address, token), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
-        page.set_default_timeout(PATIENCE_MS)
+        context = browser.new_context(viewport={"width": width, "height": height}, device_scale_factor=scale)
+        context.set_default_timeout(PATIENCE_MS)
+        page = context.new_page()
         page.on("dialog", lambda dialog: dialog.accept())  # a reload asks about changes that were not saved
-        page.goto(url)
+        page.goto(f"{address}/lab?token={token}")
         page.wait_for_function("window.jupyterapp")
         page.evaluate("async () => { await window.jupyterapp.restored; window.jupyterapp.shell.collapseLeft() }")
         expect(page.locator("#jupyterlab-splash")).to_have_count(0)
-        yield Lab(page, folder)
+        yield Lab(page, folder, address)
         browser.close()
 
 
 @contextmanager
-def _server(folder):
+def _server(folder, python):
     home, token = folder / ".jupyter", secrets.token_hex(16)
     for plugin, settings in _SETTINGS.items():
         path = home / "lab/user-settings/@jupyterlab" / f"{plugin}.jupyterlab-settings"
@@ -179,8 +193,9 @@ def _server(folder):
         path.write_text(json.dumps(settings))
     homes = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"), str(home))
     command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+        *(python, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         *("--expose-app-in-browser", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"),
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     log = home / "server.log"
@@ -194,7 +209,7 @@ def _server(folder):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
         port = json.loads(next(home.glob("jpserver-*.json")).read_text())["port"]
-        yield f"http://127.0.0.1:{port}/lab?token={token}"
+        yield f"http://127.0.0.1:{port}", token
     finally:
         server.terminate()
         server.wait()

@@ -15,7 +15,7 @@ from gpulab import nn
 x = gl.arange(3 * 300 * 500).float().reshape(3, 300, 500)
 x[2, 123, 456] = float("nan")
 net, batch = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)), gl.randn(16, 8)
-net.add_module("<img src=x onerror=window.hit=1>", nn.ReLU())
+net.add_module("<img src=x onerror=hit=1>", nn.ReLU())
 """
 
 
@@ -61,7 +61,7 @@ def test_the_controls_change_what_is_shown(lab):
     view = settled(lab.output(2).locator(".gl-live-inspector"))
     view.get_by_role("button", name="activation", exact=True).click()
     view.get_by_role("button", name="<img src=x").click()
-    expect(view.locator(".gl-heading b")).to_have_text(["<img src=x onerror=window.hit=1> activation"])
+    expect(view.locator(".gl-heading b")).to_have_text(["<img src=x onerror=hit=1> activation"])
     view.get_by_role("button", name="1", exact=True).click()
     expect(view.locator(".gl-heading b")).to_have_text(["1 activation"])
     view.get_by_label("beside its gradient").check()

@@ -1,12 +1,5 @@
 // Draws the frames of a LiveView. A browser that falls behind skips to the newest.
 
-async function loadPlotly(script) {
-  const url = URL.createObjectURL(new Blob([script], { type: "text/javascript" }));
-  await import(url);
-  URL.revokeObjectURL(url);
-  return window.Plotly;
-}
-
 function replaceKeepingScroll(element, html) {
   const { scrollTop, scrollLeft } = element.querySelector(".gl-table") ?? {};
   element.innerHTML = html;
@@ -35,7 +28,7 @@ function render({ model, el }) {
 
   model.on("change:frame", queue);
   queue();
-  if (!model.get("final")) window.gpulabPlotly ??= loadPlotly(model.get("library")); // an ended view has none
+  if (!model.get("final")) loadPlotly(model.get("library")); // an ended view has none
   window.gpulabPlotly?.then((loaded) => {
     plotly = loaded;
     queue();

@@ -2,15 +2,18 @@
 // listens to the kernel and puts a LiveView's frames into the notebook itself, as plain outputs.
 
 const FIGURE = "application/vnd.plotly.v1+json";
+const WIDGET = "application/vnd.jupyter.widget-view+json";
 const REDRAW_MS = 1000; // plotly's output takes a picture of every figure that it draws
 const isOfView = (request) => (output) => output.metadata?.gpulab?.view === request.view;
 const isOfRun = (request) => (output) => output.metadata?.gpulab?.message === request.message;
+// Only this code marks a stage. What the kernel itself sends is first a widget, and then final.
+const stageOf = ({ data, metadata }) => metadata.gpulab.stage ?? (WIDGET in data ? "widget" : "final");
 
 class Follower {
   // The one for a widget's notebook. There is none in the page that ran the cell, or in another front end.
   static of(model) {
     const manager = model.widget_manager;
-    if (!manager.context || manager.kernel.clientId === model.get("request").page) return null;
+    if (!manager?.context?.model?.cells || manager.kernel.clientId === model.get("request").page) return null;
     return (manager.kernel.gpulabFollower ??= new Follower(manager.context.model, manager.kernel));
   }
 
@@ -46,7 +49,7 @@ class Follower {
     const cell = holder ?? (mayAdd && [...this.notebook.cells].find(({ id }) => id === request.cell));
     if (!cell?.outputs) return;
     const old = cell.outputs.toJSON(), first = old.findIndex(isOfView(request));
-    const before = old[first]?.metadata.gpulab.stage;
+    const before = holder && stageOf(old[first]);
     if (before === "final") return;
     const displayed = (data) => ({ output_type: "display_data", data, metadata: { gpulab: { ...request, stage } } });
     if (before === stage && cell.trusted) {

@@ -19,6 +19,8 @@ from IPython import get_ipython
 from IPython.display import display
 from markupsafe import Markup, escape
 
+from gpulab.notebook.html import hosts
+
 BLUE, ORANGE, GREEN, PURPLE, TEAL, PINK = COLORS = ("#3b82f6", "#ea8a1e", "#22a565", "#a371f7", "#17a2b8", "#e0609f")
 RED, GREY, GRID = "#e5484d", "#78808b", "rgba(128,128,128,0.18)"
 PHASE_COLORS = {"forward": BLUE, "backward": ORANGE, "optimizer": GREEN, "transfer": PURPLE}
@@ -38,7 +40,8 @@ TEMPLATE = {
         "title": {"x": 0.0, "xref": "paper", "font": {"size": 13}},
         "legend": {"orientation": "h", "x": 0, "y": 1.0, "yanchor": "bottom"},
         "hoverlabel": {"bgcolor": "#24292f", "bordercolor": GREY, "font": {"color": "#f6f8fa"}, "align": "left"},
-        "modebar": {"orientation": "v", "bgcolor": "rgba(0,0,0,0)", "color": GREY, "activecolor": BLUE},
+        "modebar": {"orientation": "v", "bgcolor": "rgba(0,0,0,0)", "color": GREY, "activecolor": BLUE}
+        | {"remove": ["select", "lasso", "zoomin", "zoomout", "autoscale"]},  # VS Code ignores CONFIG
         "xaxis": _AXIS,
         "yaxis": _AXIS,
     }
@@ -51,11 +54,11 @@ def asset(name: str) -> str:
 
 
 def style_sheet(name: str) -> Markup:
-    return Markup("<style>" + re.sub(r"\s+", " ", asset(name)) + "</style>")
+    return Markup("<style>" + re.sub(r"(?:\s|/\*.*?\*/)+", " ", asset(name)) + "</style>")
 
 
-def script(name: str) -> Markup:
-    return Markup(f"<script>{asset(name)}</script>")
+def script(*names: str) -> Markup:
+    return Markup(f"<script>{''.join(map(asset, names))}</script>")
 
 
 STYLE = style_sheet("theme.css")
@@ -141,13 +144,19 @@ def bundle(view: go.Figure | str, text: str = "") -> dict[str, Any]:
     """A figure or HTML as the data of an output, which needs no kernel and holds no copy of plotly's script."""
     if isinstance(view, str):
         return {"text/html": str(view), "text/plain": text}
-    return {"application/vnd.plotly.v1+json": json.loads(view.to_json()) | {"config": CONFIG}, "text/plain": text}
+    figure = json.loads(view.to_json()) | {"config": CONFIG}
+    output = {"application/vnd.plotly.v1+json": figure, "text/plain": text}
+    if hosts.is_colab():  # only there, since GitHub would show this HTML without its script in place of a picture
+        plot = json.dumps({"library": hosts.published_plotly_script(), "figure": figure}, separators=(",", ":"))
+        element = tag("gl-plot", data_plot=plot, style=f"display:block;min-height:{view.layout.height}px")
+        output["text/html"] = str(element + script("plotly_loader.js", "plot.js"))
+    return output
 
 
 def bundles(*views: go.Figure | str, text: str = "") -> list[dict[str, Any]]:
     """The outputs that show figures and HTML together. The first has `text`, for a terminal."""
     outputs = [bundle(view, "" if i else text) for i, view in enumerate(views)]
-    pages = [output for output in outputs if output.get("text/html")]
+    pages = [output for view, output in zip(views, outputs, strict=True) if isinstance(view, str) and view]
     if pages and not all(isinstance(view, str) for view in views):
         pages[0]["text/html"] += str(tag("gl-figures") + script("figures.js"))
     return outputs

@@ -16,7 +16,7 @@ from IPython.display import display
 from gpulab.inspect.values.inspection import Inspection
 from gpulab.inspect.values.slicing import Slicing
 from gpulab.inspect.values.statistics import number
-from gpulab.notebook.html import theme
+from gpulab.notebook.html import hosts, theme
 from gpulab.notebook.html.theme import Markup
 from gpulab.notebook.views import inspector_view as view
 from gpulab.notebook.views.inspector_view import Drawing, Style
@@ -30,7 +30,8 @@ _open: dict[tuple[object, int, int], Inspector] = {}  # by cell, run of that cel
 
 class _Screen(anywidget.AnyWidget):
     _esm = theme.asset("inspector.js")
-    skeleton = traitlets.Unicode(view.skeleton({}, "gl-inspector gl-live-inspector", is_live=True)).tag(sync=True)
+    _css = theme.asset("widgets.css")
+    skeleton = traitlets.Unicode().tag(sync=True)
     parts: Any = traitlets.Dict().tag(sync=True)
 
     def __repr__(self) -> str:
@@ -44,6 +45,7 @@ class Inspector:
         self.inspection, self.style, self._subject = inspection, Style(), subject
         self._earlier: collections.deque[Slicing] = collections.deque(maxlen=100)
         self._screen: _Screen | None = None
+        self._twin = f"gl-{theme.unique_name()}"  # a class of the still, by which the live view hides it
         self._lock = threading.RLock()
         self.parts: dict[str, Markup] = {}
         self._draw()
@@ -53,13 +55,14 @@ class Inspector:
         if not theme.has_audience():
             theme.show(self.still(), text=str(self.inspection))
             return self
-        cell = get_ipython().kernel.get_parent().get("metadata", {}).get("cellId") or object()
+        cell = hosts.running_cell() or object()
         run = get_ipython().execution_count
         for key in [key for key in _open if key[0] == cell and key[1] != run] + list(_open)[: 1 - _MOST_OPEN]:
             if key in _open:
                 _open[key].close()
         _open[cell, run, id(self)] = self
-        self._screen = _Screen(parts=self.parts)
+        skeleton = view.skeleton({}, "gl-inspector gl-live-inspector", is_live=True)
+        self._screen = _Screen(parts=self.parts, skeleton=f"{skeleton}<style>.{self._twin} {{ display: none }}</style>")
         self._screen.on_msg(self._receive)
         display(self._screen)
         self._text = str(self.inspection)
@@ -69,7 +72,7 @@ class Inspector:
 
     def still(self) -> Markup:
         parts = self.parts | {"controls": Markup(), "status": self._caption}
-        return view.skeleton(parts, "gl-inspector gl-still" + " gl-twin" * (self._screen is not None))
+        return view.skeleton(parts, "gl-inspector gl-still" + f" gl-twin {self._twin}" * (self._screen is not None))
 
     def close(self) -> None:
         """Lets go of the tensors. The still takes the place of the controls."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import functools
 import json
 import time
 from collections import deque
@@ -11,12 +10,11 @@ from typing import Any
 
 import anywidget
 import numpy as np
-import plotly.offline
 import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
-from gpulab.notebook.html import theme
+from gpulab.notebook.html import hosts, theme
 from gpulab.notebook.html.plots import Plot, as_figure
 
 _LONGEST_SILENCE = 10.0  # seconds between beacons, each of which costs the page a little memory
@@ -31,8 +29,9 @@ class _Screen(anywidget.AnyWidget):
     its `request`, and keeps the `final` outputs; a page says when they were `delivered`.
     """
 
-    _esm = theme.asset("reloading.js") + theme.asset("live.js")
-    library = traitlets.Bytes().tag(sync=True)
+    _esm = "".join(map(theme.asset, ["reloading.js", "plotly_loader.js", "live.js"]))
+    _css = theme.asset("widgets.css")
+    library = traitlets.Union([traitlets.Bytes(), traitlets.Dict()]).tag(sync=True)
     frame = traitlets.Unicode().tag(sync=True)
     request = traitlets.Dict().tag(sync=True)
     final = traitlets.Unicode().tag(sync=True)
@@ -61,7 +60,8 @@ class LiveView:
         self._places = []
         if theme.has_audience():  # all three places now, so that what the cell prints comes after them
             request = _running_request()
-            self._screen = _Screen(model_id=request["view"], library=_plotly_script(), request=request)
+            library = hosts.published_plotly_script() if hosts.is_colab() else hosts.plotly_script()
+            self._screen = _Screen(model_id=request["view"], library=library, request=request)
             marked = {"display_id": True, "metadata": {"gpulab": request}}
             self._places = [display(self._screen, **marked)]
             self._places += [display(theme.bundle(""), raw=True, **marked) for _ in range(2)]
@@ -105,7 +105,8 @@ class LiveView:
         self._screen = None
         self._replace_beacon(None)
         for place, output in zip(self._places, outputs, strict=True):
-            place.update(output, raw=True, metadata={"gpulab": screen.request | {"stage": "final"}})
+            # The metadata stays as it was. VS Code would replace all of the cell's outputs, and might lose some.
+            place.update(output, raw=True, metadata={"gpulab": screen.request})
         with screen.hold_sync():
             screen.final, screen.library = json.dumps(outputs), b""
         _ended.append(screen)
@@ -115,14 +116,8 @@ class LiveView:
 
 def _running_request() -> dict[str, str]:
     """Which page asked for the running cell, and a name for one more view of it."""
-    message = get_ipython().kernel.get_parent()
-    header, cell = message["header"], message["metadata"].get("cellId", "")
+    header, cell = get_ipython().kernel.get_parent()["header"], hosts.running_cell()
     return {"page": header["session"], "message": header["msg_id"], "cell": cell, "view": theme.unique_name()}
-
-
-@functools.cache
-def _plotly_script() -> bytes:
-    return plotly.offline.get_plotlyjs().encode()
 
 
 def _typed_array(values: np.ndarray) -> dict[str, str]:
