@@ -31,7 +31,8 @@ FetchContent_MakeAvailable(glslang VulkanHeaders fmt kompute)
 set(kompute ${kompute_SOURCE_DIR}/src)
 
 set(native gpulab/runtime/vulkan/native)
-nanobind_add_module(_native STABLE_ABI NOMINSIZE ${native}/binding.cpp ${native}/compiler.cpp ${native}/library.cpp
+set(own_sources ${native}/binding.cpp ${native}/compiler.cpp ${native}/library.cpp)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${own_sources}
                     ${kompute}/Algorithm.cpp ${kompute}/Sequence.cpp ${kompute}/Tensor.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${kompute}/include)
 target_compile_definitions(_native PRIVATE VULKAN_HPP_DISPATCH_LOADER_DYNAMIC=1 VULKAN_HPP_ENABLE_DYNAMIC_LOADER_TOOL=0
@@ -42,6 +43,9 @@ if(MSVC)  # Kompute ignores some results, and omits <cstdint>
   target_compile_options(_native PRIVATE /wd4834 /FIcstdint /bigobj)
 else()
   target_compile_options(_native PRIVATE -Wno-unused-result -include cstdint)
+endif()
+if(MINGW)  # refuses GCC's extensions, as MSVC would
+  set_source_files_properties(${own_sources} PROPERTIES COMPILE_OPTIONS -pedantic-errors)
 endif()
 
 # A wheel must not need the C++ library of the compiler that built it.

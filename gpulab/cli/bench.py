@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(_LINE.format(*cells).rstrip(), flush=True)
             if arguments.json:
                 record = {"version": 1, **setting, "rows": [dataclasses.asdict(each) for each in rows]}
-                arguments.json.write_text(json.dumps(record, indent=1))
+                arguments.json.write_text(json.dumps(record, indent=1), encoding="utf-8")
     if len(ratios := [row.ratio for row in rows if row.headline and row.ratio]) > 1:
         print(f"\nGeometric mean of {len(ratios)} training steps: {statistics.geometric_mean(ratios):.2f}")
     return 0

@@ -74,7 +74,7 @@ class NetworkTuning:
     @property
     def headline(self) -> str:
         before, after = format_time(self.before_us), format_time(self.after_us)
-        found = f"{before} → {after}, {self.speed_up:.2f}× as fast" if self.changes else f"nothing beat {before}"
+        found = f"{before} to {after}, {self.speed_up:.2f}× as fast" if self.changes else f"nothing beat {before}"
         tried = f"Tried {self.tried} of {self.candidates} other candidates for {self.problems} problems"
         return f"{tried} on {device_label(self.device)}: {found}."
 

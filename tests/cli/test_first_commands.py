@@ -1,7 +1,6 @@
 """`gpulab devices`, `demo` and `lab`."""
 
 import io
-import re
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ import gpulab as gl
 from gpulab import nn
 from gpulab.cli import main
 from gpulab.inspect.progress_bar import ProgressBar
+from tests.systems.wheels import assert_the_demo_learned
 
 
 def test_devices(capsys):
@@ -24,8 +24,7 @@ def test_devices(capsys):
 def test_the_demo_learns_the_digits_and_lists_its_dispatches(tmp_path):
     ended = subprocess.run([sys.executable, "-m", "gpulab", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
-    assert float(re.search(r"([\d.]+)% of the held-out", ended.stdout)[1]) >= 95
-    assert re.search(r"linear +head\.1 +forward .* [µm]?s .* bias, relu", ended.stdout)
+    assert_the_demo_learned(ended.stdout)
     assert "step 220 / 220" in ended.stderr
 
 

@@ -153,3 +153,19 @@ def test_a_folder_takes_one_run_at_a_time(launch, tmp_path):
     with launching.claimed(tmp_path / "out", "run"), pytest.raises(FileExistsError, match="another run"):
         launch("", start="resume")
     assert not (tmp_path / "out" / record.FILE).exists()
+
+
+def test_an_interrupt_that_comes_before_the_process_has_started_is_not_lost(launch):
+    (stop := threading.Event()).set()
+    run = launch("import time\ntime.sleep(1000)", stop=stop)
+    assert (run.status, run.record["exit_code"]) == ("interrupted", 130)
+
+
+def test_the_third_interrupt_kills_a_run_that_will_not_stop(launch):
+    def press_ctrl_c(output):
+        if "sleeping" in output:
+            raise KeyboardInterrupt
+
+    asleep = "try:\n        print('sleeping'), time.sleep(1000)\n    except KeyboardInterrupt:\n        pass"
+    run = launch(f"import time\nwhile True:\n    {asleep}", watch=press_ctrl_c)
+    assert (run.status, (run.folder / "output.log").read_text()) == ("interrupted", "sleeping\n" * 3)

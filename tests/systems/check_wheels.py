@@ -1,0 +1,35 @@
+"""`make test-wheels`: this system's wheels, installed with pip for each Python, away from the clone."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.notebook.front_ends import front_end, tour
+from tests.notebook.jupyterlab import running_lab
+from tests.systems.wheels import assert_complete, assert_the_demo_learned, wheel_for
+
+# Colab's own, on Python 3.13, from its published list. Its kernel is already running on them, so pip must leave them.
+COLAB = [
+    *("anywidget==0.9.21", "ipykernel==6.17.1", "ipython==7.34.0", "ipywidgets==7.7.1", "jupyter_client==7.4.9"),
+    *("notebook==6.5.7", "numpy==2.1.3", "pandas==2.2.3", "rich==13.9.4", "traitlets==5.7.1"),
+]
+
+
+def install(folder, version, *others):
+    assert_complete(wheel := wheel_for(version, "linux", "macosx"))
+    subprocess.run([Path(os.environ["GPULAB_TOOLS"], f"python{version}/bin/python"), "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", wheel, *others], check=True)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.14"])
+def test_the_demo_learns_the_digits(version, tmp_path):
+    assert_the_demo_learned(subprocess.check_output([install(tmp_path, version) / "gpulab", "demo"], text=True))
+
+
+def test_the_views_work_on_colabs_packages(tmp_path):
+    python = install(tmp_path / "environment", "3.13", *COLAB) / "python"
+    with running_lab(tmp_path, python=python) as lab, front_end(lab, "Colab") as host:
+        tour(host)
