@@ -24,7 +24,7 @@ from gpulab.dtypes import (
 )
 from gpulab.errors import CaptureError, DeviceError, LimitError, OutOfMemoryError, ReleasedError, ShaderError
 from gpulab.extension import load_ipython_extension
-from gpulab.graph import autocast, enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from gpulab.graph import autocast, enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from gpulab.importing import FromTorchError, from_torch
 from gpulab.inspect.anomaly.detection import detect_anomaly
 from gpulab.inspect.anomaly.report import AnomalyError
@@ -206,6 +206,12 @@ from gpulab.ops.indexing.placing import (
 )
 from gpulab.ops.joining import cat, repeat_interleave, stack, tril, triu
 from gpulab.ops.matmul.linear import matmul, outer
+from gpulab.ops.matmul.precision import (
+    get_float32_convolution_precision,
+    get_float32_matmul_precision,
+    set_float32_convolution_precision,
+    set_float32_matmul_precision,
+)
 from gpulab.ops.norm.normalising import log_softmax, softmax
 from gpulab.ops.products import addmm, addmv, baddbmm, bmm, cdist, cross, dot, inner, kron, mm, mv
 from gpulab.ops.random import (
@@ -262,6 +268,7 @@ from gpulab.ops.sort.counting import (
     bincount,
     bucketize,
     histc,
+    histogram,
     isin,
     nonzero,
     searchsorted,
@@ -310,7 +317,6 @@ concat = concatenate = cat
 clip, multiply, divide, true_divide, subtract, negative, absolute = clamp, mul, div, div, sub, neg, abs
 arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2
 moveaxis, ravel = movedim, flatten
-inference_mode = no_grad
 newaxis = None
 
 if not TYPE_CHECKING:

@@ -14,8 +14,8 @@ FOR_MODULE = {
         "there are gl.synchronize, gl.manual_seed, gl.empty_cache, gl.memory_stats and gl.device_info",
     ),
     **dict.fromkeys(
-        ("backends", "set_float32_matmul_precision", "use_deterministic_algorithms"),
-        "delete that line: ops are always deterministic and float32 is never TF32; gl.autocast() and gl.tune add speed",
+        ("backends", "use_deterministic_algorithms"),
+        "delete that line: ops are always deterministic; gl.set_float32_matmul_precision and gl.tune add speed",
     ),
     **dict.fromkeys(
         ("distributed", "multiprocessing"),

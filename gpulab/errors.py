@@ -23,8 +23,10 @@ class MissingNameError(AttributeError):
     def __str__(self) -> str:
         owner, wanted, known, advice = self.args
         if advice is None:
-            names = {name.lower(): name for name in sorted(known) if not name.startswith("_")}
-            near = [names[name] for name in difflib.get_close_matches(wanted.lower(), names, 3, 0.6)]
+            # Of `Linear` and the module `linear`, the first is meant.
+            names = {name.lower(): name for name in sorted(known, reverse=True) if not name.startswith("_")}
+            within = sorted((name for name in names if len(name) > 3 and name in wanted.lower()), key=len)[-1:]
+            near = [names[name] for name in dict.fromkeys(difflib.get_close_matches(wanted.lower(), names) + within)]
             advice = f"the nearest that it has: {', '.join(near)}" if near else "docs/api.md lists what there is"
         return f"{owner} has no {wanted!r}; {advice}"
 

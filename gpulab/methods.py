@@ -284,6 +284,7 @@ class Methods:
     argwhere = counting.argwhere
     bincount = counting.bincount
     histc = counting.histc
+    histogram = counting.histogram
     unique = counting.unique
     unique_consecutive = counting.unique_consecutive
 
@@ -406,7 +407,17 @@ class Methods:
     deg2rad_ = in_place(deg2rad)
     rad2deg_ = in_place(rad2deg)
     heaviside_ = in_place(heaviside)
-    clip_ = clamp_
+    clip_, multiply_, divide_, true_divide_, subtract_, negative_, absolute_ = (
+        clamp_,
+        mul_,
+        div_,
+        div_,
+        sub_,
+        neg_,
+        abs_,
+    )
+    arcsin_, arccos_, arctan_, arctan2_ = asin_, acos_, atan_, atan2_
+    swapaxes_ = inplace.view_in_place(swapaxes)
     squeeze_ = inplace.view_in_place(squeeze)
     unsqueeze_ = inplace.view_in_place(unsqueeze)
     transpose_ = inplace.view_in_place(transpose)

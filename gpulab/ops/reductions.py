@@ -221,7 +221,7 @@ def norm(
     if math.isinf(p):
         total = (amax if p > 0 else amin)(exact.abs(), dim, keepdim)
     elif p in (0, 1):
-        total = sum(exact.abs() if p else exact != 0, dim, keepdim, dtypes.float32)
+        total = sum(exact.abs() if p else where(exact.isnan(), 1, exact.sign().abs()), dim, keepdim, dtypes.float32)
     elif p > 1:
         total = safe_root(sum(exact.square() if p == 2 else exact.abs() ** p, dim, keepdim), p)
     else:  # such a power has no slope at zero

@@ -54,5 +54,6 @@ void main() {
     barrier();
     if (thread_y < gap) total = combine(total, partial[thread + gap * THREADS_X]);
   }
-  if (in_bounds && thread_y == 0) store4_y(line, row, column, combine(load4_base(line, row, column), total));
+  if (in_bounds && thread_y == 0)
+    store4_y(line, row, column, has_base ? combine(load4_base(line, row, column), total) : total);
 }

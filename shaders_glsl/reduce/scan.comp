@@ -15,7 +15,7 @@ output VALUE totals[lines][parts];
 void main() {
   uint n = (workgroup.x * THREADS + thread) / LANES, lane = thread % LANES, line = n % lines, part = n / lines;
   if (part >= parts) return;
-  VALUE carry = part > 0 ? load_running(line, part - 1) : IDENTITY;
+  VALUE carry = has_running && part > 0 ? load_running(line, part - 1) : IDENTITY;
   for (uint first = part * part_size; first < min(size, (part + 1) * part_size); first += 4 * LANES) {
     uint i = first + 4 * lane;
     VALUE4 v = i < size ? load4_x(line, i) : IDENTITY4;

@@ -13,6 +13,7 @@ UNTABLED |= {"randint_like", "seed", "manual_seed", "initial_seed", "get_rng_sta
 # These give Python's values, or a shape that depends on values. A row must be captured.
 UNTABLED |= {"equal", "allclose", "is_tensor", "numel", "is_floating_point", "result_type", "broadcast_shapes"}
 UNTABLED |= {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
+UNTABLED |= {f"{verb}_float32_{op}_precision" for verb in ("get", "set") for op in ("matmul", "convolution")}
 
 
 def test_every_public_op_has_a_row():

@@ -123,6 +123,7 @@ CASES = [
     Case(
         "histc", lambda lib, x: lib.histc(x, 16, -2, 2), [normal(70_001, fixed=True)], [normal(4096, 4096, fixed=True)]
     ),
+    Case("histogram", lambda lib, x: lib.histogram(x, 16, density=True), [normal(7, 53, fixed=True)]),  # not in CUDA
     Case("prod", lambda lib, x: lib.prod(x, 1), [near_one(7, 53)], [near_one(4096, 4096)]),
     Case("prod/zeros", lambda lib, x: lib.prod(x, 0), [with_zeros(5, 37)]),
     Case("cumprod", lambda lib, x: lib.cumprod(x, 1), [near_one(7, 53)], [near_one(4096, 4096)]),

@@ -40,7 +40,7 @@ class _Lines:
     def __init__(self, op: str, x: Tensor, dim: int, index: Tensor) -> None:
         self.op, self.axis = op, axis_index(op, dim, x.shape)
         index = as_indices(op, index)
-        if not index.numel() and index.ndim != x.ndim:  # it names nothing, so its shape does not matter
+        if not index.numel():  # it names nothing, so its shape does not matter
             index = index.reshape((0,) * (x.ndim or 1))
         index = index if index.ndim else index[None]
         self.shape, later = index.shape, range(self.axis + 1, index.ndim)
@@ -78,6 +78,7 @@ def scatter_with(op: str, put: Callable[..., Tensor], x: Tensor, dim: int, index
     """A scatter, where `put(op, table, indices, rows)` decides what becomes of the rows."""
     lines = _Lines(op, x, dim, index)
     source = full((), source, x.dtype) if isinstance(source, (int, float)) else as_tensor(source, x.dtype)
+    source = source if lines.indices.numel() else source.sum(dtype=x.dtype)
     rows = lines.table(source if source.ndim else source.expand(lines.shape), whole_axis=False)
     out = lines.restored(put(op, lines.table(x), lines.indices, rows))
     if out.numel() == x.numel():

@@ -64,7 +64,8 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
     """The input with `value` at the positions of an axis that `index` names."""
     axis = axis_index("index_fill", dim, input.shape)
     named = input.new_zeros(input.shape[axis : axis + 1] or 1, dtype=dtypes.bool)
-    named[as_indices("index_fill", index).long()] = True
+    if input.numel():
+        named[as_indices("index_fill", index).long()] = True
     return input.masked_fill(named.reshape(input.shape[axis : axis + 1] + (1,) * (input.ndim - 1 - axis)), value)
 
 
@@ -121,6 +122,8 @@ def scatter_reduce(
     identities = {"sum": 0, "mean": 0, "prod": 1, "amax": lowest, "amin": highest}
     if reduce not in identities:
         raise ValueError(f"scatter_reduce: reduce must be one of {', '.join(identities)}; got {reduce!r}")
+    if not index.numel():
+        return scatter_add(input, dim, index, src)
     base = input if include_self else scatter(input, dim, index, identities[reduce])
     if reduce in ("sum", "mean"):
         total = scatter_add(base, dim, index, src)

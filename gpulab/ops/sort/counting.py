@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div
-from gpulab.ops.creation import as_tensor, ones, read_size, zeros
+from gpulab.ops.creation import as_tensor, linspace, ones, read_size
 from gpulab.ops.elementwise import operators
+from gpulab.ops.elementwise.derived import lerp
 from gpulab.ops.elementwise.operators import Operand
 from gpulab.ops.indexing.lookup import MOST_SOURCES, as_indices
 from gpulab.ops.joining import cat, stack
@@ -83,7 +85,7 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
     return nearest != values if invert else nearest == values
 
 
-def _histogram(bins: int, indices: Tensor, weights: Tensor) -> Tensor:
+def _totals(bins: int, indices: Tensor, weights: Tensor) -> Tensor:
     """A few bins are filled for each short part by itself, in shared memory, which spares a sort."""
     parts = ceil_div(len(indices), MOST_SOURCES)
     if parts < 2 or bins > _FEW_BINS:
@@ -92,7 +94,7 @@ def _histogram(bins: int, indices: Tensor, weights: Tensor) -> Tensor:
     totals = weights.new_zeros(parts - 1, bins).scatter_add(
         1, *(x[:whole].reshape(parts - 1, -1) for x in (indices, weights))
     )
-    return totals.sum(0) + _histogram(bins, indices[whole:], weights[whole:])
+    return totals.sum(0) + _totals(bins, indices[whole:], weights[whole:])
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
@@ -104,8 +106,20 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if min(lowest, minlength) < 0:
         raise ValueError(f"bincount: cannot count a negative number, {min(lowest, minlength)}")
     each = ones(1, dtype=dtypes.int32).expand(len(indices)) if weights is None else weights.detach().float()
-    totals = _histogram(max(highest + 1, minlength), indices, each)
+    totals = _totals(max(highest + 1, minlength), indices, each)
     return totals.long() if weights is None else totals
+
+
+class Histogram(NamedTuple):
+    hist: Tensor
+    bin_edges: Tensor
+
+
+def _span(values: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
+    """The range that is given, or else that of the values. One of no width gets a margin."""
+    ends = values.aminmax() if given is None and len(values) else (values.new_full((), end) for end in given or (0, 1))
+    low, high = ends
+    return low - margin * (low == high), high + margin * (low == high)
 
 
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
@@ -113,13 +127,29 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     if bins < 1 or min > max:
         raise ValueError(f"histc: needs a bin or more and min <= max, got {bins}, {min} and {max}")
     values = input.detach().float().flatten()
-    if not len(values):
-        return zeros(bins, dtype=input.dtype)
-    low, high = values.aminmax() if min == max else (values.new_full((), end) for end in (min, max))
-    low, high = low - (low == high), high + (low == high)
+    low, high = _span(values, None if min == max else (min, max), 1)
     inside = (values >= low) & (values <= high)
     places = ((operators.where(inside, values, low) - low) * bins / (high - low)).int().clamp(max=bins - 1)
-    return _histogram(bins, places, inside.int()).to(input.dtype)
+    return _totals(bins, places, inside.int()).to(input.dtype)
+
+
+def histogram(
+    input: Tensor,
+    bins: int | Tensor = 100,
+    *,
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> Histogram:
+    """The count, or the summed weight, of the elements in so many equal bins or between given edges; and the edges."""
+    values = input.detach().float().flatten()
+    if (count := bins.numel() - 1 if isinstance(bins, Tensor) else bins) < 1:
+        raise ValueError(f"histogram: needs a bin or more, got {count}")
+    edges = bins.detach() if isinstance(bins, Tensor) else lerp(*_span(values, range, 0.5), linspace(0, 1, bins + 1))
+    inside = (values >= edges[0]) & (values <= edges[-1])
+    each = inside.int() if weight is None else operators.where(inside, weight.detach().float().flatten(), 0)
+    totals = _totals(count, searchsorted(edges[1:-1], values, out_int32=True, right=True), each).float()
+    return Histogram(totals / totals.sum() / edges.diff() if density else totals, edges)
 
 
 def _runs(op: str, x: Tensor, dim: int | None, ordered: bool, inverse: bool, counts: bool) -> Any:
