@@ -19,6 +19,7 @@ KINDS = {
     "Categorical of one row": lambda lib, d, x: d.Categorical(logits=x[0]),
     "Bernoulli": lambda lib, d, x: d.Bernoulli(x.sigmoid()),
     "Bernoulli of logits": lambda lib, d, x: d.Bernoulli(logits=x * 3),
+    "Multivariate": lambda lib, d, x: d.MultivariateNormal(x, x.T @ x + lib.eye(3)),
     "Independent": lambda lib, d, x: d.Independent(d.Normal(x, 0.5), 1),
 }
 
@@ -40,6 +41,15 @@ def formulas(lib, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_formulas_are_pytorchs(kind):
     assert_same_facts(formulas, kind, tolerance=1e-4)
+
+
+def test_the_other_matrices_of_a_multivariate_normal():
+    def facts(lib):
+        x, make = given(lib, 4, 2, 2), lib.distributions.MultivariateNormal
+        p, q = make(x[0, 0], precision_matrix=x @ x.mT + lib.eye(2)), make(x[0, 1], scale_tril=x[0].exp().tril())
+        yield p.covariance_matrix, p.scale_tril, q.log_prob(x[:, 0]), lib.distributions.kl_divergence(q, p)
+
+    assert_same_facts(facts)
 
 
 def test_quantiles_and_a_mixed_pair():
@@ -93,7 +103,13 @@ def test_mistakes():
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("Normal", (0, [1.0, 0.0])), ("Uniform", (1, 1)), ("Bernoulli", (1.5,)), ("Categorical", ([-1.0, 2.0],))],
+    [
+        ("Normal", (0, [1.0, 0.0])),
+        ("Uniform", (1, 1)),
+        ("MultivariateNormal", ([0, 0], [[1, 2], [2, 1]])),
+        ("Bernoulli", (1.5,)),
+        ("Categorical", ([-1.0, 2.0],)),
+    ],
 )
 def test_parameters_out_of_range(name, arguments):
     getattr(distributions, name)(*arguments, validate_args=False)

@@ -7,11 +7,10 @@ from gpulab.distributions.categorical import Categorical
 from gpulab.distributions.distribution import Distribution
 from gpulab.distributions.independent import Independent
 from gpulab.distributions.kl import kl_divergence, register_kl
+from gpulab.distributions.multivariate_normal import MultivariateNormal
 from gpulab.distributions.normal import Normal
 from gpulab.distributions.uniform import Uniform
 from gpulab.errors import missing_names
 
 if not TYPE_CHECKING:
-    __getattr__ = missing_names(
-        globals(), {"MultivariateNormal": "for a diagonal covariance, write Independent(Normal(mean, std), 1)"}
-    )
+    __getattr__ = missing_names(globals())

@@ -10,6 +10,7 @@ from gpulab.distributions.bernoulli import Bernoulli
 from gpulab.distributions.categorical import Categorical
 from gpulab.distributions.distribution import Distribution
 from gpulab.distributions.independent import Independent
+from gpulab.distributions.multivariate_normal import MultivariateNormal
 from gpulab.distributions.normal import Normal
 from gpulab.distributions.uniform import Uniform
 from gpulab.errors import type_name
@@ -51,6 +52,13 @@ def _term(p: Tensor, q: Tensor, log_ratio: Tensor) -> Tensor:
 def _of_normals(p: Normal, q: Normal) -> Tensor:
     ratio = (p.scale.float() / q.scale).square()
     return 0.5 * (ratio + ((p.loc.float() - q.loc) / q.scale).square() - 1 - ratio.log())
+
+
+@register_kl(MultivariateNormal, MultivariateNormal)
+def _of_multivariate_normals(p: MultivariateNormal, q: MultivariateNormal) -> Tensor:
+    shift = p.loc - q.loc
+    distance, spreads = q.squared_lengths(shift, p.factor.expand(*shift.shape, -1).movedim(-1, 0))
+    return (distance + spreads.sum(0) - p.event_shape[0]) / 2 + q.entropy() - p.entropy()
 
 
 @register_kl(Categorical, Categorical)

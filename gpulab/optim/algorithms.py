@@ -41,7 +41,23 @@ class SGD(FusedOptimizer):
         return {"momentum_buffer": 0} if group["momentum"] else {}
 
 
-class Adam(FusedOptimizer):
+class _WithMoments(FusedOptimizer):
+    """Adam and its relatives."""
+
+    def settings(self, group: Group) -> list[float]:
+        first, second = group["betas"]
+        if not (0 <= first < 1 and 0 <= second < 1):
+            raise ValueError(f"{type(self).__name__}: betas must be in [0, 1), got {group['betas']}")
+        return [group["eps"], 1 - first, 1 - second]
+
+    def defines(self, group: Group) -> dict[str, Any]:
+        return {"DECOUPLED": bool(group.get("decoupled_weight_decay"))}
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        return {"exp_avg": 0, "exp_avg_sq": 0}
+
+
+class Adam(_WithMoments):
     """Adam. Its weight decay is added to the gradient, unless it is `decoupled_weight_decay`."""
 
     shader = "optim/adam"
@@ -63,18 +79,8 @@ class Adam(FusedOptimizer):
         options |= {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, options, **implementation)
 
-    def settings(self, group: Group) -> list[float]:
-        first, second = group["betas"]
-        if not (0 <= first < 1 and 0 <= second < 1):
-            raise ValueError(f"{type(self).__name__}: betas must be in [0, 1), got {group['betas']}")
-        return [group["eps"], 1 - first, 1 - second]
-
-    def defines(self, group: Group) -> dict[str, Any]:
-        return {"DECOUPLED": bool(group["decoupled_weight_decay"])}
-
     def initial_state(self, group: Group) -> dict[str, float]:
-        averages: dict[str, float] = {"exp_avg": 0, "exp_avg_sq": 0}
-        return averages | {"max_exp_avg_sq": 0} if group["amsgrad"] else averages
+        return super().initial_state(group) | ({"max_exp_avg_sq": 0} if group["amsgrad"] else {})
 
 
 class AdamW(Adam):
@@ -96,6 +102,77 @@ class AdamW(Adam):
         if saved.get("weight_decay") and not saved.get("decoupled_weight_decay", True):
             raise ValueError("AdamW.load_state_dict: the state has decoupled_weight_decay=False; load it into Adam")
         return super()._loaded_options(own, saved) | {"decoupled_weight_decay": True}
+
+
+class Adamax(_WithMoments):
+    """Adam with a decaying maximum of the gradient's size in place of its root mean square."""
+
+    shader = "optim/adamax"
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **implementation: Any,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, options, **implementation)
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        return {"exp_avg": 0, "exp_inf": 0}
+
+
+class NAdam(_WithMoments):
+    """Adam with Nesterov's momentum, which rises slowly towards the first beta."""
+
+    shader = "optim/nadam"
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **implementation: Any,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        options |= {"momentum_decay": momentum_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, options, **implementation)
+
+    def settings(self, group: Group) -> list[float]:
+        return [*super().settings(group), group["momentum_decay"]]
+
+
+class RAdam(_WithMoments):
+    """Adam that scales its steps down while it has seen too few gradients to know their size."""
+
+    shader = "optim/radam"
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        **implementation: Any,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
+        options |= {"decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, options, **implementation)
 
 
 class RMSprop(FusedOptimizer):

@@ -1,3 +1,6 @@
+import inspect
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +20,10 @@ SETTINGS = [
     ("Adam", {"amsgrad": True, "betas": (0.8, 0.5), "maximize": True, "weight_decay": 0.1}),
     ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     ("AdamW", {}),
+    ("Adamax", {"betas": (0.8, 0.9), "weight_decay": 0.1}),
+    ("NAdam", {"momentum_decay": 0.5, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("RAdam", {"betas": (0.9, 0.9999), "maximize": True}),
+    ("RAdam", {"betas": (0.9, 0.85)}),
     ("RMSprop", {}),
     ("RMSprop", {"centered": True, "momentum": 0.5, "alpha": 0.9, "weight_decay": 0.1}),
     ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
@@ -59,10 +66,11 @@ def test_follows_pytorch_and_takes_over_its_state(name, options):
     assert_same(ours, theirs)
     for mine, other in zip(ours, theirs, strict=True):
         for key, value in reference.state[other].items():
-            assert_close(resumed.state[mine][key], value, what=key)
+            if key != "mu_product":  # NAdam's shader works that out from the step
+                assert_close(resumed.state[mine][key], value, what=key)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
+@pytest.mark.parametrize("name", dict(SETTINGS))
 def test_defaults_are_pytorchs(name):
     ours, theirs = (getattr(lib.optim, name)([lib.nn.Parameter(lib.ones(1))]).defaults for lib in (gl, torch))
     assert ours == {key: theirs[key] for key in theirs.keys() - {"foreach", "fused", "capturable", "differentiable"}}
@@ -200,3 +208,17 @@ def test_clipping(norm_type):
         lib.nn.utils.clip_grad_value_(parameters, 0.1)
         results.append([norm, *(parameter.grad for parameter in parameters)])
     assert_same(*results)
+
+
+@pytest.mark.parametrize("module", ["optim", "optim.lr_scheduler"])
+def test_keywords_and_their_defaults_are_pytorchs(module):
+    ours, theirs = (vars(operator.attrgetter(module)(lib)) for lib in (gl, torch))
+    for name in (
+        name for name in ours.keys() & theirs.keys() if isinstance(ours[name], type) and name != "_LRScheduler"
+    ):
+        own, wanted = (inspect.signature(each[name]).parameters for each in (ours, theirs))
+        passed_on = {"foreach", "fused", "capturable", "differentiable", "maximize"} - own.keys()
+        named = [(key, each.default) for key, each in own.items() if each.kind is not each.VAR_KEYWORD]
+        assert named == [(key, each.default) for key, each in wanted.items() if key not in passed_on], name
+        if rest := {key: wanted[key].default for key in passed_on & wanted.keys()}:
+            ours[name]([nn.Parameter(gl.ones(1))], **rest | {"foreach": True})

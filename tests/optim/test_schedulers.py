@@ -41,6 +41,17 @@ ONE_CYCLE = spec(
     three_phase=st.booleans(),
     cycle_momentum=st.booleans(),
 )
+CYCLIC = spec(
+    "CyclicLR",
+    base_lr=st.just(0.01),
+    max_lr=st.sampled_from([0.3, [0.2, 1.0]]),
+    step_size_up=length,
+    step_size_down=length | st.none(),
+    mode=st.sampled_from(["triangular", "triangular2", "exp_range"]),
+    gamma=share,
+    scale_fn=st.sampled_from([None, None, lambda cycle: 1 / cycle]),
+    cycle_momentum=st.booleans(),
+)
 PART = RELATIVE | LAMBDA | RESTARTS
 COMBINED = spec("ChainedScheduler", schedulers=st.lists(RELATIVE, min_size=1, max_size=3)) | spec(
     "SequentialLR", schedulers=st.lists(PART, min_size=3, max_size=3), milestones=st.sampled_from([[1, 4], [3, 5]])
@@ -68,7 +79,7 @@ def assert_same_in_both(story):
 
 @seeded
 @given(
-    st.lists(PART | ONE_CYCLE | COMBINED, min_size=1, max_size=2),
+    st.lists(PART | ONE_CYCLE | CYCLIC | COMBINED, min_size=1, max_size=2),
     st.lists(st.sampled_from(["step"] * 4 + ["set by hand", "reload"]), min_size=8, max_size=20),
     st.sampled_from(["SGD", "Adam"]),
 )

@@ -2,8 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from gpulab.errors import missing_names
-from gpulab.optim.lr_scheduler.absolute import CosineAnnealingWarmRestarts, LambdaLR, OneCycleLR, WarmupCosineLR
+from gpulab import errors
+from gpulab.optim.lr_scheduler.absolute import (
+    CosineAnnealingWarmRestarts,
+    CyclicLR,
+    LambdaLR,
+    OneCycleLR,
+    WarmupCosineLR,
+)
 from gpulab.optim.lr_scheduler.base import LRScheduler
 from gpulab.optim.lr_scheduler.combined import ChainedScheduler, SequentialLR
 from gpulab.optim.lr_scheduler.plateau import ReduceLROnPlateau
@@ -20,4 +26,4 @@ from gpulab.optim.lr_scheduler.relative import (
 _LRScheduler = LRScheduler  # PyTorch's other name for it, which many schedulers are written against
 
 if not TYPE_CHECKING:
-    __getattr__ = missing_names(globals())
+    __getattr__ = errors.missing_names(globals())

@@ -78,7 +78,71 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         super()._advance(math.floor(epoch))
 
 
-class OneCycleLR(LRScheduler):
+class _Cycling(LRScheduler):
+    """Moves the momentum, or the first beta, against the rate."""
+
+    def _cycle_momentum(self, wanted: bool) -> None:
+        has_momentum = self.optimizer.defaults.keys() & {"momentum", "betas"}
+        self._require(has_momentum or not wanted, "an optimiser with momentum, or cycle_momentum=False")
+        self.cycle_momentum = wanted
+
+    def _set_momentum(self, group: dict[str, Any], momentum: float) -> None:
+        if "betas" in self.optimizer.defaults:
+            group["betas"] = momentum, *group["betas"][1:]
+        else:
+            group["momentum"] = momentum
+
+
+class CyclicLR(_Cycling):
+    """Goes up to `max_lr` and down again in straight lines, for ever. The peaks may shrink, by `mode` or `scale_fn`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        base_lr: float | Sequence[float],
+        max_lr: float | Sequence[float],
+        step_size_up: int = 2000,
+        step_size_down: int | None = None,
+        mode: str = "triangular",
+        gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: str = "cycle",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.8,
+        max_momentum: float | Sequence[float] = 0.9,
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer)
+        modes = "triangular", "triangular2", "exp_range"
+        self._require(scale_fn or mode in modes, f"a scale_fn, or a mode of {', '.join(modes)}; got {mode!r}")
+        self._require(step_size_up > 0, f"a positive step_size_up, got {step_size_up}")
+        self._cycle_momentum(cycle_momentum)
+        self.total_size = step_size_up + (step_size_up if step_size_down is None else step_size_down)
+        self.step_ratio, self.max_lrs = step_size_up / self.total_size, self._per_group("max_lr", max_lr)
+        self.mode, self.gamma, self.scale_fn, self.scale_mode = mode, gamma, scale_fn, scale_mode
+        self.base_momentums = self._per_group("base_momentum", base_momentum)
+        self.max_momentums = self._per_group("max_momentum", max_momentum)
+        base_lrs = self._per_group("base_lr", base_lr)
+        if last_epoch == -1:
+            self._set_rates(base_lrs)
+        super().__init__(optimizer, last_epoch)
+        self.base_lrs = base_lrs
+
+    def get_lr(self) -> list[float]:
+        cycles, steps = divmod(self.last_epoch, self.total_size)
+        done, ratio = steps / self.total_size, self.step_ratio
+        height = done / ratio if done <= ratio else (1 - done) / (1 - ratio)
+        if self.scale_fn:
+            height *= self.scale_fn(int(cycles) + 1 if self.scale_mode == "cycle" else self.last_epoch)
+        elif self.mode != "triangular":
+            height *= self.gamma**self.last_epoch if self.mode == "exp_range" else 0.5**cycles
+        momenta = zip(self.optimizer.param_groups, self.base_momentums, self.max_momentums, strict=False)
+        for group, low, high in momenta if self.cycle_momentum else ():
+            self._set_momentum(group, high - (high - low) * height)
+        return [low + (high - low) * height for low, high in zip(self.base_lrs, self.max_lrs, strict=False)]
+
+
+class OneCycleLR(_Cycling):
     """Rises to `max_lr` and falls far below where it began, while the momentum or first beta moves the other way."""
 
     def __init__(
@@ -103,9 +167,8 @@ class OneCycleLR(LRScheduler):
         self._require(self.total_steps > 0, "a positive total_steps, or epochs and steps_per_epoch")
         self._require(0 <= pct_start <= 1, f"a pct_start from 0 to 1, got {pct_start}")
         self._require(anneal_strategy in ("cos", "linear"), f"anneal_strategy cos or linear, got {anneal_strategy!r}")
-        has_momentum = optimizer.defaults.keys() & {"momentum", "betas"}
-        self._require(has_momentum or not cycle_momentum, "an optimiser with momentum, or cycle_momentum=False")
-        self._anneal_func_type, self.cycle_momentum = anneal_strategy, cycle_momentum
+        self._anneal_func_type = anneal_strategy
+        self._cycle_momentum(cycle_momentum)
 
         # The phases join these points: a step, and the keys in a group of the rate and the momentum there.
         peak = pct_start * self.total_steps - 1
@@ -134,8 +197,5 @@ class OneCycleLR(LRScheduler):
             return group[to_keys[which]] + (group[from_keys[which]] - group[to_keys[which]]) * left
 
         for group in self.optimizer.param_groups if self.cycle_momentum else ():
-            if "betas" in self.optimizer.defaults:
-                group["betas"] = blend(group, 1), *group["betas"][1:]
-            else:
-                group["momentum"] = blend(group, 1)
+            self._set_momentum(group, blend(group, 1))
         return [blend(group, 0) for group in self.optimizer.param_groups]
