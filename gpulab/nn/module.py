@@ -22,7 +22,7 @@ from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor
 
 _ADVICE = {
-    "cuda": "it is on the GPU already. Leave the call out, or write .to(device)",
+    "share_memory": "a process trains on one device; gl.sweep runs many trainings side by side",
     "double": "there is no float64. Leave the call out, or write .float()",
     "compile": "put the whole step into gl.capture",
 }
@@ -339,9 +339,11 @@ class Module:
 
     type = to
 
-    def cpu(self) -> Self:
+    def cpu(self, device: Any = None) -> Self:
         """The module itself: there is one device."""
-        return self
+        return self.to(device=device)
+
+    cuda = cpu
 
     def float(self) -> Self:
         return self.to(dtypes.float32)

@@ -15,14 +15,10 @@ from typing import TYPE_CHECKING, Any
 from gpulab.capturing.arguments import tensors_of
 from gpulab.errors import missing_names
 from gpulab.graph import Node, Source, edge_to, mode
-from gpulab.runtime.origin import scope
+from gpulab.runtime.origin import current_origin, scope
 from gpulab.tensors.generator import draws
 from gpulab.tensors.storage import serials
 from gpulab.tensors.tensor import Tensor
-
-
-class CheckpointError(RuntimeError):
-    """The second call of a checkpointed function cannot stand for the first."""
 
 
 def checkpoint(
@@ -71,7 +67,7 @@ class _Region:
 
     def __init__(self, call: Callable[[], Any], inputs: list[Tensor]) -> None:
         self.call, self.inputs = call, [(x, x.storage.version) for x in inputs]
-        self.autocast, self.layer = mode.autocast, scope.layer
+        self.autocast, self.origin = mode.autocast, current_origin()
         self.draws: list[Tensor] = []
         self.outline: list[Any] = []
         self.lists: list[weakref.ref[_Saved]] = []  # weak, so that backward frees each as it goes
@@ -82,7 +78,7 @@ class _Region:
             return self.draws[-1]
 
         feed, first_new = draws.feed, next(serials)
-        with self._setting(noted):
+        with self._setting(noted, scope.place):
             result, nodes = self._recorded()
         self.outline = _outline(nodes)
         for node in nodes:
@@ -98,16 +94,16 @@ class _Region:
     def recompute(self) -> None:
         def repeated(*request: Any) -> Tensor:
             if (drawn := next(earlier, None)) is None:
-                raise CheckpointError("checkpoint: the function drew more random numbers in its second call")
+                raise RuntimeError("checkpoint: the function drew more random numbers in its second call")
             return drawn
 
         if any(x.storage.version != version for x, version in self.inputs):
-            raise CheckpointError("checkpoint: an argument was changed in place, so backward cannot compute from it")
+            raise RuntimeError("checkpoint: an argument was changed in place, so backward cannot compute from it")
         earlier = iter(self.draws)
-        with self._setting(repeated):
+        with self._setting(repeated, self.origin[:2]):  # profiles show this work at the line that asked for it
             _, nodes = self._recorded()
         if _outline(nodes) != self.outline:
-            raise CheckpointError(
+            raise RuntimeError(
                 "checkpoint: the function ran other ops in its second call. It must depend only on its arguments "
                 "and on state that stays the same until backward"
             )
@@ -129,16 +125,10 @@ class _Region:
         return result, sorted(holding, key=lambda node: node.order)
 
     @contextmanager
-    def _setting(self, feed: Callable[..., Tensor]) -> Iterator[None]:
+    def _setting(self, feed: Callable[..., Tensor], place: tuple[str, int] | None) -> Iterator[None]:
         before = draws.feed, mode.recording, mode.autocast, scope.layer, scope.place
-        place = scope.place if scope.phase == "forward" else None  # the second call is blamed on its own lines
-        draws.feed, mode.recording, mode.autocast, scope.layer, scope.place = (
-            feed,
-            True,
-            self.autocast,
-            self.layer,
-            place,
-        )
+        draws.feed, mode.recording, mode.autocast = feed, True, self.autocast
+        scope.layer, scope.place = self.origin.layer, place
         try:
             yield
         finally:

@@ -187,8 +187,8 @@ def test_a_call_takes_arrays_and_pytorchs_tensors():
 
 
 def test_errors_say_what_to_write():
-    with pytest.raises(AttributeError, match=r"Linear has no 'cuda'.*\.to\(device\)"):
-        nn.Linear(1, 1).cuda()
+    with pytest.raises(AttributeError, match=r"Linear has no 'double'.*\.float\(\)"):
+        nn.Linear(1, 1).cuda().double()
     with pytest.raises(TypeError, match=r"gpulab Module, got torch\.nn\.modules\.activation\.ReLU"):
         nn.Sequential(torch.nn.ReLU())
 

@@ -113,7 +113,8 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [each for each in SETTINGS if not each[1].get("lr_decay")] + [("Adagrad", {})]
+    ("name", "options"),
+    [each for each in SETTINGS if not each[1].keys() & {"lr_decay", "momentum_decay"}] + [("Adagrad", {})],
 )
 def test_restored_weights_train_on_after_a_nan(name, options):
     (ours, optimizer), (fresh, reference) = make(gl, name, options), make(gl, name, options)

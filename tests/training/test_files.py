@@ -87,11 +87,12 @@ def test_what_cannot_be_read_of_pytorchs_files(tmp_path, monkeypatch):
 
 
 def test_a_programs_settings_are_saved_too_and_to_a_stream():
+    stored = gl.load(Path(__file__).parents[1] / "fixtures/version2/settings.safetensors")
     settings = Namespace(device=gl.device("cuda"), dtype=gl.float16, out=Path("a/é"), skip={1, 2}, text='{"set": 1}')
     gl.save(obj={"args": settings, "x": gl.ones(1)}, f=(stream := io.BytesIO()))
     stream.seek(0)
     loaded = gl.load(stream, "cpu")
-    assert (loaded["args"], loaded["x"].tolist()) == (settings, [1])
+    assert (loaded["args"], loaded["x"].tolist()) == (settings, [1]) == (stored["args"], stored["x"].tolist())
 
 
 def test_a_failed_save_leaves_the_earlier_file(tmp_path):

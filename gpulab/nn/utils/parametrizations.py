@@ -50,7 +50,7 @@ class PowerIteration:
 
     def unit(self, x: Tensor) -> Tensor:
         exact = x.float()
-        return (exact / exact.norm().clamp(min=self.eps)).to(x.dtype)
+        return (exact / exact.norm().maximum(self.eps)).to(x.dtype)
 
     def start(self, weight: Tensor) -> list[Tensor]:
         return [self.unit(randn(size, dtype=weight.dtype)) for size in self.matrix(weight).shape]
