@@ -59,6 +59,7 @@ wheels:
 install: .env/.installed
 
 conda:
+	$(if $(word 2,$(CURDIR)),$(error conda-forge's compiler fails in a path with a space. Move the clone from "$(CURDIR)"))
 	@command -v "$(CONDA)" >/dev/null || python3 tools/micromamba.py "$(TOOLS_PATH)/conda"
 
 # conda-forge has no Chromium. Debian has, and elsewhere Playwright fetches its own.

@@ -16,7 +16,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # Windows refuses to move a file that a reader or a virus scanner has open, and to open one that is being replaced.
-_PAUSES = [0.001 * 1.5**n for n in range(20)] if sys.platform == "win32" else []  # seconds, 6.6 in all
+_PAUSES = [0.005] * 1000 if sys.platform == "win32" else []  # seconds
 
 
 def once_free(action: Callable[[], T]) -> T:

@@ -35,7 +35,7 @@ def shelve(folder: Path, everything: bool = False) -> Path | None:
     shelf = next(path for n in itertools.count(1) if not (path := folder / FOLDER / str(n)).exists())
     shelf.mkdir(parents=True)
     for name in names:
-        (shutil.copy2 if name == record.FILE else move)(folder / name, shelf / name)
+        (shutil.copy if name == record.FILE else move)(folder / name, shelf / name)
     return shelf
 
 

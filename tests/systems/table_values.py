@@ -21,7 +21,8 @@ def results(library, run, case, precision):
     if ends := [output for output in outputs if output.requires_grad]:
         weights = [random.standard_normal(tuple(end.shape), np.float32).astype(precision) for end in ends]
         library.autograd.backward(ends, list(map(library.tensor, weights)))
-    return [x.detach().numpy() for x in outputs + [x.grad for x in inputs if x.grad is not None]]
+    found = [x.detach() for x in outputs + [x.grad for x in inputs if x.grad is not None]]
+    return [(x.float() if x.dtype == library.bfloat16 else x).numpy() for x in found]
 
 
 if __name__ == "__main__":

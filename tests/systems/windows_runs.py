@@ -54,6 +54,7 @@ def replace_while_reading():
         time.sleep(0.2)
     while writer.is_alive():
         record.read(path.parent)
+        time.sleep(0.001)
     assert record.read(path.parent)["n"] == versions
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 PATIENCE = 1800  # seconds
 # Wine 8's C runtime lacks functions that NumPy calls, and its WMI crashes Python's `platform`. The rest open dialogs.
 _LIBRARIES = "ucrtbase=native,builtin;wbemprox,mscoree,mshtml,winedbg.exe="
+_VENV = "import _winapi, venv; vars(_winapi).pop('CopyFile2', None); venv.main()"  # Wine 8 lacks that too
 
 
 class Windows:
@@ -35,7 +36,7 @@ class Windows:
     def install(self, python, wheel):
         """Installs a wheel with pip in a new virtual environment, and returns the folder of its programs."""
         environment = rf"C:\{python.parent.name}"
-        self.run(python, "-m", "venv", environment)
+        self.run(python, "-c", _VENV, environment)
         self.run(rf"{environment}\Scripts\python.exe", "-m", "pip", "install", "--quiet", "--no-compile", f"Z:{wheel}")
         return rf"{environment}\Scripts"
 
