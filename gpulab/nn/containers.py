@@ -26,10 +26,17 @@ class _OfParameters(_OfModules):
         self.register_parameter(name, value if value is None or isinstance(value, Parameter) else Parameter(value))
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}: {list(x.shape)}" for name, x in self._gl_entries())
+        return ", ".join(f"{name}: {list(x.shape)}" for name, x in self._parameters.items())
 
 
 class _List(_OfModules):
+    def _gl_entries(self) -> list[tuple[str, Any]]:
+        members = super()._gl_entries()
+        if str(len(members)) not in vars(self):  # so no place holds None
+            return members
+        named = dict(members)
+        return [(name, x) for name, x in vars(self).items() if name in named or (x is None and name.isdigit())]
+
     def __iter__(self) -> Iterator[Any]:
         return iter([value for _, value in self._gl_entries()])
 
@@ -64,15 +71,14 @@ class _List(_OfModules):
         return self._gl_renumber(values)
 
     def append(self, module: Any) -> Self:
-        number = len(self)
-        while str(number) in vars(self):  # a slice of a Sequential keeps the numbers of the whole
-            number += 1
-        self._gl_put(str(number), module)
-        return self
+        return self.extend([module])
 
     def extend(self, modules: Iterable[Any]) -> Self:
-        for i, value in enumerate(list(modules), len(self)):
-            self.append(value) if str(i) in vars(self) else self._gl_put(str(i), value)
+        number = len(self)
+        for value in list(modules):
+            while str(number) in vars(self):  # a slice of a Sequential keeps the numbers of the whole
+                number += 1
+            self._gl_put(str(number), value)
         return self
 
     def pop(self, key: int | slice = -1) -> Any:
@@ -94,7 +100,7 @@ class ModuleList(_List):
         self.extend(() if modules is None else modules)
 
 
-class ParameterList(_OfParameters, _List):
+class ParameterList(_List, _OfParameters):
     """A list whose tensors count as parameters."""
 
     def __init__(self, values: Iterable[Any] | None = None) -> None:

@@ -56,7 +56,7 @@ def ones_(tensor: Tensor) -> Tensor:
 def eye_(tensor: Tensor) -> Tensor:
     """Ones on the diagonal and zeros elsewhere."""
     _check_rank("eye_", tensor, 2, 2)
-    return _set(tensor, eye(*tensor.shape))
+    return _set(tensor, eye(tensor.shape[0], tensor.shape[1]))
 
 
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:

@@ -71,6 +71,13 @@ class Stream:
             if len(self.pending) >= _LONGEST:
                 self.flush()
 
+    def drop_unused_tail(self) -> None:
+        """Forgets the last dispatches, back to one whose result is held. They would run, as someone may time them."""
+        with self.lock:
+            waiting = self.pending if self.trace is None else self.trace.dispatches
+            while waiting and not any(waiting[-1].buffers[view.buffer].holders for view in waiting[-1].call.written()):
+                waiting.pop()
+
     @contextmanager
     def tracing(self, trace: Trace | None) -> Iterator[None]:
         """Sends dispatches to a trace instead of the device, or with None, to the device even inside a capture."""

@@ -90,7 +90,7 @@ def _read(path: Path, convert: Callable[[np.ndarray], Any]) -> Any:
         raise FormatError(f"load: {path} is truncated, or is no safetensors file ({error})") from None
     if "gpulab_version" not in metadata and not {"structure", "checksum"} <= metadata.keys():
         return {name: convert(array) for name, array in arrays.items()}
-    if (version := metadata.get("gpulab_version")) not in map(str, range(1, VERSION + 1)):
+    if (version := metadata.get("gpulab_version")) not in [str(known) for known in range(1, VERSION + 1)]:
         raise FormatError(f"load: {path} has format {version}, and this gpulab reads up to {VERSION}")
     if metadata.get("checksum") != str(_checksum(metadata.get("structure", ""), arrays)):
         raise FormatError(f"load: {path} is damaged: its contents do not match its checksum")

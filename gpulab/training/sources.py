@@ -279,8 +279,8 @@ class IterableSource(Source):
         return map(self._arguments, batches, zip(itertools.repeat(number), itertools.count(first)))
 
     def _arguments(self, batch: Any, place: tuple[int, int]) -> tuple[Any, ...]:
-        parts = batch if isinstance(batch, (tuple, list)) else (batch,)
-        parts, self.keys, self.has_target = spread(self.op, parts, self.with_targets)
+        given = batch if isinstance(batch, (tuple, list)) else (batch,)
+        parts, self.keys, self.has_target = spread(self.op, given, self.with_targets)
         self.current = columns = self.reader.read(parts, self.has_target)
         if self.reader.may_differ:
             self.reader = self.reader.settled_by(columns, self.has_target)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from gpulab.capturing.arguments import tensors_of
 from gpulab.errors import missing_names
 from gpulab.graph import Node, Source, edge_to, mode
+from gpulab.runtime import device as runtime
 from gpulab.runtime.origin import current_origin, scope
 from gpulab.tensors.generator import draws
 from gpulab.tensors.storage import serials
@@ -160,6 +161,7 @@ class _OnDemand(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if self.saved.missing:
             self.saved.region.recompute()
+            runtime.current().stream.drop_unused_tail()  # backward needs a last matmul's input, but not its result
         return self.items[index]
 
     def __len__(self) -> int:

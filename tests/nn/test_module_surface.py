@@ -81,6 +81,9 @@ def containers(lib):
     yield [(name, tuple(x.shape)) for name, x in model.named_parameters()], list(model.heads.keys())
     yield len(model.listed[1:]), model.listed[-1], list(model.named), model.named.get("d"), len(model.named)
     yield [layer.out_features for layer in reversed(model.rest)]
+    gaps = nn.ModuleList([None, nn.ReLU(), None]).append(nn.Tanh())
+    del gaps[1]
+    yield [type(layer).__name__ for layer in (*gaps, *gaps[1:], gaps[2])], len(list(gaps.children()))
 
 
 def forward_hooks(lib):
@@ -235,3 +238,13 @@ def test_hooks_and_buffers_outlive_a_copy():
 
 def doubled(module, args, kwargs, out):
     return out * 2
+
+
+def test_a_captured_step_sees_its_containers_change():
+    weights, layers = nn.ParameterList([gl.ones(1)]), nn.ModuleList([None, nn.Identity()])
+    step = gl.capture(lambda x: sum(weights) * sum(layer(x) for layer in layers if layer is not None))
+    found, x = [], gl.ones(1)
+    for change in (list, lambda: weights.append(x * 2), lambda: layers.__setitem__(0, nn.ReLU()), weights.pop):
+        change()
+        found += [step(x).item() for _ in range(2)]
+    assert found == [1, 1, 3, 3, 6, 6, 2, 2] and step.replays >= 4

@@ -7,7 +7,7 @@ import gpulab as gl
 from gpulab import nn
 from gpulab.runtime.compiler import fusion
 from gpulab.utils.checkpoint import checkpoint, checkpoint_sequential
-from tests.helpers import assert_close
+from tests.helpers import assert_close, recorded_steps
 
 
 def plainly(function, *args, **kwargs):
@@ -100,6 +100,13 @@ def test_backward_twice_recomputes_once_and_never_without_gradients():
     total.backward(retain_graph=True)
     total.backward()
     assert (x.grad.tolist(), len(calls)) == ([6, 6], 3)
+
+
+def test_the_second_call_stops_at_the_last_value_that_backward_needs():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), gl.ones(2, 4)
+    with recorded_steps() as steps:
+        checkpoint(model, x).sum().backward()
+    assert [step.name for step in steps].count("linear") == 3
 
 
 def test_a_second_call_that_cannot_be_the_same_is_refused():

@@ -97,7 +97,7 @@ class ChainDataset(IterableDataset[Any]):
         return sum(map(len, self.datasets))
 
 
-def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset[Any]]:
+def random_split(dataset: Any, lengths: Sequence[Any], generator: Generator | None = None) -> list[Subset[Any]]:
     """Parts that do not overlap, of these lengths or these fractions. The first parts get what rounding leaves."""
     count, sizes = len(dataset), list(lengths)
     if math.isclose(sum(sizes), 1):
