@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from gpulab.nn.module import Module, Parameter, layers_of
+from gpulab.nn.module import Module, Parameter, layers_of, with_gaps
 
 
 class _OfModules(Module):
@@ -31,11 +31,7 @@ class _OfParameters(_OfModules):
 
 class _List(_OfModules):
     def _gl_entries(self) -> list[tuple[str, Any]]:
-        members = super()._gl_entries()
-        if str(len(members)) not in vars(self):  # so no place holds None
-            return members
-        named = dict(members)
-        return [(name, x) for name, x in vars(self).items() if name in named or (x is None and name.isdigit())]
+        return with_gaps(self, super()._gl_entries())
 
     def __iter__(self) -> Iterator[Any]:
         return iter([value for _, value in self._gl_entries()])

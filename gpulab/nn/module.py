@@ -100,7 +100,9 @@ class Module:
         if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
             raise TypeError(f"{name} is a parameter: assign an nn.Parameter, or use copy_ under gl.no_grad()")
         depend_on(self, name)
-        if old is not value and (is_member or isinstance(old, (Module, Parameter))):
+        if (name.isdigit() and name not in own) or (
+            old is not value and (is_member or isinstance(old, (Module, Parameter)))
+        ):
             own["_gl_revision"] += 1
         if is_member:
             own["_gl_buffers"].pop(name, None)
@@ -387,6 +389,14 @@ def layers_of(module: Module) -> list[tuple[str, Module]]:
     if own["_gl_listed"][0] != (state := (own["_gl_revision"], len(own))):
         own["_gl_listed"][:] = state, [(name, value) for name, value in own.items() if isinstance(value, Module)]
     return own["_gl_listed"][1]
+
+
+def with_gaps(module: Module, members: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A list's members, and between them the places that hold None."""
+    if str(len(members)) not in module.__dict__:
+        return members
+    named = dict(members)
+    return [(name, x) for name, x in module.__dict__.items() if name in named or (x is None and name.isdigit())]
 
 
 def _adopt(parent: Module, name: str, child: Module) -> None:
