@@ -139,48 +139,21 @@ def randperm(
     return out.requires_grad_(requires_grad)
 
 
-def rand_like(
-    input: Tensor,
-    dtype: DType | None = None,
-    requires_grad: bool = False,
-    *,
-    device: Any = None,
-    generator: Generator | None = None,
-) -> Tensor:
+def rand_like(input: Tensor, dtype: DType | None = None, **options: Any) -> Tensor:
     """`rand` with the input's shape and type."""
-    return rand(
-        input.shape, dtype=dtype or input.dtype, requires_grad=requires_grad, device=device, generator=generator
-    )
+    return rand(input.shape, dtype=dtype or input.dtype, **options)
 
 
-def randn_like(
-    input: Tensor,
-    dtype: DType | None = None,
-    requires_grad: bool = False,
-    *,
-    device: Any = None,
-    generator: Generator | None = None,
-) -> Tensor:
+def randn_like(input: Tensor, dtype: DType | None = None, **options: Any) -> Tensor:
     """`randn` with the input's shape and type."""
-    return randn(
-        input.shape, dtype=dtype or input.dtype, requires_grad=requires_grad, device=device, generator=generator
-    )
+    return randn(input.shape, dtype=dtype or input.dtype, **options)
 
 
 def randint_like(
-    input: Tensor,
-    low: int = 0,
-    high: int | None = None,
-    dtype: DType | None = None,
-    *,
-    requires_grad: bool = False,
-    device: Any = None,
-    generator: Generator | None = None,
+    input: Tensor, low: int = 0, high: int | None = None, dtype: DType | None = None, **options: Any
 ) -> Tensor:
     """`randint` with the input's shape and type."""
-    return randint(
-        low, high, input.shape, dtype or input.dtype, requires_grad=requires_grad, device=device, generator=generator
-    )
+    return randint(low, high, input.shape, dtype or input.dtype, **options)
 
 
 def uniform_(input: Tensor, low: float = 0.0, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:

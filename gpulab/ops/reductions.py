@@ -33,6 +33,8 @@ class Extremes(NamedTuple):
 
 def axes_of(op: str, dim: Dim, shape: Shape) -> tuple[int, ...]:
     """The axes that `dim` names, in order. None names them all."""
+    if type(dim) is int and shape:
+        return (axis_index(op, dim, shape),)
     axes = [] if dim is None else [axis_index(op, each, shape) for each in integers(op, (dim,))]
     if len(set(axes)) != len(axes):
         raise ValueError(f"{op}: {dim} names an axis of shape {shape} twice")
@@ -188,12 +190,13 @@ def var(
 def _deviations(x: Tensor, dim: Dim) -> Tensor:
     """x minus its mean, for an op whose gradient is a multiple of them. That sums to zero, and so needs no centring."""
 
+    centres, values = False, x.detach()
+
     def backward(g: Tensor) -> tuple[Tensor]:
         nonlocal centres
         centres = centres or mode.recording  # a second derivative sends back gradients of any kind
         return (g - mean(g, dim, keepdim=True) if centres else g,)
 
-    centres, values = False, x.detach()
     return record("deviations", values - mean(values, dim, keepdim=True), (x,), backward, differentiable=True)
 
 

@@ -35,7 +35,9 @@ from gpulab.tensors.tensor import (
 
 def as_view(name: str, x: Tensor, view: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
     """Enters a view of x in the autograd graph. It remembers its base, so a change in place of either reaches both."""
-    return link_to_base(x, record(name, view, (x,), lambda g: (backward(g),), differentiable=True))
+    if mode.recording and x.requires_grad:
+        record(name, view, (x,), lambda g: (backward(g),), differentiable=True)
+    return link_to_base(x, view)
 
 
 def link_to_base(x: Tensor, view: Tensor) -> Tensor:
@@ -165,7 +167,10 @@ def _permute(x: Tensor, order: list[int]) -> Tensor:
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
     a, b = axis_index("transpose", dim0, input.shape), axis_index("transpose", dim1, input.shape)
-    return permute(input, [b if axis == a else a if axis == b else axis for axis in range(input.ndim)])
+    order = list(range(input.ndim))
+    if a != b:
+        order[a], order[b] = b, a
+    return _permute(input, order)
 
 
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:

@@ -31,8 +31,12 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor) or type(value) in _PLAIN
 
 
+def _takes_tensors(annotation: str) -> bool:
+    return "Tensor" in annotation or "Operand" in annotation
+
+
 def _converted(value: Any, annotation: str) -> Any:
-    if "Tensor" in annotation or "Operand" in annotation:
+    if _takes_tensors(annotation):
         if isinstance(value, (tuple, list)) and "Sequence[Tensor" in annotation:
             return [_converted(each, "Tensor") for each in value]
         return tensor(value) if is_foreign_array(value) else value
@@ -76,18 +80,23 @@ def lenient(op: Callable[..., Any], module: str, name: str) -> Callable[..., Any
         out = None if "out" in parameters else named.pop("out", None)
         return op(*args, **named) if out is None else _store(op.__name__, op(*args, **named), out)
 
-    @functools.wraps(op)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        for value in args:
-            if type(value) not in _PLAIN and not _is_plain(value):
-                return translated(args, kwargs)
-        if not kwargs:
-            return op(*args)
+    def with_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for key, value in kwargs.items():
             if key not in keywords or (type(value) not in _PLAIN and not _is_plain(value)):
                 return translated(args, kwargs)
         return op(*args, **kwargs)
 
+    def check_operands(*args: Any, **kwargs: Any) -> Any:
+        for value in args:
+            if type(value) not in _PLAIN and not _is_plain(value):
+                return translated(args, kwargs)
+        return with_keywords(args, kwargs) if kwargs else op(*args)
+
+    def check_keywords(*args: Any, **kwargs: Any) -> Any:
+        return with_keywords(args, kwargs) if kwargs else op(*args)
+
+    by_caller = [*by_position, annotations.get(rest or "", "")][name.startswith("Tensor.") :]
+    call = functools.wraps(op)(check_operands if any(map(_takes_tensors, by_caller)) else check_keywords)
     call.__module__, call.__qualname__ = module, name  # where pickle finds it
     return call
 

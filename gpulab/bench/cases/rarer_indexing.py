@@ -6,9 +6,10 @@ import numpy as np
 
 from gpulab.bench.case import Case, Input, booleans, integers, normal, uniform
 from gpulab.bench.cases.indexing import SQUARE, SQUARE_INDICES, distinct
-from gpulab.bench.cases.rarer_shapes import row
+from gpulab.bench.cases.rarer_shapes import Shapes, row
 
-ROWS, WIDE = [(7, 53)], [(4096, 4096)]
+ROWS: Shapes = [(7, 53)]
+WIDE: Shapes = [(4096, 4096)]
 NODES, EDGES, FEATURES = 1 << 16, 1 << 19, 64
 
 

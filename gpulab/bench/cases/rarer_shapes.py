@@ -6,13 +6,15 @@ from typing import Any
 from gpulab.bench.case import Case, normal
 
 Shapes = list[tuple[int, ...]]
-MATRIX, SQUARE, VECTOR = [(7, 9)], [(4096, 4096)], [(4096,)]
+MATRIX: Shapes = [(7, 9)]
+SQUARE: Shapes = [(4096, 4096)]
+VECTOR: Shapes = [(4096,)]
 
 
 def row(name: str, small: Shapes, large: Shapes | None, *extra: Any, run: Any = None, **options: Any) -> Case:
     """A case on normal numbers. By default it calls the op that it is named for, with the extra arguments last."""
     run = run or (lambda lib, *x: getattr(lib.module, name.partition("/")[0])(*x, *extra, **options))
-    return Case(name, run, [normal(*shape) for shape in small], large and [normal(*shape) for shape in large])
+    return Case(name, run, [normal(*shape) for shape in small], [normal(*shape) for shape in large] if large else None)
 
 
 def used(view: Callable[..., Any]) -> Callable[..., Any]:

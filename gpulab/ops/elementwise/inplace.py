@@ -34,13 +34,14 @@ def copy_(x: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
 
 def _assign(x: Tensor, other: Any) -> Tensor:
     base = x if x.base is None else x.base
-    _check_changeable(base)
+    if tracked := needs_gradient(base, other):
+        _check_changeable(base)
     if not isinstance(other, (Tensor, int, float)):
         other = tensor(other, x.dtype)
-    if isinstance(other, Tensor) and other.ndim > x.ndim and set(other.shape[: other.ndim - x.ndim]) == {1}:
+    if isinstance(other, Tensor) and len(other.shape) > len(x.shape) and set(other.shape[: other.ndim - x.ndim]) == {1}:
         other = other.reshape(other.shape[other.ndim - x.ndim :])
     apply("copy", other, dtype=x.dtype, out=x, name="assign")
-    if not (needs_gradient(base, other) and x.dtype.is_floating_point):
+    if not (tracked and x.dtype.is_floating_point):
         return x
     if base is x:
         return record("assign", x, (x, other), lambda g: (lambda: g.new_zeros(g.shape), g), differentiable=True)
@@ -82,7 +83,7 @@ def in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatena
             arguments = tuple([old if argument is x else argument for argument in arguments])
             options = {key: old if value is x else value for key, value in options.items()}
         new = op(old, *arguments, **options)
-        if category(new.dtype) > category(x.dtype):
+        if new.dtype is not x.dtype and category(new.dtype) > category(x.dtype):
             raise TypeError(f"{op.__name__}_: a {new.dtype} result cannot be stored in a {x.dtype} tensor")
         return copy_(x, new)
 

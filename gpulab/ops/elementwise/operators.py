@@ -26,6 +26,11 @@ def operands(op: str, *values: Any) -> tuple[list[Any], DType]:
 
     As in PyTorch, a number or a zero-dimensional tensor counts only if it is of a higher kind (bool, int, float).
     """
+    first, last = values[0], values[-1]
+    if len(values) <= 2 and isinstance(first, Tensor):  # the commonest cases need no promotion
+        dtype = first.dtype
+        if last.dtype is dtype if isinstance(last, Tensor) else type(last) is float and dtype.is_floating_point:
+            return list(values), dtype
     found: list[Any] = []
     types = []
     for value in values:

@@ -26,11 +26,11 @@ def _function(name: str, values: tuple[Operand, ...], *slopes: Callable[..., Any
     return record(name, apply(name, *found, dtype=floating(dtype)), found, backward, found, differentiable=True)
 
 
-def _unary(name: str, summary: str, slope: Callable[[Tensor], Any]) -> Callable[..., Tensor]:
+def _unary(name: str, summary: str, slope: Callable[..., Any]) -> Callable[..., Tensor]:
     return of_one(lambda x: _function(name, (x,), slope), name, summary)
 
 
-def _binary(name: str, summary: str, *slopes: Callable[[Tensor, Tensor], Any]) -> Callable[..., Tensor]:
+def _binary(name: str, summary: str, *slopes: Callable[..., Any]) -> Callable[..., Tensor]:
     return of_two(lambda a, b: _function(name, (a, b), *slopes), name, summary)
 
 
