@@ -15,7 +15,7 @@ import numpy as np
 
 from gpulab import dtypes
 from gpulab.autograd.differences import ROUNDING, typical
-from gpulab.errors import DeviceError, OutOfMemoryError
+from gpulab.errors import DeviceError, OutOfMemoryError, type_name
 from gpulab.kernels.arguments import describe
 from gpulab.kernels.examples import Example
 from gpulab.kernels.kernel import Kernel
@@ -86,7 +86,7 @@ def bound(function: Callable[..., Any], kernel: Kernel, given: Mapping[str, Any]
 def expected(reference: Callable[..., Any], kernel: Kernel, example: Example) -> Arrays:
     """What the reference gives for each tensor that the kernel writes. It gets arrays, or tensors if it needs them."""
     if not callable(reference):
-        raise TypeError(f"{kernel.name}: the reference must be a function, not a {type(reference).__name__}")
+        raise TypeError(f"{kernel.name}: the reference must be a function, not a {type_name(reference)}")
     given = example.fresh(kernel)
     with (
         blamed_on_function(f"{kernel.name}: the reference {name_of(reference)}", kernel, example),

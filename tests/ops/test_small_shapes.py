@@ -60,7 +60,8 @@ def choices(op, parameter, shape):
 def calls(op):
     """The required arguments by position, with and without `dim`."""
     parameters = inspect.signature(getattr(gl, op)).parameters
-    needed = [each for each in parameters.values() if each.default is each.empty or (op, each.name) in ALSO_NEEDED]
+    named = [each for each in parameters.values() if each.kind is not each.VAR_KEYWORD]
+    needed = [each for each in named if each.default is each.empty or (op, each.name) in ALSO_NEEDED]
     for shape in SHAPES:
         for args in itertools.product(*(choices(op, each, shape) for each in needed)):
             args = (
