@@ -16,6 +16,7 @@ from gpulab.building.layers import Apply, Chain
 from gpulab.building.parsing import Spec, Written
 from gpulab.building.shapes import Flow
 from gpulab.building.source import Source
+from gpulab.errors import type_name
 from gpulab.runtime import device as runtime
 from gpulab.runtime.origin import scope
 
@@ -109,7 +110,7 @@ class Builder:
             return Built(spec, make, args, kwargs, values[0], True, settings_of(values[0]), flow)
         module = make(named) if make in (nn.Sequential, Chain) else make(*values, **named)
         if not isinstance(module, nn.Module):
-            raise TypeError(f"{make.__name__} must give a layer, not {type(module).__name__}")
+            raise TypeError(f"{make.__name__} must give a layer, not {type_name(module)}")
         given = {id(m) for value in [*values, *named.values()] if isinstance(value, nn.Module) for m in value.modules()}
         for each in module.modules():
             each.training = each.training if id(each) in given else self.training

@@ -18,6 +18,7 @@ from gpulab.building import fidelity
 from gpulab.building.net import Net
 from gpulab.building.writer import CONSTANTS_SUFFIX, Writer, sorted_imports
 from gpulab.dtypes import float32
+from gpulab.errors import type_name
 from gpulab.filesystem import replacing
 from gpulab.inspect.model.restore_state import without_side_effects
 from gpulab.training.files import save
@@ -84,7 +85,7 @@ class _Export:
 
     def __init__(self, net: Net, name: str, with_loader: bool) -> None:
         if not isinstance(net, Net):
-            raise TypeError(f"export: needs a Net, made of blocks; a {type(net).__name__} is Python already")
+            raise TypeError(f"export: needs a Net, made of blocks; a {type_name(net)} is Python already")
         if not name.isidentifier():
             raise ValueError(f"export: {name!r} cannot be a class's name")
         self.net, self.name, self.with_loader, self.writer = net, name, with_loader, Writer()

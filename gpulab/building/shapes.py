@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpulab import dtypes, nn
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.inspect.model.dry_run import dry_run
 from gpulab.ops.creation import zeros
 from gpulab.tensors.tensor import Shape, Tensor
@@ -36,7 +37,7 @@ def probe(layer: nn.Module, flow: Flow) -> tuple[Flow, bool]:
         result = layer(zeros(flow.shape, dtype=flow.dtype))
         out = result[0] if isinstance(result, tuple) and result else result
         if not isinstance(out, Tensor):
-            raise TypeError(f"a layer must return a tensor, or a tuple that begins with one, not {type(out).__name__}")
+            raise TypeError(f"a layer must return a tensor, or a tuple that begins with one, not {type_name(out)}")
         return Flow(out.shape, out.dtype, flow.tokens if out.dtype.is_integer else None), out is not result
 
     return dry_run(layer, run)

@@ -20,6 +20,7 @@ from gpulab.building.builder import Built, settings_of
 from gpulab.building.parsing import Written
 from gpulab.building.source import global_names
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.nn.module import path_of
 from gpulab.tensors.tensor import Tensor
 
@@ -174,7 +175,7 @@ class Writer:
                     if isinstance(value, nn.Module)
                     else "keep what the layer needs of it in variables of their own: numbers, text or tensors"
                 )
-                raise ValueError(f"export: a layer uses the variable {name}, a {type(value).__name__}; {advice}")
+                raise ValueError(f"export: a layer uses the variable {name}, a {type_name(value)}; {advice}")
             self.definitions.append(f"{name} = {spelled}")
         elif _is_importable(value):
             self.imports.add(f"from {value.__module__} import {own_name}{alias}")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.graph import mode
 from gpulab.nn.linear import Linear
 from gpulab.nn.parameters import Composite
@@ -117,7 +118,7 @@ class SelfAttention(Composite):
 
     def _checked(self, cache: KeyValueCache, batch: int, tokens: int) -> KeyValueCache:
         if not isinstance(cache, KeyValueCache):
-            raise TypeError(f"SelfAttention: cache must come from new_cache(), got {type(cache).__name__}")
+            raise TypeError(f"SelfAttention: cache must come from new_cache(), got {type_name(cache)}")
         if cache.keys.shape != (batch, self.num_kv_heads, cache.max_tokens, self.head_dim) or tokens > cache.max_tokens:
             raise ValueError(f"SelfAttention: {batch} sequences of {tokens} tokens do not fit {cache}")
         return cache

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.nn.attention import checked_lengths
 from gpulab.nn.linear import Linear
 from gpulab.nn.norms import RMSNorm
@@ -158,7 +159,7 @@ class GatedDeltaNet2(Composite):
         if cache is None:
             return
         if not isinstance(cache, DeltaCache):
-            raise TypeError(f"GatedDeltaNet2: the cache must come from new_cache, got {type(cache).__name__}")
+            raise TypeError(f"GatedDeltaNet2: the cache must come from new_cache, got {type_name(cache)}")
         if (cache.state.shape, [each.shape for each in cache.histories]) != self._cache_shapes(len(x)):
             raise ValueError(
                 f"GatedDeltaNet2: a cache with a state of shape {cache.state.shape} does not fit an input of shape "
