@@ -196,7 +196,7 @@ def as_offered(wanted: str | int | None) -> DeviceInfo:
 def as_used(wanted: str | int | None, without: Iterable[str] = (), **limits: Any) -> DeviceInfo:
     """A device as `use_device` would open it."""
     pairs = (entry.partition("=") for entry in _listed("GPULAB_LIMITS"))
-    limits = {name: _parse_limit(value) for name, _, value in pairs} | limits
+    limits = {name: _parse_limit(name, value) for name, _, value in pairs} | limits
     offered = as_offered(wanted)
     info = _restrict(offered, {*without, *_listed("GPULAB_WITHOUT")}, limits)
     if not self_test.is_enabled():
@@ -209,8 +209,11 @@ def _listed(variable: str) -> list[str]:
     return os.environ.get(variable, "").replace(",", " ").split()
 
 
-def _parse_limit(text: str) -> int | tuple[int, ...]:
-    return tuple(map(int, text.split("x"))) if "x" in text else int(text)
+def _parse_limit(name: str, text: str) -> str | int | tuple[int, ...]:
+    try:
+        return text if name == "kind" else tuple(map(int, text.split("x"))) if name == "matrix_shape" else int(text)
+    except ValueError:
+        raise ValueError(f"GPULAB_LIMITS: {name} needs a whole number, or a shape as 16x8x16, not {text!r}") from None
 
 
 def _restrict(info: DeviceInfo, without: set[str], limits: dict[str, Any]) -> DeviceInfo:

@@ -29,7 +29,7 @@ class Needs(NamedTuple):
     def fit(self, info: DeviceInfo) -> bool:
         is_whole_subgroups = self.threads % info.subgroup_size == 0
         # Where registers are few, a larger workgroup would leave each thread fewer still.
-        most_threads = min(info.threads, 256) if info.has_few_registers else info.threads
+        most_threads = min(info.threads, 512 if info.vendor == "Intel" else 256 if info.has_few_registers else 1 << 20)
         return is_whole_subgroups and self.threads <= most_threads and self.shared_bytes <= info.shared_bytes
 
     def spilled(self, info: DeviceInfo) -> int:
@@ -119,7 +119,8 @@ def ranked(kernel: Tunable[Problem, Choice], problem: Problem, info: DeviceInfo)
 @functools.lru_cache(maxsize=4096)
 def least_spilled(kernel: Tunable[Problem, Choice], problem: Problem, info: DeviceInfo) -> float:
     """The registers that the best candidate lacks, for an op with another kernel to turn to. Infinite if none fits."""
-    return min((needs.spilled(info) for needs in usable(kernel, problem, info).values()), default=math.inf)
+    spills = (0 if info.was_timed else needs.spilled(info) for needs in usable(kernel, problem, info).values())
+    return min(spills, default=math.inf)
 
 
 @functools.lru_cache(maxsize=256)

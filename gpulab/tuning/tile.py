@@ -63,6 +63,7 @@ class Tile(NamedTuple):
             "SLICES": self.slices,
             "STAGES": self.stages,
             **dict(self.options),
+            **({"ROLLED": True, "PIPELINED": False} if info.has_few_registers else {}),
         }
 
     def __str__(self) -> str:

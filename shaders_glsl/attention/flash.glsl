@@ -130,7 +130,8 @@ void main_loop(bool owns_keys, uint head, uint corner) {
       // A GPU would rather process a tile that is all masked than branch, which costs it registers.
       bool future = IS_SOFTWARE != 0 && CAUSAL != 0
                     && (owns_keys ? row >= first_column + ALL_SLICES : first_column >= start + row + ROWS_TOGETHER);
-      if ((WHOLE_TILES != 0 || first_column < end) && !future)
+      const bool ALWAYS_THERE = WHOLE_TILES != 0 || (FEW_REGISTERS != 0 && TILES_PER_STAGE == 1);
+      if ((ALWAYS_THERE || first_column < end) && !future)
         process_tile(owns_keys, query_head, corner, stage_start + line, stage * STAGE_TOKENS + line, place + line * PITCH);
     }
   }

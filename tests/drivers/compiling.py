@@ -17,7 +17,7 @@ from gpulab.ops.attention import layout
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan.pipelines import compile_glsl
 from tests.drivers.mesa import FOLDER
-from tests.drivers.networks import networks, pipelines_of
+from tests.drivers.networks import greedy, networks, pipelines_of
 
 MOST_SECONDS = 2
 # What the drivers call the registers that they spill, and the memory that holds those and any array indexed by data.
@@ -75,9 +75,8 @@ def main():
     layout.probe = lambda dtype: known_layout(info.vendor)
     found = {
         wanted.assembly.source: (name, wanted)
-        for name, step in networks().items()
-        if name in (arguments.names or [name])
-        for wanted in pipelines_of(step)
+        for name in arguments.names or networks()
+        for wanted in pipelines_of(greedy if name == "greedy" else networks()[name])
         if re.search(arguments.shader, describe(wanted))
     }
     chosen = [found[source] for source in sorted(found, key=len)]

@@ -30,6 +30,26 @@ def layer(make, shape, mixed):
     return step
 
 
+def greedy():
+    """A kernel that keeps 300 floats through a loop, to prove that a spill is seen."""
+    kernel = gl.Kernel(
+        """
+        input float x[count];
+        output float y[count];
+        void main() {
+          float kept[300], total = 0;
+          [[unroll]] for (uint i = 0; i < 300; i++) kept[i] = x[thread + i];
+          for (uint turn = 0; turn < uint(x[0]); turn++)
+            [[unroll]] for (uint i = 0; i < 300; i++) kept[i] *= kept[(i + 1) % 300];
+          [[unroll]] for (uint i = 0; i < 300; i++) total += kept[i];
+          y[thread] = total;
+        }
+        """,
+        name="greedy",
+    )
+    return functools.partial(kernel, gl.zeros(1024))
+
+
 def networks():
     """For each name, a function that builds the network and returns its step."""
     found = {each.name: functools.partial(training, each) for each in HEADLINE + WIDE + ARCHITECTURES}
@@ -60,7 +80,7 @@ def pipelines_of(build):
     with device.stream.tracing(Trace()):
         step = build()
     with device.stream.tracing(trace := Trace()):
-        step()
+        kept = step()  # noqa: F841  (or its dispatches would be dropped)
     try:
         Plan(describe(trace.dispatches, fuse=True, specialise=True)[0], device.info, _Collector())
     except _Planned as planned:

@@ -22,6 +22,6 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name):
     dtype, case = CASES[name]
-    with weaker_device(kind="integrated", cores=1, registers=52), recorded_steps() as steps:
+    with weaker_device(kind="integrated", cores=1, registers=51), recorded_steps() as steps:
         check(case, dtype)
     assert all("#define FEW_REGISTERS 1" in step.assembly.source for step in steps)

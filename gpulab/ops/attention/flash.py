@@ -70,8 +70,7 @@ def variant_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Variant:
 
 
 def _spilled(problem: tiles.Problem, info: DeviceInfo) -> float:
-    spilled = max(chooser.least_spilled(tiles.ATTENTION, problem._replace(backward=b), info) for b in (False, True))
-    return 0 if info.was_timed and spilled < math.inf else spilled
+    return max(chooser.least_spilled(tiles.ATTENTION, problem._replace(backward=b), info) for b in (False, True))
 
 
 def forward(operands: Operands, options: Options, variant: Variant) -> None:

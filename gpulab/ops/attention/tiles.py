@@ -121,9 +121,11 @@ class _AttentionTiles(Tunable[Problem, Tile]):
         elif problem.in_place:
             owned = (1 + problem.backward) * rows * width // (2 * threads)
             registers += 0 if info.was_timed else owned
-        else:
+        elif problem.matrix_shape:
             shared_bytes = max(own + stream, results) + statistics + rows * (4 * tile.n + 20)
-            registers += (1 + 2 * problem.backward) * rows * tile.n // threads  # fragments of scores, and statistics
+            spare = -width % (tile.n // tile.inner[1] * problem.matrix_shape[1])  # channels that even out the subgroups
+            registers += (1 + problem.backward) * rows * spare // threads
+            registers += rows * tile.n // threads  # the fragments that the scores come from
             registers += 0 if info.has_few_registers else tile.n * width // threads  # the prefetched stage
         return Needs(threads, shared_bytes, registers)
 

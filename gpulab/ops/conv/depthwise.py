@@ -24,7 +24,8 @@ def suits(geometry: Geometry, for_weights: bool) -> bool:
 def _arguments(geometry: Geometry, x: Tensor) -> tuple[int, dict[str, Any]]:
     """The number of runs, and what `conv/depthwise.glsl` takes."""
     (height, width), (out_height, out_width), (down, across) = geometry.size, geometry.out_size, geometry.axes
-    run = math.lcm(1 if runtime.current().info.is_software else min(out_width, RUN), across.upsampling)
+    info = runtime.current().info
+    run = math.lcm(1 if info.is_software else min(out_width, RUN // (1 + info.has_few_registers)), across.upsampling)
     arguments = axis_defines(geometry.axes)
     arguments |= {"TOP": arguments.pop("top"), "LEFT": arguments.pop("left")}
     arguments |= {"UP_H": down.upsampling, "UP_W": across.upsampling, "RUN": run}

@@ -142,7 +142,7 @@ def suits(geometry: Geometry, for_weights: bool) -> bool:
     slides = geometry.taps > 1 and all(axis.stride == 1 for axis in geometry.axes)
     if not slides or geometry.half is None:
         return False
-    return bool(chooser.ranked(HALO, Problem(geometry, for_weights), runtime.current().info))
+    return not chooser.least_spilled(HALO, Problem(geometry, for_weights), runtime.current().info)
 
 
 def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dict[str, Any]]:

@@ -70,7 +70,8 @@ def _choose(geometry: Geometry, for_weights: bool) -> Tile:
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
     windows = {(axis.kernel, axis.stride, axis.dilation) for axis in geometry.axes}
-    if runtime.current().info.is_software and geometry.flops < _WORTH_COMPILING:
+    info = runtime.current().info
+    if info.has_few_registers or (info.is_software and geometry.flops < _WORTH_COMPILING):
         return False
     enough = min(geometry.channels, geometry.filters) >= _LEAST_PLANES
     return windows in ({(3, 1, 1)}, {(3, 1, -1)}) and geometry.half is None and enough

@@ -165,6 +165,8 @@ class _GemmTiles(Tunable[Gemm, Tile]):
             stage = parts * sum(max(size * (tile.k + 8), tile.k * (size + 8)) * 2 for size in (tile.m, tile.n))
             shared_bytes = max(tile.stages * stage, threads // info.subgroup_size * 16 * (tile.subgroup[1] + 8) * 4)
         prefetched = parts * (tile.m + tile.n) * tile.k // (threads * (2 if tile.subgroup else 1))
+        if info.has_few_registers:  # there the fragments count too, and the addresses of a subgroup's loads
+            prefetched += 8 + (prefetched if tile.subgroup else 0)
         return Needs(threads, shared_bytes, accumulators + prefetched)
 
     def estimate(self, tile: Tile, gemm: Gemm, info: DeviceInfo) -> float:

@@ -10,7 +10,7 @@ from gpulab.runtime.vulkan import structures as vk
 
 VENDORS = {0x1002: "AMD", 0x106B: "Apple", 0x10DE: "NVIDIA", 0x13B5: "Arm", 0x5143: "Qualcomm", 0x8086: "Intel"}
 
-_WORKING_REGISTERS = 76  # with fewer, `make test-drivers` finds spills
+_KEPT_SHARE = 0.4, 0.6  # of 128 registers and of 256. With more, `make test-drivers` finds spills.
 _CORE_COUNTS = {
     "VK_NV_shader_sm_builtins": (vk.NVIDIA_CORES, "shaderSMCount"),
     "VK_AMD_shader_core_properties2": (vk.AMD_CORES, "activeComputeUnitCount"),
@@ -72,6 +72,7 @@ def best_subgroup_size(vendor: str, sizes: tuple[int, ...]) -> int:
 
 def registers(vendor: str, subgroup_size: int, narrowest: int) -> int:
     """The floats that a thread can keep through a loop without spilling. The rest hold its operands and addresses."""
+    few, many = _KEPT_SHARE
     if vendor == "Intel":  # a subgroup has 128 registers, each as wide as the narrowest one
-        return 128 * narrowest // subgroup_size - _WORKING_REGISTERS
-    return (128 if vendor in ("Apple", "Qualcomm", "Arm") else 256) - _WORKING_REGISTERS
+        return int(few * 128 * narrowest / subgroup_size)
+    return int(few * 128 if vendor in ("Apple", "Qualcomm", "Arm") else many * 256)

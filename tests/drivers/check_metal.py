@@ -1,0 +1,73 @@
+"""Every shader translates to Metal with SPIRV-Cross, as MoltenVK would translate it. Nothing compiles the result."""
+
+import contextlib
+import functools
+import subprocess
+
+import pytest
+
+import gpulab as gl
+from gpulab import nn
+from gpulab.bench.case import GPULAB, draw, outputs_of
+from gpulab.bench.cases import all_cases
+from gpulab.runtime.compiler import shaders
+from gpulab.runtime.vulkan.pipelines import Pipelines, compile_glsl
+from tests.drivers import mesa
+from tests.drivers.compiling import describe
+from tests.drivers.networks import networks, pipelines_of
+from tests.helpers import weaker_device
+
+# MoltenVK offers no cooperative matrices, which these cannot do without.
+NEEDS_MATRICES = {
+    *("attention/layout", "conv/halo", "conv/halo_filters", "conv/halo_weights"),
+    *("delta/blocks_on_cooperative_matrices", "roofline/cooperative_matrices"),
+}
+
+
+def row(case):
+    inputs = [gl.tensor(array, requires_grad=array.dtype.kind == "f") for array in draw(case.small)]
+
+    def step():
+        outputs = [y for y in outputs_of(case.run(GPULAB, *inputs)) if y.requires_grad]
+        gl.autograd.backward(outputs, [gl.ones_like(y) for y in outputs])
+
+    return step
+
+
+def tools():
+    """What neither the op table nor a network launches."""
+
+
+@pytest.fixture(scope="module")
+def pipelines():
+    found, get = [], Pipelines.get
+    for registers in (51, 255):
+        with weaker_device(without=["cooperative_matrix", "round_float16"], kind="integrated", registers=registers):
+            for build in [*networks().values(), *(functools.partial(row, case) for case in all_cases())]:
+                with contextlib.suppress(gl.CaptureError):  # such as nonzero, which is made of the others
+                    found += pipelines_of(build)
+    with weaker_device(without=["cooperative_matrix"]), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pipelines, "get", lambda self, wanted: found.extend(wanted) or get(self, wanted))
+        tools()
+        gl.synchronize()
+    return sorted(found, key=lambda wanted: len(wanted.assembly.source))
+
+
+def test_every_shader_is_among_them(pipelines):
+    assert set(shaders.names()) - {wanted.shader.name for wanted in pipelines} == NEEDS_MATRICES
+
+
+def test_they_translate(pipelines):
+    """The longest form of each shader and tile, and one with each element-wise function."""
+    chosen = {describe(wanted): wanted for wanted in pipelines}
+    for name in shaders.functions():
+        chosen |= {name: wanted for wanted in pipelines if f", op_{name}, " in wanted.assembly.source}
+    command = mesa.unpacked_command(mesa.ROOT / "usr/bin/spirv-cross")
+    command += ["-", "--msl", "--msl-version", "30000", "--msl-argument-buffers", "--msl-dispatch-base"]
+    sources, refused = {wanted.assembly.source: wanted for wanted in chosen.values()}, []
+    for source, wanted in sources.items():
+        ended = subprocess.run(command, input=wanted.shader.spirv or compile_glsl(source), capture_output=True)
+        if ended.returncode or b"kernel void main0" not in ended.stdout or b"unimplemented op" in ended.stdout:
+            refused.append((describe(wanted), ended.stderr.decode()))
+    print(f"{len(sources)} shaders were translated")
+    assert refused == []
