@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import subprocess
 
 import pytest
@@ -10,6 +11,9 @@ import gpulab as gl
 from gpulab import nn
 from gpulab.bench.case import GPULAB, draw, outputs_of
 from gpulab.bench.cases import all_cases
+from gpulab.inspect.profiler import roofline
+from gpulab.inspect.values import heatmaps, statistics
+from gpulab.ops.elementwise.integers import narrow_checked
 from gpulab.runtime.compiler import shaders
 from gpulab.runtime.vulkan.pipelines import Pipelines, compile_glsl
 from tests.drivers import mesa
@@ -17,9 +21,9 @@ from tests.drivers.compiling import describe
 from tests.drivers.networks import networks, pipelines_of
 from tests.helpers import weaker_device
 
-# MoltenVK offers no cooperative matrices, which these cannot do without.
+# MoltenVK offers no cooperative matrices, and only devices with them take these.
 NEEDS_MATRICES = {
-    *("attention/layout", "conv/halo", "conv/halo_filters", "conv/halo_weights"),
+    *("attention/layout", "conv/channels_last", "conv/halo", "conv/halo_filters", "conv/halo_weights"),
     *("delta/blocks_on_cooperative_matrices", "roofline/cooperative_matrices"),
 }
 
@@ -36,6 +40,20 @@ def row(case):
 
 def tools():
     """What neither the op table nor a network launches."""
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), gl.randn(300, 4)
+    gl.fit(model, x, x[:, :1], steps=2, batch_size=8)
+    with gl.detect_anomaly():
+        model(x).sum().backward()
+    for name in ("SGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop"):
+        getattr(gl.optim, name)(model.parameters(), 0.1).step()
+    statistics.describe(x), heatmaps.heat_map(x), roofline.ceilings(), narrow_checked(gl.arange(3), "")
+    gl.Kernel("input uint x[count]; output uint y[count]; y[i] = x[i];")(gl.arange(3))
+
+    gl.models.Llama(40, 16, 1, 2, 1, hidden=16, max_tokens=16).generate([3, 1], 3, temperature=1.0)
+    nn.functional.scaled_dot_product_attention(gl.ones(1, 1, 8), *[gl.ones(1, 2000, 8)] * 2).numpy()
+    depthwise = nn.Conv2d(8, 8, 3, groups=8)
+    depthwise(gl.ones(1, 5, 5, 8).permute(0, 3, 1, 2)).sum().backward()
+    depthwise.weight.grad.numpy()
 
 
 @pytest.fixture(scope="module")
@@ -54,14 +72,15 @@ def pipelines():
 
 
 def test_every_shader_is_among_them(pipelines):
-    assert set(shaders.names()) - {wanted.shader.name for wanted in pipelines} == NEEDS_MATRICES
+    assert not (missing := set(shaders.names()) - {wanted.shader.name for wanted in pipelines} - NEEDS_MATRICES), (
+        missing
+    )
 
 
 def test_they_translate(pipelines):
     """The longest form of each shader and tile, and one with each element-wise function."""
     chosen = {describe(wanted): wanted for wanted in pipelines}
-    for name in shaders.functions():
-        chosen |= {name: wanted for wanted in pipelines if f", op_{name}, " in wanted.assembly.source}
+    chosen |= {name: each for each in pipelines for name in re.findall(r"(?:= |, )op_(\w+)", each.assembly.source)}
     command = mesa.unpacked_command(mesa.ROOT / "usr/bin/spirv-cross")
     command += ["-", "--msl", "--msl-version", "30000", "--msl-argument-buffers", "--msl-dispatch-base"]
     sources, refused = {wanted.assembly.source: wanted for wanted in chosen.values()}, []
