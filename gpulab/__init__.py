@@ -316,6 +316,7 @@ contiguous_format, channels_last, channels_last_3d, preserve_format = memory_for
 concat = concatenate = cat
 clip, multiply, divide, true_divide, subtract, negative, absolute = clamp, mul, div, div, sub, neg, abs
 arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2
+greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 moveaxis, ravel = movedim, flatten
 newaxis = None
 

@@ -5,7 +5,14 @@ from gpulab import dtypes
 _HALF = "use `with gl.autocast():`, which needs no GradScaler"
 _COMPLEX = "there are no complex tensors; keep real and imaginary parts in two"
 
+FOR_LINALG = dict.fromkeys(
+    ("cholesky", "det", "eig", "eigh", "eigvalsh", "inv", "inverse", "logdet", "lstsq", "pinv", "qr", "solve", "svd"),
+    "there are no factorisations; use numpy.linalg on x.numpy(), which has no gradient",
+)
+
 FOR_MODULE = {
+    **FOR_LINALG,
+    "special": "gl itself has erf, erfc, erfinv, expm1, logit, xlogy and sinc, and expit is gl.sigmoid",
     **dtypes.LACKING,
     "DoubleTensor": dtypes.LACKING["double"],
     **dict.fromkeys(
@@ -32,6 +39,7 @@ FOR_MODULE = {
 }
 
 FOR_TENSOR = {
+    **FOR_LINALG,
     **{name: dtypes.LACKING[name] for name in ("double", "short")},
     **dict.fromkeys(("real", "imag", "conj"), _COMPLEX),
     "is_cuda": "every tensor is on the current device, so drop the test",

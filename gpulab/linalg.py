@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from gpulab.advice import FOR_LINALG
 from gpulab.dtypes import DType
 from gpulab.errors import missing_names
 from gpulab.ops import products, reductions
@@ -78,7 +79,4 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
 
 if not TYPE_CHECKING:
     accept_spellings(globals())
-    _FACTORISING = "cholesky det eig eigh eigvals eigvalsh inv lstsq lu matrix_rank pinv qr slogdet solve svd svdvals"
-    __getattr__ = missing_names(
-        globals(), dict.fromkeys(_FACTORISING.split(), "use numpy.linalg on x.numpy(), with no gradient")
-    )
+    __getattr__ = missing_names(globals(), FOR_LINALG)

@@ -314,6 +314,7 @@ class Methods:
     type = conversion.typed
     clip, multiply, divide, true_divide, subtract, negative, absolute = clamp, mul, div, div, sub, neg, abs
     arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2
+    greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
     moveaxis, ravel = movedim, flatten
 
     add_ = in_place(add)
@@ -417,6 +418,7 @@ class Methods:
         abs_,
     )
     arcsin_, arccos_, arctan_, arctan2_ = asin_, acos_, atan_, atan2_
+    greater_, greater_equal_, less_, less_equal_, not_equal_ = gt_, ge_, lt_, le_, ne_
     swapaxes_ = inplace.view_in_place(swapaxes)
     squeeze_ = inplace.view_in_place(squeeze)
     unsqueeze_ = inplace.view_in_place(unsqueeze)

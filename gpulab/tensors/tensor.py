@@ -149,6 +149,8 @@ class Tensor(Methods):
     def element_size(self) -> int:
         return self.dtype.itemsize
 
+    itemsize = property(element_size)
+
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 

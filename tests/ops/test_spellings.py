@@ -68,6 +68,7 @@ HABITS = """
     [getattr(lib.finfo(t), a) for t in (lib.float, lib.half, lib.bfloat16) for a in ("eps", "tiny", "min", "max")]
     [(lib.iinfo(t).min, lib.iinfo(t).max) for t in (lib.long, lib.int, lib.uint8)]; lib.pi + lib.e; -lib.inf
     x.is_sparse
+    x.itemsize; lib.greater(x, 2); (x.T * 2).view(lib.int32) + 1
 """
 
 
