@@ -132,7 +132,6 @@ class Once(SavesItsSlope):
     [
         (SavesItsSlope.apply, "SavesItsSlope"),
         (Once.apply, "Once"),
-        (lambda x: gl.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5), "attention"),
     ],
 )
 def test_a_missing_second_derivative_is_refused_by_name(function, name):

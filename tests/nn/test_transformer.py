@@ -79,6 +79,16 @@ def test_a_head_too_wide_for_flash_attention():
     compare(lambda library: library.MultiheadAttention(260, 1), x, x, x, need_weights=False)
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_second_derivative_goes_through_the_weights_that_dropout_kept(batch_first):
+    layer, x = nn.MultiheadAttention(8, 2, 0.5, batch_first=batch_first), gl.tensor(X, requires_grad=True)
+    out = layer(x, need_weights=False)[0].square().sum()
+    (by_shader,) = gl.autograd.grad(out, x, retain_graph=True)
+    (by_twin,) = gl.autograd.grad(out, x, create_graph=True)
+    assert_close(by_twin, by_shader)
+    assert gl.autograd.grad(by_twin.square().sum(), x)[0].all().item()
+
+
 def test_is_causal_needs_no_mask():
     layer = nn.MultiheadAttention(8, 2)
     for need_weights in (True, False):

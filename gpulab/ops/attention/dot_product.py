@@ -14,7 +14,7 @@ from gpulab.ops.creation import arange, as_tensor, zeros
 from gpulab.ops.elementwise.operators import where
 from gpulab.ops.joining import repeat_interleave
 from gpulab.ops.random import randint
-from gpulab.tensors.mapping import broadcast_shapes
+from gpulab.tensors.mapping import apply, broadcast_shapes, positions
 from gpulab.tensors.tensor import Shape, Tensor, allocate, dense_strides
 
 _OP = "scaled_dot_product_attention"
@@ -126,18 +126,23 @@ def attention(
         return tuple(grads.values())
 
     saved = operands | {"q": StandIn(q, query), "k": StandIn(k, key), "v": StandIn(v, value)}
-    twin = None if options.dropout else functools.partial(plain_attention, options=options, lengths=lengths)
+    twin = functools.partial(plain_attention, options=options, lengths=lengths, seeds=operands["seeds"])
     return record(_OP, out, (query, key, value, mask), backward, list(saved.values()), twin=twin)
 
 
 def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, lengths: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, lengths: Tensor | None, seeds: Tensor | None
 ) -> Tensor:
-    """`attention` without dropout, from plain ops."""
+    """`attention` from plain ops. From the same `seeds` it drops the same weights as `dropout_factor` in flash.glsl."""
     keys = arange(k.shape[2])
     real = None if lengths is None else keys < lengths.reshape(-1, 1, 1, 1)
     past = keys <= arange(q.shape[2]).unsqueeze(1) if options.causal else None
     weights = attention_weights(q, k, options.scale, mask, real, past)
+    if seeds is not None:
+        key, query = (positions(weights.shape, strides) for strides in ((0, 0, 0, 1), (0, 0, 1, 0)))
+        kinds = ("int",) * 4 + ("float",)
+        draws = apply("uniform", key, seeds[..., None, None], query, 24, dtype=dtypes.float32, kinds=kinds)
+        weights = where(draws < options.dropout, 0.0, weights / (1 - options.dropout or 1))
     return (weights @ repeat_interleave(v, q.shape[1] // v.shape[1], 1)).to(q.dtype)
 
 

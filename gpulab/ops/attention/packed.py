@@ -72,7 +72,7 @@ def self_attention(
     if needs_gradient(qkv):
         operands["softmax"] = allocate((batches, heads, 2, tokens), dtypes.float32)
     flash.attend(operands if rotates else operands | {"angles": None}, options, variant)
-    names = list(operands)
+    names, seeds = list(operands), operands["seeds"]
 
     def backward(g: Tensor, *saved: Tensor) -> tuple[Tensor]:
         grad = allocate(shape, dtype)
@@ -83,6 +83,6 @@ def self_attention(
 
     def twin(qkv: Tensor) -> Tensor:
         q, k, v = unpacked(qkv, heads, frequencies)
-        return plain_attention(q, k, v, mask, options, lengths).transpose(1, 2)
+        return plain_attention(q, k, v, mask, options, lengths, seeds).transpose(1, 2)
 
-    return record("attention", out, (qkv,), backward, list(operands.values()), twin=None if options.dropout else twin)
+    return record("attention", out, (qkv,), backward, list(operands.values()), twin=twin)
