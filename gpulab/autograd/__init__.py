@@ -12,4 +12,6 @@ from gpulab.errors import missing_names
 __all__ = ["Function", "GradcheckError", "Variable", "backward", "function", "functional", "grad", "gradcheck"]
 
 if not TYPE_CHECKING:
-    __getattr__ = missing_names(globals())
+    __getattr__ = missing_names(
+        globals(), dict.fromkeys(["detect_anomaly", "set_detect_anomaly"], "use `with gl.detect_anomaly():`")
+    )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpulab.autograd.second_order import refusal
+from gpulab.errors import type_name
 from gpulab.graph import Edge, edge_to, mode, no_grad, record
 from gpulab.ops.creation import zeros
 from gpulab.tensors.storage import serials
@@ -28,7 +29,7 @@ class FunctionCtx:
         """Keeps tensors as `saved_tensors`. Backward raises if one has been changed in place since."""
         for x in tensors:
             if not (x is None or isinstance(x, Tensor)):
-                raise TypeError(f"save_for_backward: takes tensors; keep a {type(x).__name__} as an attribute of ctx")
+                raise TypeError(f"save_for_backward: takes tensors; keep a {type_name(x)} as an attribute of ctx")
         self.saved_tensors = tensors
 
     def mark_dirty(self, *tensors: Tensor) -> None:
@@ -168,7 +169,7 @@ def _checked_gradients(name: str, returned: Any, shapes: list[Shape | None]) -> 
             continue
         if shape is None or not isinstance(gradient, Tensor):
             wanted = "None, since that is no tensor" if shape is None else "a tensor or None"
-            raise TypeError(f"{name}: backward returned a {type(gradient).__name__} for input {position}, not {wanted}")
+            raise TypeError(f"{name}: backward returned a {type_name(gradient)} for input {position}, not {wanted}")
         pairs = zip(reversed(shape), reversed(gradient.shape), strict=False)
         if gradient.ndim < len(shape) or any(size not in (1, given) for size, given in pairs):
             raise RuntimeError(

@@ -106,6 +106,8 @@ class Snapshot:
         self._visited[id(value), use, names] = value
         kind = value.__class__  # which sees through a weak proxy
         if issubclass(kind, Tensor):
+            if vars(value) or names is None or not all(hasattr(kind, name) for name in use.attributes):
+                self._waiting.append((vars(value), WHOLE, names, f"vars({label})"))  # the user's own attributes
             return self._tensor(value, label)
         if str(kind.__module__).startswith(_MACHINERY) or issubclass(kind, (io.IOBase, logging.Logger)):
             return

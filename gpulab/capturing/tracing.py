@@ -11,7 +11,7 @@ from gpulab.capturing.arguments import Substitution, is_input
 from gpulab.capturing.guards import is_plain
 from gpulab.capturing.observer import Observer
 from gpulab.capturing.state import StepState
-from gpulab.errors import CaptureError
+from gpulab.errors import CaptureError, type_name
 from gpulab.graph import Node
 from gpulab.runtime.device import Device
 from gpulab.runtime.memory.pool import Buffer
@@ -64,7 +64,7 @@ class TracedCall:
         return trees.rebuild(self.structure, iter(self.results))
 
     def _judge(self) -> str | None:
-        if others := [type(leaf).__name__ for leaf in self.results if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
+        if others := [type_name(leaf) for leaf in self.results if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
             return f"it returns a {others[0]}"
         self.device.stream.flush()  # state that gpulab has set up beside the trace
         if trouble := _despite_garbage(self._sort_state):

@@ -80,7 +80,7 @@ def test_half_precision_takes_cooperative_matrices_where_there_are_any(case):
 
 @pytest.mark.parametrize("size", [(4, 6), (5, 3)], ids=["in_packs", "copied"])
 def test_pointwise_convolutions_are_plain_products(size):
-    with recorded_steps() as steps:
+    with weaker_device(without=["cooperative_matrix"]), recorded_steps() as steps:
         check(conv((2, 70, *size), (66, 35, 1, 1), stride=size[0] - 3, groups=2))
     assert convolutions_in(steps) == set()
 

@@ -50,8 +50,8 @@ def _launch(name: str, geometry: Geometry, gemm: Gemm, x: Tensor, dense: Tensor,
 
 
 def _gemm(geometry: Geometry, m: int, n: int, k: int, a_k_major: bool, b_k_major: bool) -> Gemm:
-    layout = a_k_major, b_k_major
-    return Gemm("conv/channels_last", geometry.groups, m, n, k, geometry.half, *layout, in_parts=geometry.in_parts)
+    gemm = Gemm("conv/channels_last", geometry.groups, m, n, k, geometry.half, a_k_major, b_k_major)
+    return gemm._replace(in_parts=geometry.in_parts)
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:

@@ -26,7 +26,7 @@ def _arguments(geometry: Geometry, x: Tensor) -> tuple[int, dict[str, Any]]:
     (height, width), (out_height, out_width), (down, across) = geometry.size, geometry.out_size, geometry.axes
     info = runtime.current().info
     run = math.lcm(1 if info.is_software else min(out_width, RUN // (1 + info.has_few_registers)), across.upsampling)
-    arguments = axis_defines(geometry.axes)
+    arguments: dict[str, Any] = axis_defines(geometry.axes)
     arguments |= {"TOP": arguments.pop("top"), "LEFT": arguments.pop("left")}
     arguments |= {"UP_H": down.upsampling, "UP_W": across.upsampling, "RUN": run}
     arguments |= {"images": geometry.images, "channels": geometry.groups, "height": height, "width": width}
