@@ -80,6 +80,13 @@ def _narrow_stores(dtype: DType) -> None:
     expect_equal(assignment=(x, values))
 
 
+def _integers() -> None:
+    a, b = np.random.default_rng(0).integers(-(1 << 62), 1 << 62, (2, 50))
+    x, y = gl.tensor(a), gl.tensor(b)
+    results = {"sum": (x + y, a + b), "difference": (x - y, a - b), "product": (x * y, a * b)}
+    expect_equal(**{name: (ours == gl.tensor(exact), np.ones(50)) for name, (ours, exact) in results.items()})
+
+
 def _long_dispatch() -> None:
     """It claims so much work that it runs in pieces."""
     body = "void main() { y[gl_WorkGroupID.x] = int(gl_WorkGroupID.x + gl_NumWorkGroups.x); }"
@@ -129,6 +136,7 @@ def _in_each_type(name: str, run: Callable[[DType], None], *for_matrices: str) -
 WIDE = [
     Check("8-bit stores", functools.partial(_narrow_stores, gl.uint8), ("storage8",)),
     Check("16-bit stores", functools.partial(_narrow_stores, gl.float16), ("storage16",)),
+    Check("64-bit integers", _integers, ("carries",)),
     Check("softmax and norms", _rows, ("subgroups",)),
     Check("sorting and indexing", _indexing, ("subgroups",)),
     *_in_each_type("matmul", _matmul),

@@ -64,6 +64,7 @@ class Tile(NamedTuple):
             "STAGES": self.stages,
             **dict(self.options),
             **({"ROLLED": True, "PIPELINED": False} if info.has_few_registers else {}),
+            **({"ROLLED": True} if self.thread and "NVK" in info.driver else {}),  # it hoists loads until they spill
         }
 
     def __str__(self) -> str:

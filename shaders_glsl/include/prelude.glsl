@@ -44,6 +44,14 @@ bool is_finite(float x) { return (floatBitsToUint(x) & 0x7F800000u) != 0x7F80000
 
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 
+#if !HAS_CARRIES
+// Found from the top bits, so that no compiler sees a 64-bit sum in them.
+uint add_with_carry(uint a, uint b, out uint carry) { return carry = (a & b | (a | b) & ~(a + b)) >> 31, a + b; }
+uint subtract_with_borrow(uint a, uint b, out uint borrow) { return borrow = (~a & b | (~a | b) & a - b) >> 31, a - b; }
+#define uaddCarry add_with_carry
+#define usubBorrow subtract_with_borrow
+#endif
+
 // Which of the four elements from `first` on lie before `end`.
 bvec4 inside(uint first, uint end) { return lessThan(first + uvec4(0, 1, 2, 3), uvec4(end)); }
 

@@ -32,3 +32,14 @@ def test_attention_takes_cooperative_matrices(device):
 def test_each_driver_tells_of_a_spill(device):
     (result,) = compiled(device, "greedy", "--shader", "^greedy")
     assert result["spills"] and not passes(result)
+
+
+@pytest.mark.parametrize(
+    ("device", "printing", "rounded"),
+    [("adreno", "IR3_SHADER_DEBUG=cs", "cov.f32f16 (even)"), ("turing", "NAK_DEBUG=print", "f2f.f16.f32.re")],
+)
+def test_conversions_to_float16_round_to_even(device, printing, rounded, monkeypatch):
+    monkeypatch.setenv(*printing.split("="))
+    code = "import gpulab as gl; x = gl.empty(64).half(); gl.synchronize()"
+    ended = mesa.run_python(device, ["-c", code], capture_output=True, text=True)
+    assert rounded in ended.stdout + ended.stderr

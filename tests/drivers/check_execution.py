@@ -37,4 +37,4 @@ def test_the_op_table(way):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "tests/ops/test_table.py", "-k", rows]
     ended = subprocess.run(command, capture_output=True, **options)
     print(way, ended.stdout.splitlines()[-1])
-    assert ended.returncode == 0, ended.stdout[-5000:] + ended.stderr[-2000:]
+    assert ended.returncode == 0, ended.stdout[-5000:] + ended.stderr[:2000]

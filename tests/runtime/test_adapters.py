@@ -95,7 +95,8 @@ def test_a_matrix_shape_that_is_not_offered_is_named():
         pass
 
 
-def test_lavapipe_with_subgroups_of_16_multiplies_halves():
+def test_lavapipe_with_subgroups_of_16_multiplies_halves_and_long_integers():
     code = "import gpulab as gl; a = gl.ones(20, 24, dtype=gl.float16); print((a @ a.T).max().item())"
+    code += "; from gpulab.doctor import wide; wide._integers(); assert gl.arange(9).tolist() == list(range(9))"
     variables = os.environ | {"LP_NATIVE_VECTOR_WIDTH": "512", "GPULAB_SELF_TEST": "0"}
     assert float(subprocess.check_output([sys.executable, "-c", code], env=variables)) == 24

@@ -17,7 +17,7 @@ from gpulab.runtime.compiler.sizes import Grid
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 PRELUDE = "include/prelude.glsl"
-_FEATURE_DEFINES = ("float16", "storage16", "storage8", "preserve_nan", "round_float16")
+_FEATURE_DEFINES = ("float16", "storage16", "storage8", "preserve_nan", "round_float16", "carries")
 _SUBGROUP_FAMILIES = ("basic", "vote", "arithmetic", "ballot", "shuffle", "shuffle_relative")
 _PRELUDE_MACROS = ("thread", "workgroup", "SUBGROUP_SIZE", "INFINITY", "NAN")
 _GLOBAL_NAME = re.compile(r"^(?:#define|struct|(?:const )?\w+) (\w+)", re.MULTILINE)

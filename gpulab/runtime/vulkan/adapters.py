@@ -214,6 +214,7 @@ def _describe(index: int, adapter: _native.Adapter) -> DeviceInfo:
         "round_float16": bool(vk.FLOAT_CONTROLS.read(adapter, "shaderRoundingModeRTEFloat16")),
         "inner_timestamps": timestamp_bits > 0,  # between the dispatches of one command buffer
         "matrix_layout": "cooperative_matrix" not in missing,  # attention may ask which lane holds which element
+        "carries": True,  # uaddCarry and usubBorrow
         "memory_budget": "VK_EXT_memory_budget" in extensions,
     }
     missing |= {feature: "the device lacks it" for feature, present in offered.items() if not present}
