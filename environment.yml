@@ -6,6 +6,7 @@ dependencies:
   - python=3.12
   - pip
   - cxx-compiler
+  - binutils
   - cmake
   - ninja
   - patchelf

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpulab.bench.case import GPULAB
 from gpulab.bench.workloads import HEADLINE, WIDE
+from gpulab.errors import type_name
 from gpulab.kernels.network_tuning import tune
 from gpulab.nn.module import Module
 from gpulab.ops.random import randint, randn
@@ -64,7 +65,7 @@ def _from_file(name: str, built_in: list[str]) -> Module:
     if (found := runpy.run_path(file).get(variable)) is None:
         raise ValueError(f"{file} defines no {variable}")
     if not isinstance(model := found if isinstance(found, Module) or not callable(found) else found(), Module):
-        raise TypeError(f"{name} gives a {type(model).__name__}, not a module of gpulab")
+        raise TypeError(f"{name} gives a {type_name(model)}, not a module of gpulab")
     return model
 
 

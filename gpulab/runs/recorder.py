@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from gpulab.errors import type_name
 from gpulab.kernels.editing import apply_swaps
 from gpulab.ops.random import initial_seed, manual_seed
 from gpulab.runs import record as records
@@ -210,7 +211,7 @@ def record(**metrics: Any) -> None:
         try:
             number = array.array("d", [value.item() if hasattr(value, "item") else value])
         except (TypeError, ValueError):
-            refused.append(f"{name} must be one number, got a {type(value).__name__}")
+            refused.append(f"{name} must be one number, got a {type_name(value)}")
             continue
         if _recorder is not None:
             _recorder.values.setdefault(name, array.array("d")).extend(number)
