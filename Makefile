@@ -62,11 +62,11 @@ conda:
 	$(if $(word 2,$(CURDIR)),$(error conda-forge's compiler fails in a path with a space. Move the clone from "$(CURDIR)"))
 	@command -v "$(CONDA)" >/dev/null || python3 tools/micromamba.py "$(TOOLS_PATH)/conda"
 
-# conda-forge has no Chromium. Debian has, and elsewhere Playwright fetches its own.
+# conda-forge has no Chromium. Debian has, and elsewhere Playwright fetches its own. Playwright itself needs libatomic.
 chromium: install
 	command -v chromium || command -v chromium-browser || \
-	if grep -qsx ID=debian /etc/os-release && command -v $(or $(SUDO),apt-get); then $(call APT,chromium); \
-	else $(RUN) playwright install $(if $(shell command -v apt-get),--with-deps) chromium; fi
+	if grep -qsx ID=debian /etc/os-release && command -v $(or $(SUDO),apt-get); then $(call APT,chromium libatomic1); \
+	else $(RUN) LD_LIBRARY_PATH="$(ENV)/lib" playwright install chromium; fi
 
 wine:
 	command -v wine && command -v xvfb-run || { $(call APT,wine wine64 xvfb xauth libvulkan1); }
