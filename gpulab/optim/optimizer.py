@@ -13,6 +13,7 @@ import numpy as np
 from gpulab.autograd.scaling import loss_scale
 from gpulab.capturing import guard
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.graph import UnrecordedPhase, enable_grad
 from gpulab.nn.module import clear_gradients
 from gpulab.ops.creation import as_tensor
@@ -143,7 +144,7 @@ class Optimizer:
         name = type(self).__name__
         for x in parameters:
             if not isinstance(x, Tensor) or not x.is_leaf or not x.dtype.is_floating_point:
-                found = f"{x!r} from {x.node}" if isinstance(x, Tensor) else f"{type(x).__module__}.{type(x).__name__}"
+                found = f"{x!r} from {x.node}" if isinstance(x, Tensor) else type_name(x)
                 raise TypeError(f"{name}: needs floating-point leaf tensors, got {found.removesuffix(' from None')}")
             if any(size > 1 and not stride for size, stride in zip(x.shape, x.strides, strict=True)):
                 raise ValueError(f"{name}: a parameter of shape {x.shape} repeats its elements; clone() it")

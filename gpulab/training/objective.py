@@ -40,7 +40,7 @@ def batch_loss(
     with observe_losses() as in_loss:
         loss = loss_function(output, batch[-1]) if has_target else loss_function(output)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type_name(loss)}"
         raise ArgumentValueError("fit", f"the loss must be a tensor of one number, got {found}")
     terms = _main_terms(in_loss if has_target else in_model + in_loss, loss, main_output(output))
     denominators = [term.denominator for term in terms if term.denominator is not None]

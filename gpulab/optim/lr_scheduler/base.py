@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpulab.capturing import depend_on, on_every_call
+from gpulab.errors import type_name
 from gpulab.optim.optimizer import Optimizer
 
 _UNSAVED = "optimizer", "lr_lambdas", "_schedulers"
@@ -53,7 +54,7 @@ class LRScheduler:
             self._advance(self.last_epoch)
 
     def _attach(self, optimizer: Optimizer) -> None:
-        self._require(hasattr(optimizer, "param_groups"), f"an optimiser, not a {type(optimizer).__name__}", TypeError)
+        self._require(hasattr(optimizer, "param_groups"), f"an optimiser, not a {type_name(optimizer)}", TypeError)
         self.optimizer = optimizer
         self._last_lr = self._rates()
 
