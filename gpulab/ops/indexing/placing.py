@@ -166,8 +166,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         return x.clone()
 
     def spread(values: Tensor) -> Tensor:
-        picked = index_select(values, 0, (running - 1).clamp(0, count - 1))
-        return where(running.diff(prepend=running.new_zeros(1)) > 0, picked, False)
+        return index_select(values, 0, (running - 1).clamp(0, count - 1))  # what lands outside the mask is dropped
 
     def collect(g: Tensor) -> Tensor:
         places = count_below("masked_scatter_grad", running, 1, count)
