@@ -48,7 +48,7 @@ def standardised(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 
 def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, causal: bool) -> np.ndarray:
     scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
-    return softmax(np.where(np.tri(*scores.shape[-2:], dtype=bool) | (not causal), scores, -np.inf)) @ v
+    return softmax(np.where(np.tril(np.ones_like(scores)) + (not causal) > 0, scores, -np.inf)) @ v
 
 
 def convolution(images: np.ndarray, filters: np.ndarray, stride: int) -> np.ndarray:

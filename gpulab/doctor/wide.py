@@ -48,7 +48,8 @@ def _delta_rule(dtype: DType) -> None:
     g, b, w = (1 / (1 + np.exp(gate)) for gate in gates)
     inputs = [q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, -g / 4, b, w]
     mode = "recurrent" if dtype is gl.float32 else "chunk"
-    expect_close(lambda *x: F.gated_delta_rule(*x, mode=mode)[0], formulas.delta_rule, inputs, dtype)
+    rule = functools.partial(F.gated_delta_rule, mode=mode)
+    expect_close(lambda *x: rule(*x)[0], formulas.delta_rule, inputs, dtype)
 
 
 def _rows() -> None:

@@ -92,11 +92,7 @@ def usable(kernel: Tunable[Problem, Choice], problem: Problem, info: DeviceInfo)
     """The candidates that the device can run, narrowed where they would spill, and with one stage if two do not fit."""
     found = {}
     for choice in kernel.candidates(problem, info):
-        while kernel.can_narrow and isinstance(choice, Tile) and kernel.needs(choice, problem, info).spilled(info):
-            narrower = choice.narrowed(info)
-            if narrower is None or not kernel.needs(narrower._replace(stages=1), problem, info).fit(info):  # type: ignore[arg-type]
-                break
-            choice = narrower
+        choice = _narrowed(kernel, choice, problem, info) if kernel.can_narrow else choice
         if isinstance(choice, Tile) and not kernel.needs(choice, problem, info).fit(info):
             choice = choice._replace(stages=1)
         if (needs := kernel.needs(choice, problem, info)).fit(info):
@@ -165,6 +161,14 @@ def questions() -> Iterator[dict[Question, int]]:
         yield asked
     finally:
         _listeners.pop()
+
+
+def _narrowed(kernel: Tunable[Any, Any], tile: Any, problem: Any, info: DeviceInfo) -> Any:
+    while kernel.needs(tile, problem, info).spilled(info) and (narrower := tile.narrowed(info)):
+        if not kernel.needs(narrower._replace(stages=1), problem, info).fit(info):
+            break
+        tile = narrower
+    return tile
 
 
 def _path(kernel: Tunable[Any, Any], info: DeviceInfo) -> Path:

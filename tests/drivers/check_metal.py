@@ -9,7 +9,6 @@ import pytest
 
 import gpulab as gl
 from gpulab import nn
-from gpulab.bench.case import GPULAB, draw, outputs_of
 from gpulab.bench.cases import all_cases
 from gpulab.inspect.profiler import roofline
 from gpulab.inspect.values import heatmaps, statistics
@@ -18,7 +17,7 @@ from gpulab.runtime.compiler import shaders
 from gpulab.runtime.vulkan.pipelines import Pipelines, compile_glsl
 from tests.drivers import mesa
 from tests.drivers.compiling import describe
-from tests.drivers.networks import networks, pipelines_of
+from tests.drivers.networks import networks, pipelines_of, row
 from tests.helpers import weaker_device
 
 # MoltenVK offers no cooperative matrices, and only devices with them take these.
@@ -26,16 +25,6 @@ NEEDS_MATRICES = {
     *("attention/layout", "conv/channels_last", "conv/halo", "conv/halo_filters", "conv/halo_weights"),
     *("delta/blocks_on_cooperative_matrices", "roofline/cooperative_matrices"),
 }
-
-
-def row(case):
-    inputs = [gl.tensor(array, requires_grad=array.dtype.kind == "f") for array in draw(case.small)]
-
-    def step():
-        outputs = [y for y in outputs_of(case.run(GPULAB, *inputs)) if y.requires_grad]
-        gl.autograd.backward(outputs, [gl.ones_like(y) for y in outputs])
-
-    return step
 
 
 def tools():
@@ -61,7 +50,7 @@ def pipelines():
     found, get = [], Pipelines.get
     for registers in (51, 255):
         with weaker_device(without=["cooperative_matrix", "round_float16"], kind="integrated", registers=registers):
-            for build in [*networks().values(), *(functools.partial(row, case) for case in all_cases())]:
+            for build in [*networks().values(), *(functools.partial(row, case, case.small) for case in all_cases())]:
                 with contextlib.suppress(gl.CaptureError):  # such as nonzero, which is made of the others
                     found += pipelines_of(build)
     with weaker_device(without=["cooperative_matrix"]), pytest.MonkeyPatch.context() as patch:

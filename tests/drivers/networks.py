@@ -1,10 +1,11 @@
-"""The benchmark's networks, and the pipelines that a captured step of one needs. Nothing is allocated or run."""
+"""The benchmark's networks and ops, and the pipelines that a captured step of one needs. Nothing is allocated or run."""
 
 import functools
 
 import gpulab as gl
 from gpulab.bench.architectures import ARCHITECTURES
-from gpulab.bench.case import GPULAB
+from gpulab.bench.case import GPULAB, draw, outputs_of
+from gpulab.bench.cases import all_cases
 from gpulab.bench.training import plain_step
 from gpulab.bench.workloads import HEADLINE, WIDE
 from gpulab.runtime import device as runtime
@@ -30,6 +31,23 @@ def layer(make, shape, mixed):
     return step
 
 
+def row(case, inputs):
+    """A row of the op table, forward and backward."""
+    dtypes = [gl.tensor(array).dtype for array in draw(case.small)]
+    tensors = [
+        gl.zeros(each.shape, dtype=dtype, requires_grad=dtype.is_floating_point and not each.fixed)
+        for each, dtype in zip(inputs, dtypes, strict=False)
+    ]
+
+    def step():
+        outputs = outputs_of(case.run(GPULAB, *tensors))
+        differentiable = [y for y in outputs if y.requires_grad]
+        gl.autograd.backward(differentiable, [gl.zeros_like(y) for y in differentiable])
+        return outputs
+
+    return step
+
+
 def greedy():
     """A kernel that keeps 300 floats through a loop, to prove that a spill is seen."""
     kernel = gl.Kernel(
@@ -50,6 +68,7 @@ def greedy():
     return functools.partial(kernel, gl.zeros(1024))
 
 
+@functools.cache
 def networks():
     """For each name, a function that builds the network and returns its step."""
     found = {each.name: functools.partial(training, each) for each in HEADLINE + WIDE + ARCHITECTURES}
@@ -63,7 +82,7 @@ def networks():
     }
     for name, (make, shape) in layers.items():
         found |= {name + "_mixed" * mixed: functools.partial(layer, make, shape, mixed) for mixed in (False, True)}
-    return found
+    return found | {f"op/{case.name}": functools.partial(row, case, case.large) for case in all_cases() if case.large}
 
 
 class _Planned(Exception):

@@ -11,6 +11,7 @@ from tests.ops.test_table import check
 
 CASES = {
     "attention": (gl.float32, attention("", qkv(1, 2, 1, 45, 37, 20), is_causal=True, enable_gqa=True)),
+    "wide_attention": (gl.float16, attention("", qkv(1, 1, 1, 19, 21, 96))),  # its two passes differ
     "delta": (gl.float16, rule("", rule_inputs(1, 1, 21, 10, 7), mode="chunk", chunk_size=16)),
     "matmul": (
         gl.float16,

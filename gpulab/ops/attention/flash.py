@@ -44,6 +44,7 @@ class Variant(NamedTuple):
     matrix: dict[str, Any] | None  # the defines for cooperative matrices, if they are used
     width: int
     folds: bool
+    for_forward: Variant | None = None  # if only that pass has the registers for cooperative matrices
 
     def folds_rope(self, dim: int) -> bool:
         return self.folds and dim == self.width and dim % 16 == 0
@@ -59,22 +60,28 @@ class Variant(NamedTuple):
 def variant_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Variant:
     info = runtime.current().info
     sizes = q.shape[0] * q.shape[1], q.shape[2], k.shape[2], max(q.shape[3], v.shape[3], 1)
-    problem, matrix = tiles.Problem(*sizes, None, options.causal), None
+    ways, defines = [plain := tiles.Problem(*sizes, None, options.causal)], None
     if q.dtype is k.dtype and (shape := info.matrix_shape(q.dtype.name)):
-        layout = layout_defines(q.dtype)
-        ways = [problem._replace(matrix_shape=shape, in_place=True)] if layout else []
-        problem = min([*ways, problem._replace(matrix_shape=shape), problem], key=lambda way: _spilled(way, info))
-        matrix = matrix_defines(q.dtype, info) | (layout or {}) if problem.matrix_shape else None
+        layout, general = layout_defines(q.dtype), plain._replace(matrix_shape=shape)
+        ways = [general._replace(in_place=True)] * bool(layout) + [general, plain]
+        defines = matrix_defines(q.dtype, info) | (layout or {})
     folds = math.prod(sizes[:3]) <= _FOLDED_SCORES * info.cores and not (info.is_software or info.has_few_registers)
-    return Variant(problem, matrix, tiles.padded_width(problem, info), folds)
+
+    def best(*passes: bool) -> Variant:
+        way = min(ways, key=lambda way: _spilled(way, passes, info)) if defines else plain
+        return Variant(way, defines if way.matrix_shape else None, tiles.padded_width(way, info), folds)
+
+    both = best(False, True)
+    return both._replace(for_forward=best(False)) if defines and not (both.matrix or folds) else both
 
 
-def _spilled(problem: tiles.Problem, info: DeviceInfo) -> float:
-    return max(chooser.least_spilled(tiles.ATTENTION, problem._replace(backward=b), info) for b in (False, True))
+def _spilled(problem: tiles.Problem, passes: tuple[bool, ...], info: DeviceInfo) -> float:
+    return max(chooser.least_spilled(tiles.ATTENTION, problem._replace(backward=b), info) for b in passes)
 
 
 def forward(operands: Operands, options: Options, variant: Variant) -> None:
     """Fills `result`, and `softmax` if it is there. With `angles`, q and k are rotated on the way."""
+    variant = variant.for_forward or variant
     for part in parts(operands):
         q, tile = part["q"], variant.tile(backward=False)
         tile_count = ceil_div(q.shape[2], tile.m)
@@ -172,7 +179,7 @@ def decode(operands: Operands, options: Options) -> None:
             THREADS=threads,
             TEAM=threads_per_key,
             VECTORS=vectors,
-            UNROLL=1 if info.is_software else 4,
+            UNROLL=1 if info.is_software or info.has_few_registers else 4,
         )
         if split_k > 1:
             launch(

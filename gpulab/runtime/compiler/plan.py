@@ -111,7 +111,7 @@ class Plan:
 
 
 def _recipes(
-    dispatches: list[tuple[Any, ...]], pieces: list[watchdog.Piece], feeds_host: bool, info: DeviceInfo
+    dispatches: list[tuple[Any, Any, Any, Any, bool]], pieces: list[watchdog.Piece], feeds_host: bool, info: DeviceInfo
 ) -> tuple[list[_native.Recipe], list[_native.Recipe]]:
     """Those of a `Part`. `pieces` are its first dispatch's."""
     if len(pieces) > 1:
@@ -121,7 +121,7 @@ def _recipes(
     recipes = [_native.Recipe(dispatches, feeds_host)]
     if "inner_timestamps" in info.features or "timestamps" not in info.features:
         return recipes, recipes
-    return recipes, [_native.Recipe([(*dispatch[:-1], True)], feeds_host) for dispatch in dispatches]
+    return recipes, [_native.Recipe([(*each[:4], True)], feeds_host) for each in dispatches]
 
 
 def _pick_variants(nodes: list[Node], cores: int) -> None:
