@@ -1,4 +1,4 @@
-"""The benchmark's networks and ops, and the pipelines that a captured step of one needs. Nothing is allocated or run."""
+"""The benchmark's networks and ops, and the pipelines that a captured step needs. Nothing is allocated or run."""
 
 import functools
 
