@@ -83,6 +83,27 @@ def _pooling(function: Op, **options: Any) -> Op:
     )
 
 
+def _volume_pooling(function: Op) -> Op:
+    """Each slice is pooled, and then the depth: a maximum and a mean both allow it."""
+
+    def pool(x: Tensor, size: list[int], stride: list[int], *others: Any) -> Tensor:
+        settings = [
+            each * (3 // len(each)) if isinstance(each, list) else each for each in (size, stride or size, *others)
+        ]
+        neutral = 1, 1, 0, 1  # a size, a stride, a padding and a dilation that leave an axis alone
+        flat = function(x.flatten(0, -3), *(each[1:] if isinstance(each, list) else each for each in settings))
+        deep = [[each[0], neutral[i]] if isinstance(each, list) else each for i, each in enumerate(settings)]
+        out = function(flat.reshape(-1, x.shape[-3], math.prod(flat.shape[1:])), *deep)
+        return out.reshape(*x.shape[:-3], -1, *flat.shape[1:])
+
+    return pool
+
+
+def _average_volume(x: Tensor, *settings: Any) -> Tensor:
+    *settings, divisor = settings  # type: ignore[assignment]
+    return _volume_pooling(F.avg_pool2d)(x, *settings, divisor and 1) / (divisor or 1)
+
+
 def _per_axis(sizes: Any) -> Any:
     return sizes if not isinstance(sizes, list) or len(sizes) > 1 else sizes[0] if sizes else None
 
@@ -289,6 +310,12 @@ OPS: dict[str, Op] = {
     "max_pool2d_with_indices": _pooling(F.max_pool2d, return_indices=True),
     "avg_pool1d": _pooling(F.avg_pool1d),
     "avg_pool2d": _pooling(F.avg_pool2d),
+    "max_pool3d": _volume_pooling(F.max_pool2d),
+    "avg_pool3d": _average_volume,
+    "adaptive_avg_pool3d": lambda x, size: F.interpolate(x.flatten(0, -4)[None], size, mode="area").reshape(
+        *x.shape[:-3], *size
+    ),
+    "bilinear": lambda a, b, weight, bias: einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias),
     "adaptive_max_pool1d": functools.partial(F.adaptive_max_pool1d, return_indices=True),
     "adaptive_max_pool2d": functools.partial(F.adaptive_max_pool2d, return_indices=True),
     **{f"upsample_nearest{rank}d.vec": _resizing("nearest") for rank in (1, 2, 3)},

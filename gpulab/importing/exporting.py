@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import random
 import sys
 import traceback
 import weakref
@@ -18,6 +19,7 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx import traceback as node_notes
@@ -27,7 +29,7 @@ from gpulab.capturing import trees
 from gpulab.capturing.arguments import Substitution
 from gpulab.importing import objects
 from gpulab.importing.mirror import Mirror
-from gpulab.importing.program import FromTorchError, Place, TheirLayer, where
+from gpulab.importing.program import Axes, FromTorchError, Place, TheirLayer, where
 from gpulab.importing.survey import Survey
 from gpulab.tensors.tensor import Tensor
 
@@ -37,6 +39,7 @@ MARK = torch.fx.node.has_side_effect(torch.ops.gpulab.mark.default)
 ALIAS = torch.ops.aten.alias.default
 
 _NOT_THE_USERS = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1], "<"
+_MOST_GUARDS = 48  # past that, as with Swin's windows, symbols take as long as a hundred exports without them
 _NOTEBOOK = "<ipython", "<stdin", "<string"
 
 
@@ -53,9 +56,7 @@ class Mark:
 class Export:
     """`graph` takes the state, the borrowed tensors and the inputs. A node's stack trace is an index into `places`."""
 
-    def __init__(
-        self, survey: Survey, method: str, structure: Any, leaves: list[Any], varying: set[tuple[int, int]]
-    ) -> None:
+    def __init__(self, survey: Survey, method: str, structure: Any, leaves: list[Any], varying: Axes) -> None:
         self.survey, self.mirror = survey, Mirror(survey.described)
         self.marks: list[Mark] = []
         self.places: dict[Place, int] = {None: 0}
@@ -86,6 +87,7 @@ class Export:
     ) -> None:
         for which, x in enumerate(inputs):
             self.symbols |= {str(n): (which, axis) for axis, n in enumerate(x.shape) if isinstance(n, torch.SymInt)}
+        self.fake_mode = torch.empty(0).fake_mode
         self._state = {id(x) for x in state}
         given = iter(inputs)
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -105,6 +107,9 @@ class Export:
                 is_same = after == structure and all(a is b for a, b in zip(leaves, left, strict=True))
                 structure, leaves = objects.flatten((result, None if is_same else arguments, self.mirror.assigned()))
                 numbers = {id(layer): TheirLayer(number) for number, layer in enumerate(self.mirror.layers)}
+                for leaf in leaves:  # or export would drop an `item()` that is only returned
+                    if isinstance(leaf, (torch.SymInt, torch.SymFloat)):
+                        torch.scalar_tensor(leaf)
                 self.mark("end", None, structure, [numbers.get(id(leaf), leaf) for leaf in leaves])
         except Exception as error:  # if it passed through export, that would print the graph so far
             self._failure = error
@@ -134,6 +139,11 @@ class Export:
     def _explained(self, error: Exception) -> FromTorchError:
         frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         located = where(self.survey.paths[self._open[-1][0]] if self._open else "", _users_place(reversed(frames)))
+        if isinstance(error, _HostDraw):
+            return FromTorchError(
+                f"{located}: the model has just drawn from `random` or NumPy, and a program would keep that number for "
+                "good. Draw with torch, or call eval() if it is only for training"
+            )
         reads_values = isinstance(error, (GuardOnDataDependentSymNode, DataDependentOutputException))
         if reads_values or "not supported for tensor subclasses" in str(error):
             return FromTorchError(
@@ -158,15 +168,29 @@ def _users_place(frames: Iterable[tuple[FrameType, int]]) -> Place:
     return None
 
 
+class _HostDraw(Exception):
+    pass
+
+
+def _host_states() -> tuple[Any, ...]:
+    numbers = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), numbers["pos"], numbers["key"][0]
+
+
 class _Lines(torch.overrides.TorchFunctionMode):
     """Notes the user's line on each node. Export's own stack traces keep only functions that are called `forward`."""
 
     def __init__(self, export: Export) -> None:
         super().__init__()
-        self.places = export.places
+        self.places, self.shapes = export.places, export.fake_mode.shape_env
+        self.host_states = _host_states()
         self.draws: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(self.shapes.guards) > _MOST_GUARDS:
+            raise OverflowError("too much depends on the sizes")
+        if _host_states() != self.host_states:
+            raise _HostDraw
         place = _users_place(traceback.walk_stack(sys._getframe(1)))
         node_notes.set_stack_trace([str(self.places.setdefault(place, len(self.places)))])
         # LayerDrop asks `torch.rand([]) < p` even where p is 0, and then the answer is known.

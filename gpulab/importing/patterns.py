@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import re
 from typing import Any
 
 from gpulab import dtypes
+from gpulab.importing.attention_patterns import attention, known_mask, shared_heads
 from gpulab.importing.formulas import activation, norm
 from gpulab.importing.matching import Match, Pattern
-from gpulab.importing.program import Size, Step, Value
+from gpulab.importing.program import Size, Value
 
-_ATTENTION = "scaled_dot_product_attention"
 _NONE, _IGNORED = 0, -100  # a loss's reduction, and its ignore_index
-_HIDING = -1e4  # the least drastic score that models fill in for a hidden key
 
 
 def einsum_as_matmul(match: Match) -> Value | None:
@@ -81,155 +79,6 @@ def swiglu(match: Match) -> Value | None:
         if isinstance(up, Value) and up.dtype.is_floating_point and (step := match.take(gated, "silu")):
             return match.add("swiglu", step.args[0], up, shape=match.last.result.shape)
     return None
-
-
-def _factor(step: Step) -> tuple[Value, float] | None:
-    """The tensor that a step scales by a number, and by how much."""
-    x, number = step.args[:2]
-    if step.kwargs or not isinstance(number, (int, float)) or not number or not x.dtype.is_floating_point:
-        return None
-    return x, number if step.op == "mul" else 1 / number
-
-
-def _unscaled(match: Match, x: Value) -> tuple[Value, float]:
-    step = match.maker(x, "mul", "div")
-    found = step and _factor(step)
-    return found if found and match.take(x, "mul", "div") else (x, 1.0)
-
-
-def _is_regrouping(step: Step | None) -> bool:
-    return step is not None and step.args[0].shape[-2:] == step.result.shape[-2:]
-
-
-def _scores(match: Match, value: Value) -> list[Step] | None:
-    """The steps from the matmul of queries and keys to this value, if each is one that attention can stand for."""
-    step = match.take(value, "matmul", "baddbmm", "to", "reshape", "mul", "div", "add", "sub", "masked_fill", "where")
-    if step is None or step.op in ("matmul", "baddbmm"):
-        return step and [step]
-    sources = step.args[:1]
-    if step.op == "where":
-        sources = [x for x, fill in (step.args[1:], step.args[:0:-1]) if _is_hiding(match, fill)]
-    elif step.op == "add":
-        sources = step.args
-    is_plain = {
-        "reshape": lambda: _is_regrouping(step),
-        "mul": lambda: _factor(step) is not None,
-        "div": lambda: _factor(step) is not None,
-        "masked_fill": lambda: _is_hiding(match, step.args[2]),
-    }.get(step.op, lambda: not step.kwargs)
-    count = len(match.taken)
-    for source in sources if is_plain() else ():
-        del match.taken[count:]
-        if isinstance(source, Value) and source.shape[-2:] == value.shape[-2:] and (found := _scores(match, source)):
-            return [*found, step]
-    return None
-
-
-def _is_hiding(match: Match, fill: Any) -> bool:
-    while step := match.maker(fill, "to", "detach", "full", "literal"):
-        fill = step.args[1] if step.op == "full" else step.args[0]
-        fill = fill.array.item() if step.op == "literal" and fill.array.size == 1 else fill
-    return isinstance(fill, (int, float)) and fill <= _HIDING
-
-
-def attention(match: Match) -> Value | None:
-    """softmax(q @ k.mT, scaled and masked), perhaps dropped out, times v."""
-    if match.last.op != "matmul":
-        return None
-    (weights, v), dropout = match.last.args, 0.0
-    if len(v.shape) < 2 or v.shape[:-2] != weights.shape[:-2]:
-        return None
-    while not (softmax := match.take(weights, "softmax")):
-        step = match.take(weights, "to", "alias", "reshape", "dropout")
-        if step is None or not _is_regrouping(step) or (step.op == "dropout" and dropout):
-            return None
-        weights, dropout = step.args[0], step.args[1] * step.args[2] if step.op == "dropout" else dropout
-    rank = len(weights.shape)
-    if rank < 2 or softmax.args[1] not in (-1, rank - 1) or not (chain := _scores(match, softmax.args[0])):
-        return None
-    first = chain[0]
-    q, keys = first.args[-2:]
-    if min(len(q.shape), len(keys.shape)) < 2 or q.shape[:-2] != keys.shape[:-2]:
-        return None
-    (q, scale), (keys, more) = _unscaled(match, q), _unscaled(match, keys)
-    scale, bias, scores = scale * more * first.kwargs.get("alpha", 1), None, first.result
-    if first.op == "baddbmm" and (beta := first.kwargs.get("beta", 1)):
-        bias = first.args[0] if beta == 1 else match.add("mul", first.args[0], beta, shape=first.args[0].shape)
-    lead = scores.shape[:-2]
-    for step in chain[1:]:
-        if step.op != "reshape" and step.result.shape != scores.shape:
-            return None
-        if step.op in ("mul", "div"):
-            factor = _factor(step)[1]  # type: ignore[index]
-            scale, bias = scale * factor, bias and match.add("mul", bias, factor, shape=bias.shape)
-        elif step.op == "reshape" and bias is not None:
-            bias = match.reshape(match.add("expand", bias, scores.shape, shape=scores.shape), step.result.shape)
-        elif step.op not in ("reshape", "to"):
-            bias = _masked(match, step, scores, bias)
-        if step.op not in ("reshape", "to", "mul", "div") or (step.op == "reshape" and bias is not None):
-            lead = step.result.shape[:-2]
-        scores = step.result
-    if not isinstance(bias, (Value, type(None))) or not math.isfinite(scale):
-        return None
-    q, k, v = (match.reshape(x, (*lead, *x.shape[-2:])) for x in (q, match.swap(keys), v))
-    shape = (*lead, q.shape[-2], v.shape[-1])
-    return match.reshape(
-        match.add(_ATTENTION, q, k, v, bias, dropout, False, shape=shape, scale=scale), match.last.result.shape
-    )
-
-
-def _masked(match: Match, step: Step, scores: Value, bias: Any) -> Any:
-    """What is to be added to the scores after one more step. Its shape is noted as theirs, but it may be smaller."""
-    full: Any = {"shape": scores.shape, "dtype": dtypes.float32}
-    if step.op in ("add", "sub"):
-        other = step.args[1] if step.args[0] is scores else step.args[0]
-        if not isinstance(other, Value):  # softmax ignores a number
-            return bias
-        other = other if other.dtype.is_floating_point else match.add("to", other, dtypes.float32, **full)
-        if bias is None:
-            return other if step.op == "add" else match.add("neg", other, **full)
-        return match.add(step.op, bias, other, **full)
-    kept = 0.0 if bias is None else bias
-    if step.op == "masked_fill":
-        return match.add("where", step.args[1], step.args[2], kept, **full)
-    return match.add("where", *(kept if each is scores else each for each in step.args), **full)
-
-
-def _ungrouped(match: Match, x: Value) -> Value | None:
-    """The key/value heads of which x has each several times in a row."""
-    if (step := match.take(x, "repeat_interleave.self_int")) and step.args[2] in (-3, len(x.shape) - 3):
-        return step.args[0]
-    joined = match.take(x, "reshape")
-    spread = joined and match.take(joined.args[0], "expand")
-    if spread is None or len(x.shape) != 4:
-        return None
-    source, (batch, _, *rest) = spread.args[0], x.shape
-    if len(source.shape) != 5 or source.shape != (batch, spread.result.shape[1], 1, *rest):
-        return None
-    step = match.maker(source, "reshape")
-    return match.reshape(step.args[0] if step else source, (batch, source.shape[1], *rest))
-
-
-def shared_heads(match: Match) -> Value | None:
-    if match.last.op != _ATTENTION:
-        return None
-    q, k, v, *others = match.last.args
-    if len(q.shape) < 3 or q.shape[:-2] != k.shape[:-2] or k is v:
-        return None
-    k, v = _ungrouped(match, k), _ungrouped(match, v)
-    if k is None or v is None or k.shape[:-2] != v.shape[:-2]:
-        return None
-    options = match.last.kwargs | {"enable_gqa": True}
-    return match.add(_ATTENTION, q, k, v, *others, shape=match.last.result.shape, **options)
-
-
-def known_mask(match: Match) -> Value | None:
-    """Gives the mask a step of its own, which is folded if the mask is constant."""
-    if match.last.op != _ATTENTION or match.last.args[3] is None:
-        return None
-    q, k, v, mask, *others = match.last.args
-    mask = match.add("mask", mask, q.shape[-2], k.shape[-2], shape=mask.shape)
-    return match.add(_ATTENTION, q, k, v, mask, *others, shape=match.last.result.shape, **match.last.kwargs)
 
 
 def _half(match: Match, value: Any, second: bool) -> Value | None:

@@ -14,6 +14,7 @@ import numpy as np
 from gpulab.dtypes import DType
 
 Place: TypeAlias = tuple[str, int] | None  # the user's file and line
+Axes: TypeAlias = frozenset[tuple[int, int]]  # for each, which input and which of its axes
 
 # PyTorch prints a few functions of sizes under its own name.
 _SIZE_FUNCTIONS = SimpleNamespace(sym_float=float, sym_int=int, sym_max=max, sym_min=min, _sym_sqrt=math.sqrt)

@@ -21,6 +21,7 @@ class Mask(NamedTuple):
     tensor: Tensor | None
     queries: int
     keys: int
+    filled: Tensor | None = None  # where the source replaced the scores, rather than adding to them
     is_causal: bool = False
 
     def simplified(self) -> Mask:
@@ -29,9 +30,11 @@ class Mask(NamedTuple):
         assert mask is not None
         seen, hidden = (mask, ~mask) if mask.dtype is dtypes.bool else (mask == 0, mask.float() <= _HIDDEN)
         if seen.all().item():
-            return self._replace(tensor=None)
+            return self._replace(tensor=None, filled=None)
         past = ones(self.queries, self.keys, dtype=dtypes.bool).tril()
-        return self._replace(tensor=None, is_causal=True) if seen.where(past, hidden).all().item() else self
+        if seen.where(past, hidden).all().item():
+            return self._replace(tensor=None, filled=None, is_causal=True)
+        return self if self.filled is None or self.filled.all(-1).any().item() else self._replace(filled=None)
 
 
 def attention(
@@ -45,6 +48,8 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if isinstance(mask, Mask):
+        if mask.filled is not None:  # a query whose every score was replaced, as padding's are, has no say
+            query = query.masked_fill(mask.filled.all(-1, keepdim=True), 0)
         mask, is_causal = mask.tensor, is_causal or mask.is_causal
     if max(query.shape[-1], value.shape[-1]) <= LARGEST_HEAD:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)

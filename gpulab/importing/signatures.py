@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from gpulab.capturing.arguments import constant, is_host_data
 from gpulab.importing import objects
 from gpulab.importing.constants import Constants
 from gpulab.importing.planning import Plan, plan
-from gpulab.importing.program import FromTorchError, Program
+from gpulab.importing.program import Axes, FromTorchError, Program
 from gpulab.importing.running import Run
 from gpulab.importing.survey import Survey
 from gpulab.nn.module import Module
@@ -30,7 +31,8 @@ class _Family:
     """The programs for signatures that differ only in their inputs' sizes."""
 
     first: tuple[Shape, ...]
-    varying: set[tuple[int, int]] = field(default_factory=set)  # which input, which axis
+    varying: Axes = frozenset()
+    failed: set[Axes] = field(default_factory=set)  # those that could not be symbols together
     programs: list[Program] = field(default_factory=list)
 
 
@@ -90,14 +92,19 @@ class Programs:
         sizes = {(which, axis): size for which, shape in enumerate(shapes) for axis, size in enumerate(shape)}
         family.varying |= {(which, axis) for (which, axis), size in sizes.items() if size != family.first[which][axis]}
         self.exports += 1
-        if varying := {each for each in family.varying if sizes[each] > 1}:
-            try:
-                program = Translator(Export(survey, method, structure, leaves, varying)).program()
-                if program.bind(shapes) is not None:
-                    return program
-            except Exception:  # much that PyTorch cannot do with symbols it can do with numbers
-                pass
-        return Translator(Export(survey, method, structure, leaves, set())).program()
+        failed: list[Axes] = []
+        varying = frozenset(each for each in family.varying if sizes[each] > 1)
+        for free in (varying, frozenset(each for each in varying if each[1] == 0)):  # or else only the batch
+            if free and free not in family.failed:
+                with suppress(Exception):  # much that PyTorch cannot do with symbols it can do with numbers
+                    program = Translator(Export(survey, method, structure, leaves, free)).program()
+                    if program.bind(shapes) is not None:
+                        family.failed.update(failed)
+                        return program
+                failed.append(free)
+        program = Translator(Export(survey, method, structure, leaves, frozenset())).program()
+        family.failed.update(failed)  # only now is it known that the inputs were not to blame
+        return program
 
 
 def _kept(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:

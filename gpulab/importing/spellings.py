@@ -19,7 +19,6 @@ _NEW_NAMES = {
     "concat": "cat",
     "concatenate": "cat",
     "_softmax": "softmax",
-    "_safe_softmax": "softmax",
     "_log_softmax": "log_softmax",
     "split_with_sizes": "split",
     "unsafe_split": "split",
@@ -70,7 +69,7 @@ def canonical(
         return name, args, {"dtype": result.dtype}
     if name in ("dropout", "feature_dropout") and not (args[1] and args[2]):
         return "alias", args[:1], {}
-    if name in ("_softmax", "_safe_softmax", "_log_softmax"):
+    if name in ("_softmax", "_log_softmax"):
         args = args[:2]
     name = _NEW_NAMES.get(name, name)
     return f"{name}.{overload}" if f"{name}.{overload}" in OPS else name, args, kwargs

@@ -71,6 +71,7 @@ class Translator:
         self.renamed: dict[Value, Value] = {}  # a layer's results have other names outside it
         self.place: Place = None
         self.grad = self.autocast = True
+        self.fake_mode = export.fake_mode
         self.known = set(export.symbols)
         self.memories: dict[Any, int] = {}
 
@@ -78,7 +79,6 @@ class Translator:
         exported = self.export.exported
         nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
         fakes = [node.meta["val"] for node in nodes]
-        self.fake_mode = next((x.fake_mode for x in reversed(fakes) if hasattr(x, "fake_mode")), None)
         values, given = [], []
         for spec, fake in zip(exported.graph_signature.input_specs, fakes, strict=True):
             if spec.target is None:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import random
 
 import pytest
 import torch
@@ -252,6 +253,11 @@ def test_a_branch_on_values_is_refused_with_its_line(function, capfd):
     with pytest.raises(gl.FromTorchError, match=rf"layer 0, at .*:{function.__code__.co_firstlineno}: .*values"):
         gl.from_torch(nn.Sequential(Function(function)), torch.ones(2))
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_random_number_from_the_host_is_refused():
+    with pytest.raises(gl.FromTorchError, match="drawn from `random`"):
+        gl.from_torch(Function(lambda self, x: x * random.random()), torch.ones(2))
 
 
 def test_bad_input_is_explained(pair):

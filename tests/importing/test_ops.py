@@ -47,6 +47,7 @@ OPS = {
     "reductions": (lambda _, x: (x.max(1), x.std(0), x.var(False), x.norm(), x.sort(), x.topk(2), x.cumsum(1)), ROWS),
     "scalars": (lambda _, x: (2**x, 1 - x, torch.where(x > 0, 1.0, x), (x * 9).long() // 2 % 3, F.elu(x, 0.5)), ROWS),
     "losses": (lambda _, x: (F.smooth_l1_loss(x, -x, beta=0.5), F.cross_entropy(x, LABELS, label_smoothing=0.1)), ROWS),
+    "volumes": (lambda _, x: (F.max_pool3d(x, (2, 3, 2), 2, 1), F.avg_pool3d(x, 3, 2, 1, True, False)), IMAGE),
     "pooling": (lambda _, x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 3, 1, 1), F.interpolate(x, (3, 5))), IMAGE),
 }
 
@@ -128,6 +129,12 @@ def test_attention_takes_a_learned_bias_and_is_left_alone_if_its_weights_are_use
         ours, theirs = learned(attend, [*HEADS, (2, 5, 5)], tells=tells)
         check_same(ours, theirs)
         assert ("softmax" in ops_of(ours)) == tells
+
+
+def test_a_query_that_sees_no_key_attends_evenly_and_has_no_gradient():
+    hidden = torch.tensor([False] * 3 + [True] * 2)
+    hidden = hidden | hidden[:, None]
+    check_same(*learned(lambda _, q, k, v: (q @ k.mT).masked_fill(hidden, -1e9).softmax(-1) @ v, HEADS))
 
 
 def layer_norm(x, axis):

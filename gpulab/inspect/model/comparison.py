@@ -32,6 +32,8 @@ _MOST_ROWS = 40
 # A gradient that is zero in theory, such as a key bias's, is all rounding. It is measured against this share of the
 # largest gradient.
 _LEAST_SHARE = 1e-3
+# At a ReLU's kink or a tie in pooling, rounding decides where a gradient goes. This share of elements may differ.
+_AT_KINKS = 1e-3
 
 
 class LayerDifference(NamedTuple):
@@ -153,7 +155,7 @@ def compare(
                 b.name or "the model",
                 type(a.layer).__name__,
                 _difference(list(zip(a.outputs, b.outputs, strict=False))),
-                _difference(reached),
+                _difference(reached, spared=_AT_KINKS),
                 _difference([(_array(x), _array(y)) for x, y in weights]),
                 _difference([pair for pair in learned if all(x is not None for x in pair)], _LEAST_SHARE * largest),
                 *(tuple(x.shape for x in call.outputs[:count]) for call in (a, b)),  # type: ignore[arg-type]
@@ -180,7 +182,7 @@ def _array(x: Any) -> np.ndarray:
     return np.array(as_array(x)[0])
 
 
-def _difference(pairs: list[tuple[Any, Any]], floor: float = 0.0) -> float | None:
+def _difference(pairs: list[tuple[Any, Any]], floor: float = 0.0, spared: float = 0.0) -> float | None:
     found = []
     for a, b in pairs:
         if a.shape != b.shape:
@@ -189,7 +191,9 @@ def _difference(pairs: list[tuple[Any, Any]], floor: float = 0.0) -> float | Non
         finite = np.isfinite(b)
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True) or not np.isfinite(a[finite]).all():
             return math.inf
-        gap, scale = (np.abs(x).max(initial=0) for x in (a[finite] - b[finite], b[finite]))
+        gaps, scale = np.abs(a[finite] - b[finite]), np.abs(b[finite]).max(initial=0)
+        rank = gaps.size - 1 - int(spared * np.count_nonzero(b[finite]))
+        gap = np.partition(gaps, rank)[rank] if gaps.size else 0.0
         found.append(float(gap / (max(scale, floor) or 1)))
     return max(found, default=None)
 
