@@ -45,10 +45,11 @@ def installed_by(requirements):
     return {name for name, _ in seen}
 
 
-def bare_environment(folder, extras):
+def bare_environment(folder, extras, packages=()):
     """Variables under which Python, and every Python that it starts, finds only gpulab and what it declares."""
     optional = [line for extra in extras for line in PROJECT["optional-dependencies"][extra]]
-    allowed = installed_by(PROJECT["dependencies"] + optional) | {"gpulab"}
+    optional += ["torch[optree]"] * ("torch" in extras)  # hiding leaves its metadata, and PyTorch goes by that
+    allowed = installed_by([*PROJECT["dependencies"], *optional, *packages]) | {"gpulab"}
     owners = metadata.packages_distributions()
     hidden = {module for module, names in owners.items() if allowed.isdisjoint(map(canonicalize_name, names))}
     folder.mkdir()
@@ -71,7 +72,8 @@ def test_runs_headless(tutorial, tmp_path):
 
     extras = set(re.findall(r"gpulab\[(\w+)\]", tutorial.read_text(encoding="utf-8")))
     assert len(extras) <= 1 and "dev" not in extras
-    environment = bare_environment(tmp_path / "bare", extras)
+    packages = re.findall(r'gpulab\[\w+\]\\" (\w+)`', tutorial.read_text(encoding="utf-8"))  # in the same pip command
+    environment = bare_environment(tmp_path / "bare", extras, packages)
     command = ["gpulab", "run", shutil.copy(tutorial, tmp_path), "--out", "out", "-p", "size=0.05", "--seed", "0"]
     ended = subprocess.run(
         [sys.executable, "-m", *command], cwd=tmp_path, env=environment,

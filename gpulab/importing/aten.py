@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +35,7 @@ METHODS = """
     unfold gather scatter scatter_add scatter_reduce index_select index_add masked_select masked_scatter nonzero
     matmul addmm baddbmm argmax argmin topk item median kthvalue cummax cummin logcumsumexp count_nonzero bincount
     acos asin atan sinh cosh asinh acosh atanh erfc erfinv hypot copysign logaddexp xlogy frac sinc logit fmax fmin
-    isneginf isposinf signbit index_fill index_copy take diag_embed multinomial
+    isneginf isposinf signbit index_fill index_copy histc take diag_embed multinomial
 """.split()  # noqa: SIM905
 FUNCTIONS = """
     linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d rms_norm gelu silu mish leaky_relu
@@ -126,16 +127,13 @@ def _convolution(
     return OPS[f"conv{weight.ndim - 2}d"](x, weight, bias, stride, padding, dilation, groups)
 
 
-def _recurrent(kind: str) -> Op:
-    def run(x: Tensor, state: Any, weights: list[Tensor], has_bias: bool, count: int, *settings: Any) -> Any:
-        dropout, training, both_ways, batch_first = settings
-        each = len(weights) // (count << both_ways)
-        groups = [weights[first : first + each] for first in range(0, len(weights), each)]
-        cells = [Weights(*(group if has_bias else [*group[:2], None, None, *group[2:]])) for group in groups]
-        layers = [cells[first : first + 1 + both_ways] for first in range(0, len(cells), 1 + both_ways)]
-        return recurrent(kind, x, layers, state if kind == "lstm" else [state], batch_first, dropout * training)
-
-    return run
+def _recurrent(kind: str, x: Tensor, state: Any, weights: list[Tensor], has_bias: bool, count: int, *rest: Any) -> Any:
+    dropout, training, both_ways, batch_first = rest
+    each = len(weights) // (count << both_ways)
+    groups: list[list[Any]] = [weights[first : first + each] for first in range(0, len(weights), each)]
+    cells = [Weights(*(group if has_bias else [*group[:2], None, None, *group[2:]])) for group in groups]
+    layers = [cells[first : first + 1 + both_ways] for first in range(0, len(cells), 1 + both_ways)]
+    return recurrent(kind, x, layers, state, batch_first, dropout * training)
 
 
 def _loss(function: Op, position: int) -> Op:
@@ -190,6 +188,16 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
     # An outer product, as of positions and frequencies, must not be rounded by autocast.
     return a * b if min(a.ndim, b.ndim) > 1 and a.shape[-1] == 1 else (a.float() @ b.float()).to(a.dtype)
+
+
+def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor, bias: Tensor | None = None, dtype: Any = None) -> Tensor:
+    """Each run of rows times its own matrix, as for a mixture of experts. It waits for the runs' ends."""
+    bounds = [0, *ends.tolist()]
+    *runs, rest = x.split([b - a for a, b in itertools.pairwise([*bounds, len(x)])])
+    biases = [None] * len(runs) if bias is None else bias.unbind()
+    parts = [F.linear(run, weight.T, b) for run, weight, b in zip(runs, weights.unbind(), biases, strict=True)]
+    out = joining.cat([*parts, parts[0].new_zeros(len(rest), weights.shape[-1])])
+    return out.to(dtype or out.dtype)
 
 
 def _elu(x: Tensor, scale: float, input_scale: float, alpha: float = 1.0) -> Tensor:
@@ -296,6 +304,8 @@ OPS: dict[str, Op] = {
     "col2im": F.fold,
     # Layers.
     "matmul": _matmul,
+    "_grouped_mm": _grouped_matmul,
+    "transformers::grouped_mm_fallback": _grouped_matmul,
     "einsum": lambda equation, operands, path=None: einsum(equation, *operands),
     "scaled_dot_product_attention": shortcuts.attention,
     "convolution": _convolution,
@@ -327,10 +337,7 @@ OPS: dict[str, Op] = {
     "_upsample_bilinear2d_aa.vec": _resizing("bilinear", antialias=True),
     "_upsample_bicubic2d_aa.vec": _resizing("bicubic", antialias=True),
     "grid_sampler": _grid_sample,
-    "lstm.input": _recurrent("lstm"),
-    "gru.input": _recurrent("gru"),
-    "rnn_tanh.input": _recurrent("tanh"),
-    "rnn_relu.input": _recurrent("relu"),
+    "gpulab::recurrent": _recurrent,
     # Losses.
     "cross_entropy": _loss(F.cross_entropy, 3),
     "nll_loss": _loss(F.nll_loss, 3),

@@ -56,7 +56,7 @@ def _scores(match: Match, value: Value) -> list[Step] | None:
 
 
 def _is_hiding(match: Match, fill: Any) -> bool:
-    while step := match.maker(fill, "to", "detach", "full", "literal"):
+    while step := match.maker(fill, "to", "clone", "detach", "full", "literal"):
         fill = step.args[1] if step.op == "full" else step.args[0]
         fill = fill.array.item() if step.op == "literal" and fill.array.size == 1 else fill
     return isinstance(fill, (int, float)) and fill <= _HIDING

@@ -27,6 +27,9 @@ class Memo:
         self.results[step] = result
         self._versions |= {x.storage: x.storage.version for x in tensors}
 
+    def holds(self, x: Tensor) -> bool:
+        return x.storage in self._versions and all(x.storage is not buffer.storage for buffer in self.buffers)
+
     def is_fresh(self) -> bool:
         return all(storage.version == version for storage, version in self._versions.items())
 
@@ -62,10 +65,14 @@ class Constants:
 
 @contextmanager
 def outside_the_step() -> Iterator[None]:
-    """Work inside it is no part of a capture, and has its own types whatever autocast says."""
-    before, mode.autocast = mode.autocast, None
-    try:
-        with runtime.current().stream.tracing(None):
+    """Work inside it is no part of a capture, and has its own types whatever autocast says.
+
+    The NaN hunt does not watch it either: tables are often made by way of an infinity, as T5's is by log(0).
+    """
+    stream = runtime.current().stream
+    with stream.tracing(None):
+        before, (mode.autocast, stream.listeners) = (mode.autocast, stream.listeners), (None, ())
+        try:
             yield
-    finally:
-        mode.autocast = before
+        finally:
+            mode.autocast, stream.listeners = before

@@ -7,27 +7,21 @@ from __future__ import annotations
 
 import functools
 import logging
-import random
-import sys
 import traceback
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.fx import traceback as node_notes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from gpulab.capturing import trees
 from gpulab.capturing.arguments import Substitution
 from gpulab.importing import objects
+from gpulab.importing.intercepting import HostDraw, intercepted, users_place
 from gpulab.importing.mirror import Mirror
 from gpulab.importing.program import Axes, FromTorchError, Place, TheirLayer, where
 from gpulab.importing.survey import Survey
@@ -37,10 +31,6 @@ torch.library.define("gpulab::mark", "(int number, Tensor[] tensors) -> ()")
 torch.library.impl("gpulab::mark", "CompositeExplicitAutograd")(lambda number, tensors: None)
 MARK = torch.fx.node.has_side_effect(torch.ops.gpulab.mark.default)
 ALIAS = torch.ops.aten.alias.default
-
-_NOT_THE_USERS = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1], "<"
-_MOST_GUARDS = 48  # past that, as with Swin's windows, symbols take as long as a hundred exports without them
-_NOTEBOOK = "<ipython", "<stdin", "<string"
 
 
 @dataclass
@@ -57,7 +47,8 @@ class Export:
     """`graph` takes the state, the borrowed tensors and the inputs. A node's stack trace is an index into `places`."""
 
     def __init__(self, survey: Survey, method: str, structure: Any, leaves: list[Any], varying: Axes) -> None:
-        self.survey, self.mirror = survey, Mirror(survey.described)
+        # PyTorch leaves cycles behind, so nothing here may hold on to a layer of ours or to the device's memory.
+        self.paths, self.mirror, self.state_size = survey.paths, Mirror(survey.described), len(survey.tensors)
         self.marks: list[Mark] = []
         self.places: dict[Place, int] = {None: 0}
         self.symbols: dict[str, tuple[int, int]] = {}
@@ -67,7 +58,7 @@ class Export:
         borrowed = [torch.empty(x.shape, dtype=x.dtype) for *_, x in self.mirror.borrowed]
         free = [{axis: torch.export.Dim.AUTO for which, axis in varying if which == i} for i in range(len(inputs))]
         sizes = [*[{}] * len(state + borrowed), *free]
-        run = functools.partial(self._run, method, structure, leaves)
+        run = functools.partial(self._run, method, structure, [Tensor if isinstance(x, Tensor) else x for x in leaves])
 
         class Whole(torch.nn.Module):
             def forward(self, tensors: list[Any]) -> tuple[()]:
@@ -90,7 +81,7 @@ class Export:
         self.fake_mode = torch.empty(0).fake_mode
         self._state = {id(x) for x in state}
         given = iter(inputs)
-        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        leaves = [next(given) if leaf is Tensor else leaf for leaf in leaves]
         args, kwargs = arguments = objects.rebuild(structure, leaves)
         try:
             self.mirror.build(state, borrowed)
@@ -98,9 +89,7 @@ class Export:
                 layer.register_forward_pre_hook(functools.partial(self._enter, number), prepend=True, with_kwargs=True)
                 layer.register_forward_hook(functools.partial(self._exit, number))
             applying = patch.object(_FUNCTION_BASE, "apply", classmethod(functools.partial(_apply, self)), create=True)
-            # The marks say which layer is running, so export's own slow search for each layer's name is left out.
-            calling = patch.object(torch.nn.Module, "__call__", torch.nn.Module._wrapped_call_impl)
-            with node_notes.preserve_node_meta(), _Lines(self), applying, calling:
+            with intercepted(self.places, self.fake_mode.shape_env), applying:
                 found = getattr(root := self.mirror.layers[0], method)
                 result = found if isinstance(getattr(type(root), method), property) else found(*args, **kwargs)
                 after, left = objects.flatten(arguments)
@@ -137,9 +126,9 @@ class Export:
         return Substitution(result, leaves).arguments
 
     def _explained(self, error: Exception) -> FromTorchError:
-        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        located = where(self.survey.paths[self._open[-1][0]] if self._open else "", _users_place(reversed(frames)))
-        if isinstance(error, _HostDraw):
+        frames = list(traceback.walk_tb(error.__traceback__))
+        located = where(self.paths[self._open[-1][0]] if self._open else "", users_place(reversed(frames)))
+        if isinstance(error, HostDraw):
             return FromTorchError(
                 f"{located}: the model has just drawn from `random` or NumPy, and a program would keep that number for "
                 "good. Draw with torch, or call eval() if it is only for training"
@@ -158,51 +147,6 @@ def _like(x: Tensor) -> Any:
     return torch.empty(x.shape, dtype=getattr(torch, x.dtype.name))
 
 
-def _users_place(frames: Iterable[tuple[FrameType, int]]) -> Place:
-    for frame, line in frames:
-        if frame.f_code is Export._run.__code__:
-            break
-        file = frame.f_code.co_filename
-        if not file.startswith(_NOT_THE_USERS) or file.startswith(_NOTEBOOK):
-            return file, line
-    return None
-
-
-class _HostDraw(Exception):
-    pass
-
-
-def _host_states() -> tuple[Any, ...]:
-    numbers = np.random.get_state(legacy=False)["state"]
-    return random.getstate(), numbers["pos"], numbers["key"][0]
-
-
-class _Lines(torch.overrides.TorchFunctionMode):
-    """Notes the user's line on each node. Export's own stack traces keep only functions that are called `forward`."""
-
-    def __init__(self, export: Export) -> None:
-        super().__init__()
-        self.places, self.shapes = export.places, export.fake_mode.shape_env
-        self.host_states = _host_states()
-        self.draws: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(self.shapes.guards) > _MOST_GUARDS:
-            raise OverflowError("too much depends on the sizes")
-        if _host_states() != self.host_states:
-            raise _HostDraw
-        place = _users_place(traceback.walk_stack(sys._getframe(1)))
-        node_notes.set_stack_trace([str(self.places.setdefault(place, len(self.places)))])
-        # LayerDrop asks `torch.rand([]) < p` even where p is 0, and then the answer is known.
-        is_draw = function is torch.Tensor.lt or function is torch.Tensor.__lt__
-        if is_draw and id(args[0]) in self.draws and type(args[1]) in (int, float) and args[1] <= 0:
-            return torch.tensor(False)
-        result = function(*args, **(kwargs or {}))
-        if function is torch.rand and not result.ndim:
-            self.draws[id(result)] = result
-        return result
-
-
 _FUNCTION_BASE = torch.autograd.Function.__mro__[1]  # whose `apply` every other one ends in
 
 
@@ -217,6 +161,8 @@ class _Context(torch.autograd.function.FunctionCtx):
 
 def _apply(export: Export, function: Any, *args: Any) -> Any:
     """Export would keep only the `forward` of the model's own autograd function. This reads its `backward` too."""
+    if function.__name__ == "CheckpointFunction":  # whose backward would only compute the same again
+        return args[0](*args[2:])
     context = _Context()
     context.needs_input_grad = tuple(isinstance(x, torch.Tensor) and x.is_floating_point() for x in args)
     with torch.no_grad():

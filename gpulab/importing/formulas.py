@@ -34,6 +34,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "erf": _erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "to": lambda x, dtype: x if dtype.is_floating_point else x * np.nan,
+    "clone": lambda x: x,
     "literal": lambda literal: literal.array.item() if literal.array.size == 1 else np.nan,
     "detach": lambda x: x if np.isscalar(x) else x * np.nan,  # of a literal; elsewhere it changes the gradient
 }

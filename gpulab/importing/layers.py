@@ -46,7 +46,7 @@ class Imported(Module):
             return vars(original.layer)[name]
         found = getattr(type(original.layer), name, None)
         if isinstance(found, FunctionType):
-            return functools.partial(self._gl_programs.run, self, name)
+            return functools.partial(_call_method, self, name)
         if isinstance(found, property):
             return self._gl_programs.run(self, name)
         return super().__getattr__(name) if found is None else found
@@ -56,6 +56,20 @@ class Imported(Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (type(self).__name__, *type(self).__bases__[1:]), self.__getstate__()
+
+
+def _call_method(layer: Imported, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A method without inputs is there for its effects, as `save_pretrained` is, and the copy has no weights."""
+    if not (name.startswith("get_") or any(map(_is_data, objects.flatten((args, kwargs))[1]))):
+        raise FromTorchError(
+            f"{type(layer).__name__}.{name} takes no tensor, and only methods that compute are imported. Call it on "
+            "the PyTorch model: before the import, or after loading this one's state_dict() into it"
+        )
+    return layer._gl_programs.run(layer, name, *args, **kwargs)
+
+
+def _is_data(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) or is_host_data(leaf)
 
 
 def _spread(layer: Imported, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -110,7 +124,7 @@ def from_torch(module: Any, args: Any = (), kwargs: Mapping[str, Any] | None = N
     if kwargs:  # the tools pass keywords as one dict
         args = (dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs,)
     structure, leaves = objects.flatten(args)
-    leaves = [as_array(x)[0].copy() if isinstance(x, Tensor) or is_host_data(x) else x for x in leaves]
+    leaves = [as_array(x)[0].copy() if _is_data(x) else x for x in leaves]
     model._gl_programs.example = structure, leaves
     return model
 

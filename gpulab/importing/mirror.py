@@ -70,7 +70,9 @@ class Mirror:
             template = self._templates[number]
             self.layers.append(object.__new__(type(template)))
             if layer.source is None:
-                self.layers[-1] = copy.deepcopy(template, dict(memo)).train(self.described[0].attributes[0][1])
+                self.layers[-1] = copy.deepcopy(template, dict(memo)).train(
+                    dict(self.described[0].attributes)["training"]
+                )
         # An original may also reach its layers and tensors through lists, partials or bound methods.
         for number, layer in enumerate(self.described):
             template = self._templates[number]

@@ -52,9 +52,14 @@ def plan(program: Program, survey: Survey) -> Plan:
     return Plan(program, *_constants(program, survey), dict(last_uses), computed_on)
 
 
+def _outside(program: Program) -> set[object]:
+    """The memory that others can see too."""
+    return {value.memory for value in [*program.inputs, *program.state, *program.borrowed]}
+
+
 def _without_overwrites(program: Program) -> Program:
     """A change in place becomes a new tensor where nothing else looks at the old memory afterwards."""
-    outside = {value.memory for value in [*program.inputs, *program.state, *program.borrowed]}
+    outside = _outside(program)
     spans: dict[Value, list[int]] = {}
     moments: dict[Value, int] = {}
     for moment, (node, reads, made) in enumerate(
@@ -89,16 +94,18 @@ def _without_overwrites(program: Program) -> Program:
 
 def _without_copies(program: Program) -> Program:
     """Our kernels read any layout, so copies and views matter only where memory is changed in place."""
-    written = overwritten(program)
+    written, outside = overwritten(program), _outside(program)
 
     def rewrite(step: Step) -> Step | Value:
         if step.op == "cat":
             parts = [part for part in step.args[0] if part.shape != (0,)] or step.args[0][:1]
-            is_whole = len(parts) == 1 and parts[0].dtype is step.result.dtype
+            is_whole = len(parts) == 1 and parts[0].dtype is step.result.dtype and parts[0].memory not in outside
             step = (
-                replace(step, op="clone", args=tuple(parts)) if is_whole else replace(step, args=(parts, step.args[1]))
+                replace(step, op="contiguous", args=tuple(parts))
+                if is_whole
+                else replace(step, args=(parts, step.args[1]))
             )
-        if step.op not in ("alias", "clone", "contiguous", "reshape", "expand", "slice", "to"):
+        if step.op not in ("alias", "contiguous", "reshape", "expand", "slice", "to"):
             return step
         x, result = step.args[0], step.result
         if x.memory in written or result.memory in written:

@@ -128,7 +128,10 @@ class Run(Interpreter):
         self._body(self.plan.program.body)
         for memo in memos:
             memo.guard()
-        result, changed, assigned = objects.rebuild(outputs.structure, self._leaves(outputs.leaves))
+        # The caller may change what it gets, so it gets copies of constants.
+        leaves = self._leaves(outputs.leaves)
+        leaves = [x.clone() if isinstance(x, Tensor) and any(each.holds(x) for each in memos) else x for x in leaves]
+        result, changed, assigned = objects.rebuild(outputs.structure, leaves)
         if changed is not None:
             objects.update((*args, *kwargs.values()), (*changed[0], *changed[1].values()))
         for (number, name), value in assigned.items():

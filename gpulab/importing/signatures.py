@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -74,10 +75,10 @@ class Programs:
                 if (symbols := program.bind(shapes)) is not None:
                     break
             else:
-                program = _unobserved(lambda: self._read(family, survey, method, structure, leaves, shapes))
+                program = _compiling(lambda: self._read(family, survey, method, structure, leaves, shapes))
                 family.programs[:] = [program, *family.programs][:_MOST_KEPT]
                 symbols = program.bind(shapes)
-            planned = _kept(self._plans, (program, survey.watched), lambda: _unobserved(lambda: plan(program, survey)))
+            planned = _kept(self._plans, (program, survey.watched), lambda: _compiling(lambda: plan(program, survey)))
             constants = _kept(self._constants, (planned, shapes, runtime.current()), Constants)
         assert symbols is not None
         return Run(planned, survey, inputs, symbols, constants)
@@ -114,13 +115,14 @@ def _kept(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T])
     return found
 
 
-def _unobserved(make: Callable[[], T]) -> T:
-    """A capture must not take the model's PyTorch code for part of the step."""
-    observer = sys.getprofile() if runtime.current().stream.trace is not None else None
-    if observer is None:
-        return make()
-    sys.setprofile(None)
+def _compiling(make: Callable[[], T]) -> T:
+    """Counts the time as compiling. A capture must not take the model's PyTorch code for part of the step."""
+    device, started = runtime.current(), time.perf_counter()
+    if (observer := sys.getprofile() if device.stream.trace is not None else None) is not None:
+        sys.setprofile(None)
     try:
         return make()
     finally:
-        sys.setprofile(observer)
+        device.counters.compile += time.perf_counter() - started
+        if observer is not None:
+            sys.setprofile(observer)

@@ -95,7 +95,7 @@ class Survey:
             depend_on(layer, "_gl_revision", "forward", *HOOKS, *names)
         if source is None and type(layer) in CONTAINERS:
             source = type(layer).__name__
-        elif source is None and (settings := their_settings(layer)) is not None:
+        elif source is None and not layer._gl_computed and (settings := their_settings(layer)) is not None:
             source = type(layer).__name__, settings
         elif source is None:
             wrapped = (vars(each).get("_gl_original") for each in layer.modules())

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 
 from gpulab import dtypes
 from gpulab.importing import objects
 from gpulab.importing.aten import OPS
+from gpulab.importing.decomposing import Decomposer, Unsupported
 from gpulab.importing.exporting import MARK, Export, Mark
 from gpulab.importing.program import (
     Bundle,
@@ -45,10 +45,6 @@ _KEYWORDS = {"alpha", "dtype"}  # which some overloads take by position
 _IGNORED = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "implicit", "sparse_grad"}
 _CHECKS = "_assert", "sym_", "_functional_assert", "_record_function", "_linalg_check"
 _NEW_SHAPE_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "t_", "detach_"}
-
-
-class _Unsupported(Exception):
-    pass
 
 
 @dataclass
@@ -89,7 +85,7 @@ class Translator:
         self._graph(exported.graph_module, values)
         if found := list(dict.fromkeys(self.scopes[0].unsupported)):
             raise FromTorchError("the model uses ops that gpulab lacks:\n" + _listed(found))
-        first, borrowed = len(self.export.survey.tensors), self.export.mirror.borrowed
+        first, borrowed = self.export.state_size, self.export.mirror.borrowed
         lent = {value: (number, name) for value, (number, name, _) in zip(given[first:], borrowed, strict=False)}
         inputs, symbols = given[first + len(borrowed) :], self.export.symbols
         conditions = self._conditions() if symbols else []
@@ -117,10 +113,10 @@ class Translator:
         if isinstance(item, torch.dtype):
             name = str(item).removeprefix("torch.")
             if name not in dtypes.BY_NAME and name not in _WIDENED:
-                raise _Unsupported(f"{name} tensors")
+                raise Unsupported(f"{name} tensors")
             return dtypes.BY_NAME.get(name) or _WIDENED[name]
         if isinstance(item, complex):
-            raise _Unsupported("complex numbers")
+            raise Unsupported("complex numbers")
         return [self.plain(each) for each in item] if isinstance(item, (list, tuple)) else item
 
     def value(self, fake: Any) -> Any:
@@ -183,10 +179,10 @@ class Translator:
         length = len(body)
         try:
             if not isinstance(node.target, torch._ops.OpOverload):
-                raise _Unsupported(f"torch.{name}")
+                raise Unsupported(f"torch.{name}")
             fakes = _plain_containers(torch.fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"]))
             return self.op(node.target, fakes, (args, kwargs), fake)
-        except _Unsupported as error:
+        except Unsupported as error:
             del body[length:]
             own = name.partition(".")[0]
             reason = str(error) if str(error).endswith(own) else f"{own}, which needs {error}"
@@ -195,7 +191,7 @@ class Translator:
 
     def _path(self) -> str:
         marks = [scope.mark for scope in self.scopes if scope.mark and scope.mark.kind == "enter"]
-        return self.export.survey.paths[marks[-1].subject] if marks else ""
+        return self.export.paths[marks[-1].subject] if marks else ""
 
     def add(self, op: str, args: tuple[Any, ...], result: Any, **more: Any) -> Any:
         binds = []
@@ -212,8 +208,10 @@ class Translator:
     def op(self, op: Any, fakes: Any, given: Any, fake: Any) -> Any:
         """Adds the steps of one ATen op. `fakes` and `given` are its args and kwargs: PyTorch's, and with Values."""
         name, _, overload = op.__name__.partition(".")
-        if op.namespace != "aten":
-            raise _Unsupported(f"{op.namespace}::{name}")
+        if op.namespace != "aten" and (name := f"{op.namespace}::{name}") not in OPS:
+            raise Unsupported(name)
+        if name == "_grouped_mm" and [x.ndim for x in fakes[0][:2]] != [2, 3]:
+            raise Unsupported(f"this form of {name}")
         if name in ("item", "_local_scalar_dense"):
             if isinstance(number := self.plain(fake), Size) and number.text.isidentifier():
                 self.known.add(number.text)
@@ -221,36 +219,40 @@ class Translator:
             return None
         if name in _NEW_SHAPE_IN_PLACE:
             name = name[:-1]
-        elif op._schema.is_mutable and op._schema.arguments[0].is_write:
-            return self._in_place(op, name, overload, fakes, given, fake)
-        elif any(argument.is_out for argument in op._schema.arguments):
-            raise _Unsupported(f"the out= form of {name}")
+        elif op._schema.is_mutable:
+            return self._in_place(op, name, fakes, given)
         args, kwargs = self._normalised(op, *given)
         result = self.value(fake)
         name, args, kwargs = canonical(name, overload, args, kwargs, result)
         if name == "as_strided":
             args = (*args, _memory_order(fakes[0][0]))
         if name not in OPS:
-            return _Decomposer(self, fakes, given).run(op)
+            return Decomposer(self, fakes, given).run(op)
         is_random = torch.Tag.nondeterministic_seeded in op.tags and name != "alias"
         return self.add(name, args, result, kwargs=kwargs, is_random=is_random)
 
-    def _in_place(self, op: Any, name: str, overload: str, fakes: Any, given: Any, fake: Any) -> Value:
+    def _in_place(self, op: Any, name: str, fakes: Any, given: Any) -> Value:
         """As the plain op and then `overwrite`, so that either can be dropped where nothing needs the old memory."""
-        (target, *others), kwargs = given
-        base = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
+        (args, kwargs), written = given, [each for each in op._schema.arguments if each.is_write]
+        out = written[0].name if written[0].kwarg_only else None
+        base = name if out else f"__{name[3:]}" if name.startswith("__i") else name[:-1]
         packet = getattr(torch.ops.aten, {"normal": "normal_functional"}.get(base, base), None)
-        names = [argument.name for argument in op._schema.arguments[1:]]
+        names = [argument.name for argument in op._schema.arguments[1:] if argument.name != out]
         twins = [getattr(packet, each) for each in packet.overloads()] if packet is not None else []
-        twins = [each for each in twins if each.__name__.partition(".")[2] == overload] + twins
+        types = [str(argument.type) for argument in op._schema.arguments if argument.name != out]
+        twins.sort(key=lambda each: [str(argument.type) for argument in each._schema.arguments] != types)
         plain = next((each for each in twins if [a.name for a in each._schema.arguments[1:]] == names), None)
-        if plain is None or not isinstance(target, Value):
-            raise _Unsupported(name)
-        old = self.add("snapshot", (target,), Value(target.shape, target.dtype))
+        target = kwargs[out] if out else args[0]
+        if plain is None or plain is op or len(written) > 1 or not isinstance(target, Value):
+            raise Unsupported(f"the out= form of {name}" if out else name)
+        fakes, kwargs = (fakes[0], _without(out, fakes[1])), _without(out, kwargs)
         with self.fake_mode:
             made = plain(*fakes[0], **fakes[1])
-        new = self.op(plain, fakes, ((old, *others), kwargs), made)
-        return self.add("overwrite", (target, new), replace(target))
+        if out and tuple(self.plain(made.shape)) != target.shape:
+            raise Unsupported(f"an out= of the result's shape for {name}")
+        old = self.add("snapshot", (target,), Value(target.shape, target.dtype))
+        args, kwargs = pytree.tree_map_only(Value, lambda x: old if x is target else x, (args, kwargs))
+        return self.add("overwrite", (target, self.op(plain, fakes, (args, kwargs), made)), replace(target))
 
     def _normalised(self, op: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Every positional argument, and those keywords that are not at their defaults."""
@@ -298,7 +300,7 @@ class Translator:
             self.outputs = Bundle(mark.structure, leaves)
 
     def _close_call(self, mark: Mark, returned: tuple[Any, ...]) -> None:
-        scope, source = self.scopes.pop(), self.export.survey.described[mark.subject].source
+        scope, source = self.scopes.pop(), self.export.mirror.described[mark.subject].source
         assert scope.mark is not None
         outside = {value: replace(value) for value in values_in(returned)}
         self.renamed |= {value: new for value, new in outside.items() if value in scope.made}
@@ -337,8 +339,12 @@ def _memory_order(x: Any) -> list[int]:
     order = sorted(range(x.ndim), key=lambda axis: -int(x.stride(axis)))
     with x.fake_mode:
         if x.storage_offset() or not x.permute(order).is_contiguous():
-            raise _Unsupported("a tensor without gaps for as_strided")
+            raise Unsupported("a tensor without gaps for as_strided")
     return order
+
+
+def _without(name: str | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if key != name}
 
 
 def _twin(call: Call) -> Step | None:
@@ -353,48 +359,6 @@ def _twin(call: Call) -> Step | None:
         return None
     modes: Any = {"place": call.place, "grad": call.grad, "autocast": call.autocast}
     return replace(step, args=map_values(outer.get, step.args), result=call.results.leaves[0], **modes)
-
-
-class _Decomposer(TorchDispatchMode):
-    """Runs an op on fake tensors, and adds each op that it turns into."""
-
-    def __init__(self, translator: Translator, fakes: Any, given: Any) -> None:
-        super().__init__()
-        self.translator, self.fakes = translator, fakes
-        self.values: dict[int, tuple[Any, Value]] = {}
-        self._note(fakes, given)
-
-    def _note(self, fakes: Any, given: Any) -> None:
-        for fake, value in zip(pytree.tree_leaves(fakes), pytree.tree_leaves(given), strict=False):
-            if isinstance(fake, torch.Tensor):
-                self.values[id(fake)] = fake, value
-
-    def _ours(self, fakes: Any) -> Any:
-        def value_of(x: Any) -> Value:
-            if id(x) not in self.values:  # a tensor that the decomposition spells out
-                return self.translator.literal(getattr(x, "constant", x))
-            return self.values[id(x)][1]
-
-        return pytree.tree_map_only(torch.Tensor, value_of, fakes)
-
-    def run(self, op: Any) -> Any:
-        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-        function = op.decompose if is_composite else decomposition_table.get(op)
-        if function is None:
-            raise _Unsupported(op.__name__.partition(".")[0])
-        with self.translator.fake_mode, self:
-            result = function(*self.fakes[0], **self.fakes[1])
-        if result is NotImplemented:
-            raise _Unsupported(op.__name__.partition(".")[0])
-        found = self._ours(result)
-        return tuple(found) if isinstance(found, (list, tuple)) else found
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fakes = args, kwargs or {}
-        result = op(*args, **fakes[1])
-        if any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(result)) or "scalar" in op.__name__:
-            self._note(result, self.translator.op(op, fakes, self._ours(fakes), result))
-        return result
 
 
 def _text(expression: Any) -> str:

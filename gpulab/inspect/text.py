@@ -87,6 +87,17 @@ def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def shorten_path(path: str, width: int) -> str:
+    """A layer's name keeps its block's number and its end, which tell it from its neighbours."""
+    if len(path) <= width:
+        return path
+    parts = path.split(".")
+    number = next((i for i, part in enumerate(parts) if part[-1:].isdigit()), len(parts) - 1)
+    forms = ["…" + ".".join(parts[first:]) for first in range(1, number + 1)]
+    forms += [f"…{parts[number]}…{'.'.join(parts[first:])}" for first in range(number + 2, len(parts))]
+    return next((form for form in forms if len(form) <= width), None) or shorten(forms[-1] if forms else path, width)
+
+
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()) -> str:
     """Aligned columns. Those named in `numeric` are set to the right."""
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]

@@ -190,6 +190,24 @@ def test_the_models_own_updates_of_its_state_happen():
     assert ours.is_started
 
 
+def test_results_are_the_callers_own_whatever_device_the_source_names():
+    ours = gl.from_torch(
+        Function(lambda self, x: (x.cuda().clone(), torch.ones(2, device="cuda").to("cuda:1"))), gl.ones(2)
+    )
+    first, second = ours(x := gl.ones(2)), ours(x)
+    for result in first:
+        result.zero_()
+    assert [each.tolist() for each in (x, *second, *ours(x))] == [[1, 1]] * 5
+
+
+def test_the_nan_hunt_passes_over_a_table_and_stops_at_the_models_line():
+    function = lambda self, x: (x + torch.arange(2).log().clamp(min=0)).sqrt()  # noqa: E731
+    ours = gl.from_torch(nn.Sequential(Function(function)), torch.ones(2))
+    expected = rf"sqrt .* layer 0\s+test_modules.py:{function.__code__.co_firstlineno}"
+    with pytest.raises(gl.AnomalyError, match=expected), gl.detect_anomaly():
+        ours(-gl.ones(2)).numpy()
+
+
 def test_dropout_follows_the_mode():
     ours, _ = imported(Function(lambda self, x: nn.functional.dropout(x, 0.5, self.training)), torch.ones(400))
     assert set(ours(gl.ones(400)).tolist()) == {0, 2} and not ours(gl.ones(400)).equal(ours(gl.ones(400)))
@@ -267,6 +285,8 @@ def test_bad_input_is_explained(pair):
         gl.from_torch(nn.LazyLinear(3), torch.ones(2))
     with pytest.raises(gl.FromTorchError, match=r"in layer blocks.0.inner, at .*PyTorch raised"):
         pair[0](torch.randn(5, 3))
+    with pytest.raises(gl.FromTorchError, match="features takes no tensor"):
+        pair[0].features("a folder")
     pair[0].labels = ["c"]
     with pytest.raises(gl.FromTorchError, match=r"Model.labels was assigned"):
         pair[0](torch.randn(5, 4))

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401  (it registers an op)
 from torch import nn
 
 import gpulab as gl
@@ -48,6 +49,10 @@ OPS = {
     "scalars": (lambda _, x: (2**x, 1 - x, torch.where(x > 0, 1.0, x), (x * 9).long() // 2 % 3, F.elu(x, 0.5)), ROWS),
     "losses": (lambda _, x: (F.smooth_l1_loss(x, -x, beta=0.5), F.cross_entropy(x, LABELS, label_smoothing=0.1)), ROWS),
     "volumes": (lambda _, x: (F.max_pool3d(x, (2, 3, 2), 2, 1), F.avg_pool3d(x, 3, 2, 1, True, False)), IMAGE),
+    "experts": (
+        lambda _, x, w: torch.ops.transformers.grouped_mm_fallback(x, w, torch.tensor([1, 1, 3])),
+        [(3, 4), (3, 4, 4)],
+    ),
     "pooling": (lambda _, x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 3, 1, 1), F.interpolate(x, (3, 5))), IMAGE),
 }
 
@@ -57,10 +62,27 @@ def test_ops(name):
     check_same(*learned(*OPS[name]))
 
 
-def test_a_recurrent_layer_stays_whole():
-    ours, theirs = learned(lambda self, x: self.rnn(x), [(2, 3, 4)], rnn=nn.LSTM(4, 4, batch_first=True))
-    check_same(ours, theirs)
-    assert "lstm.input" in ops_of(ours)
+def test_a_recurrent_layer_stays_whole_at_any_length():
+    theirs = nn.LSTM(4, 4, batch_first=True)
+    ours = gl.from_torch(theirs, torch.randn(2, 3, 4))
+    for length in (3, 4, 9):
+        check_same(ours, theirs, (torch.randn(2, length, 4),))
+    assert ours._gl_programs.exports == 2
+
+
+def test_pytorchs_own_transformer_takes_masks():
+    theirs = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    inputs = torch.randn(2, 5, 8), future(), future()[-3:-1]
+    check_same(gl.from_torch(theirs, inputs), theirs, inputs)
+
+
+def test_computed_weights_and_checkpoints():
+    def checkpointed(self, x):
+        return torch.utils.checkpoint.checkpoint(torch.sin, self.layer(x), use_reentrant=True)
+
+    ours, theirs = learned(checkpointed, ROWS, layer=nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))
+    for _ in range(2):
+        check_same(ours.train(), theirs.train())
 
 
 def future(size=5):

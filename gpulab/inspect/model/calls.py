@@ -61,7 +61,7 @@ def named_calls(model: Module) -> Iterator[None]:
     paths, counts = {module: path for path, module in model.named_modules()}, Counter[Module]()
 
     def name(module: Module, args: Any) -> None:
-        counts[module] += 1
+        counts[module] += scope.phase != "backward"  # there a checkpointed block only runs again
         scope.layer = paths[module] + (f"#{counts[module]}" if counts[module] > 1 else "")
 
     with ExitStack() as hooks:

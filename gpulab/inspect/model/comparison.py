@@ -27,7 +27,7 @@ from gpulab.tensors.transfer import as_array
 from gpulab.training import named_inputs
 from gpulab.training.foreign import is_from_pytorch
 
-COLUMNS = ("layer", "kind", "output", "gradient", "weights", "their gradient")
+COLUMNS = ("layer", "kind", "output", "gradient", "weights", "weight gradient")
 _MOST_ROWS = 40
 # A gradient that is zero in theory, such as a key bias's, is all rounding. It is measured against this share of the
 # largest gradient.
@@ -93,7 +93,7 @@ class ModelComparison:
     def shown(self, most: int = _MOST_ROWS) -> list[LayerDifference]:
         """The layers around the first that departs, or else those that differ most, in order."""
         if (first := self.first) is not None:
-            start = max(0, min(self.layers.index(first) - most // 4, len(self.layers) - most))
+            start = max(0, min(self.layers.index(first) - min(4, most // 2), len(self.layers) - most))
             return self.layers[start : start + most]
         worst = sorted(self.layers, key=lambda each: -max(x or 0.0 for x in each.figures))[:most]
         return [each for each in self.layers if each in worst]
@@ -214,6 +214,8 @@ def _run(model: Any, inputs: tuple[Any, ...], with_gradients: bool) -> tuple[lis
     counts = Counter[str]()
 
     def keep(name: str, layer: Any, args: Any, result: Any) -> None:
+        if "" in counts:  # the model has finished, and a checkpointed block runs again for backward
+            return
         counts[name] += 1
         outputs = _tensors(result)
         calls.append(call := _Call(name + f"#{counts[name]}" * (counts[name] > 1), layer, list(map(_array, outputs))))

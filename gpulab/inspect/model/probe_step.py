@@ -12,6 +12,7 @@ from typing import Any
 
 from gpulab import autograd, graph
 from gpulab.capturing.arguments import tensors_of
+from gpulab.errors import type_name
 from gpulab.inspect.health.units import Census, Site, Tap
 from gpulab.inspect.model.calls import map_tensors, named_calls
 from gpulab.inspect.model.op_graph import OpGraph, Stage, inputs_of
@@ -138,6 +139,8 @@ def _tap_layers(model: Module, found: dict[str, Activation]) -> list[Tensor]:
 
     def tap(module: Module, inputs: Any, output: Any) -> None:
         nonlocal order
+        if scope.phase == "backward":  # a checkpointed block runs again
+            return
         order = max([order, *(x.node.order for x in tensors_of(output) if x.node is not None)])
         for i, x in enumerate(tensors_of(output)):
             # A copy, because the next layer may change it in place.
@@ -182,7 +185,7 @@ def _objective(output: Any, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
     elif recipe.loss is not None:
         loss = recipe.loss(output)
     elif not tensors:
-        raise TypeError(f"the model returned a {type(output).__name__}, not a tensor; give a loss function")
+        raise TypeError(f"the model returned a {type_name(output)}, not a tensor; give a loss function")
     elif not tensors[0].shape:
         loss = tensors[0]
     elif recipe.output_gradients:
@@ -192,7 +195,7 @@ def _objective(output: Any, recipe: Recipe) -> tuple[Tensor | None, Tensor]:
         main = tensors[0].float()
         return None, (main * randn_like(main)).mean()
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type_name(loss)}"
         raise ValueError(f"the loss must be a tensor of one number, but it gave {found}")
     return loss.detach(), loss
 

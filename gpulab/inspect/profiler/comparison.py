@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from gpulab.errors import type_name
 from gpulab.inspect.profiler.timeline import Timeline
 from gpulab.inspect.text import ABSENT, counted, device_label, format_time, text_table
 from gpulab.runtime.memory.pool import format_bytes
@@ -54,7 +55,7 @@ class Comparison:
     @classmethod
     def of(cls, before: Timeline, after: Timeline) -> Comparison:
         if not isinstance(before, Timeline):
-            raise TypeError(f"compare: needs a profile, not {type(before).__name__}")
+            raise TypeError(f"compare: needs a profile, not {type_name(before)}")
         calls: dict[_Op, list[int]] = defaultdict(lambda: [0, 0])
         times: dict[_Op, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for side, profile in enumerate((before, after)):

@@ -9,7 +9,17 @@ from itertools import compress
 from typing import NamedTuple
 
 from gpulab.inspect.profiler.buffer_names import is_general, role
-from gpulab.inspect.text import ABSENT, code_at, counted, format_count, format_time, place_label, shorten, text_table
+from gpulab.inspect.text import (
+    ABSENT,
+    code_at,
+    counted,
+    format_count,
+    format_time,
+    place_label,
+    shorten,
+    shorten_path,
+    text_table,
+)
 from gpulab.runtime.compiler.accessors import Binding
 from gpulab.runtime.compiler.plan import Step
 from gpulab.runtime.origin import Origin
@@ -239,8 +249,11 @@ def rows_table(rows: Sequence[DispatchRow], limit: int | None, without: Collecti
     ordered = slowest_first(rows)
     shown = ordered[:limit]
     kept = [name not in without for name in COLUMNS]
-    cells = ([shorten(cell, 40) for cell in compress(row_cells(row, total), kept)] for row in shown)
-    text = text_table(list(compress(COLUMNS, kept)), cells, NUMERIC_COLUMNS)
+    cuts = [shorten_path if name == "layer" else shorten for name in COLUMNS]
+    cells = (
+        compress([cut(cell, 40) for cut, cell in zip(cuts, row_cells(row, total), strict=True)], kept) for row in shown
+    )
+    text = text_table(list(compress(COLUMNS, kept)), map(list, cells), NUMERIC_COLUMNS)
     if rest := ordered[len(shown) :]:
         text += f"\n… and {len(rest)} more"
         text += f", {sum(row.total_us for row in rest) / total:.1%} of the time" if total else ""

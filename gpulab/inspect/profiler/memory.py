@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpulab.errors import type_name
 from gpulab.inspect.profiler.holders import find_holders
 from gpulab.inspect.text import ABSENT, code_at, place_label, shorten, text_table
 from gpulab.runtime import device as runtime
@@ -141,7 +142,7 @@ def memory_report(baseline: MemoryStats | None = None, variables: Mapping[str, o
     With `variables`, such as `globals()`, it also says which of them hold each buffer, however indirectly.
     """
     if not isinstance(baseline, MemoryStats | None):
-        raise TypeError(f"memory_report: the baseline must come from memory_stats(), not be {type(baseline).__name__}")
+        raise TypeError(f"memory_report: the baseline must come from memory_stats(), not be {type_name(baseline)}")
     device = runtime.current()
     with device.lock:
         if variables is not None:

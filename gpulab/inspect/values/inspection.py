@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpulab import dtypes
+from gpulab.errors import type_name
 from gpulab.inspect.values.contents import Contents, Key
 from gpulab.inspect.values.fingerprint import Fingerprint
 from gpulab.inspect.values.heatmaps import Element, HeatMap, element, heat_map, worst_index
@@ -263,4 +264,4 @@ def _tensor(value: Any) -> Tensor:
     try:
         return as_tensor(value)
     except (TypeError, ValueError):
-        raise TypeError(f"inspect: expected a tensor, an array or a network, not {type(value).__name__}") from None
+        raise TypeError(f"inspect: expected a tensor, an array or a network, not {type_name(value)}") from None

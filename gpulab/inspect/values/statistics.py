@@ -15,6 +15,7 @@ import numpy as np
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, round_up
 from gpulab.dtypes import DType
+from gpulab.errors import type_name
 from gpulab.graph import no_grad
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
@@ -135,7 +136,7 @@ def percent(share: float) -> str:
 def describe(x: Tensor) -> Statistics:
     """A tensor's range, mean, deviation, histogram and counts of NaN, infinities and zeros. It is not downloaded."""
     if not isinstance(x, Tensor):
-        raise TypeError(f"describe: expected a tensor, got {type(x).__name__}")
+        raise TypeError(f"describe: expected a tensor, got {type_name(x)}")
     return describe_all([x])[0]
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from gpulab.building.source import global_names
+from gpulab.errors import type_name
 from gpulab.nn import functional
 from gpulab.nn.module import Module
 from gpulab.notebook.magics.mistakes import users_frames
@@ -123,5 +124,5 @@ def as_net(net: Any, name: str) -> Module:
     if isinstance(net, type) and issubclass(net, Module):
         raise UsageError(f"{name} is a class; make a network of it first, as in model = {name}(...)")
     if not isinstance(net, Module):
-        raise UsageError(f"{name} is a {type(net).__name__}, not a network (an nn.Module)")
+        raise UsageError(f"{name} is a {type_name(net)}, not a network (an nn.Module)")
     return net

@@ -21,11 +21,15 @@ from gpulab.inspect.profiler.sources import source_files
 from gpulab.inspect.text import code_lines, format_count, format_time
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.theme import Markup, tag
+from gpulab.notebook.views.layer_table import short_name
 from gpulab.runtime.memory.pool import format_bytes
 
 MOST_ROWS = 250  # keeps a saved notebook small; the text table and the trace can hold them all
 STYLE = theme.style_sheet("timing.css")
 
+_ORDER = tuple(
+    dict.fromkeys(("dispatch", "GPU time", "share", *COLUMNS))
+)  # long names must not push the time from view
 _TOKEN_CLASSES = ((Token.Comment.Preproc, "p"), (Token.Comment, "c"), (Token.Keyword, "k"), (Token.Number, "m"))
 
 
@@ -65,16 +69,18 @@ def _table(rows: Sequence[DispatchRow], shown: list[int], sortable: bool) -> Mar
     for number in shown:
         row = rows[number]
         cells, color = dict(zip(COLUMNS, row_cells(row, total), strict=True)), phase_color(row.phase)
+        cells["layer"] = short_name(row.layer)
         cells["phase"] = theme.dot(color, row.phase)
         cells["share"] = theme.bar(row.total_us / most, color, cells["share"]) if most else cells["share"]
-        lines.append([number + 1, *cells.values()])
+        lines.append([number + 1, *map(cells.get, _ORDER)])
         if sortable:
             numbers = math.prod(row.grid), row.calls, row.gpu_us, row.total_us
             keys = [float(f"{n or 0:.5g}") for n in (*numbers, row.flops_per_second, row.bytes_per_second)]
-            attributes.append({"data_row": number, "data_keys": json.dumps([number, *[None] * 4, *keys])})
+            by_column = dict(zip(NUMERIC_COLUMNS, keys, strict=True))
+            attributes.append({"data_row": number, "data_keys": json.dumps([number, *map(by_column.get, _ORDER)])})
     left_out = len(rows) - len(shown)
     note = theme.note(f"{left_out:,} quicker dispatches are not listed.") if left_out else ""
-    table = theme.table(("#", *COLUMNS), lines, ("#", *NUMERIC_COLUMNS), attributes)
+    table = theme.table(("#", *_ORDER), lines, ("#", *NUMERIC_COLUMNS), attributes)
     return tag("div", table, note, class_="gl-rows")
 
 

@@ -15,7 +15,7 @@ from gpulab.arithmetic import ceil_div
 from gpulab.inspect.health.findings import Check
 from gpulab.inspect.health.gradients import GradientReport, figure, idle_units
 from gpulab.inspect.health.layer_health import LayerHealth, Sample
-from gpulab.inspect.text import ABSENT, counted, shorten
+from gpulab.inspect.text import ABSENT, counted, shorten_path
 from gpulab.inspect.values import badges
 from gpulab.inspect.values.fingerprint import Fingerprint
 from gpulab.inspect.values.statistics import Statistics, number
@@ -23,12 +23,14 @@ from gpulab.notebook.html import pictures, theme
 from gpulab.notebook.html.plots import title
 from gpulab.notebook.html.theme import Markup, tag
 from gpulab.notebook.views.inspector_view import STYLE, callout
+from gpulab.notebook.views.layer_table import short_name
 from gpulab.notebook.widgets.outdated import Subject, after_each_cell, change_in_words
 
 T = TypeVar("T")
 Measure = Callable[[LayerHealth], float | None]
 
 _MOST_CURVES, _MOST_ROWS, _MOST_MOMENTS = 12, 200, 12
+_FEW_CURVES = 4
 _DEPTH_COLORS = [theme.TEAL, theme.BLUE, theme.PURPLE, theme.PINK, theme.ORANGE]
 _MARKS = {"passed": ("✓", "good"), "failed": ("✗", "bad"), "not made": ("?", "muted")}
 _SIDES = {"activation": ("Output", theme.BLUE), "activation_gradient": ("Gradient", theme.ORANGE)}
@@ -106,7 +108,8 @@ def _table(report: GradientReport) -> Markup:
     rows = []
     for layer in (layer for layer in report.layers if layer.name in shown):
         finding = blamed.get(layer.name)
-        name = theme.dot(theme.RED if finding.is_severe else theme.ORANGE, layer.name) if finding else layer.name
+        name = short_name(layer.name)
+        name = theme.dot(theme.RED if finding.is_severe else theme.ORANGE, name) if finding else name
         sides = [cell for side in _SIDES for cell in distribution(layer, side)]
         norms = map(figure, (layer.weight_norm, layer.gradient_norm, layer.update_ratio))
         rows.append([name, layer.kind, idle_units(layer), *sides, *norms])
@@ -190,8 +193,8 @@ def _draw_depth(fig: go.Figure, samples: Sequence[Sample], side: str, color: str
             **axes,
         )
     longest = min(max(map(len, names), default=1), 12)
-    places = range(0, len(names), ceil_div(len(names) * (longest + 2), 30) or 1)
-    labels = [theme.label(shorten(names[place], 12)) for place in places]
+    places = range(0, len(names), ceil_div(len(names) * (longest + 2), 28) or 1)
+    labels = [theme.label(shorten_path(names[place], 12)) for place in places]
     fig.layout[axes["xaxis"].replace("x", "xaxis")].update(tickvals=list(places), ticktext=labels, tickangle=0)
 
 
@@ -199,8 +202,10 @@ def _draw_course(fig: go.Figure, report: GradientReport, measure: Measure, axes:
     moments = [{layer.name: measure(layer) for layer in sample.layers} for sample in report.samples]
     depth = {layer.name: i / max(len(report.layers) - 1, 1) for i, layer in enumerate(report.layers)}
     listed = {trace.legendgroup for trace in fig.data}
-    for name in _spread([name for name, value in moments[-1].items() if value is not None], _MOST_CURVES):
-        label, color = theme.label(shorten(name, 28)), sample_colorscale(_DEPTH_COLORS, depth[name])[0]
+    measured = [name for name, value in moments[-1].items() if value is not None]
+    # The panels share one legend, which has little room for long names.
+    for name in _spread(measured, _MOST_CURVES if max(map(len, measured), default=0) <= 20 else _FEW_CURVES):
+        label, color = theme.label(shorten_path(name, 22)), sample_colorscale(_DEPTH_COLORS, depth[name])[0]
         group = str(depth[name])
         fig.add_scatter(
             x=[sample.step for sample in report.samples],

@@ -9,7 +9,7 @@ import base64
 from collections import defaultdict
 
 from gpulab.inspect.model.summary import GraphNode, LayerSummary
-from gpulab.inspect.text import format_count, format_time, shorten
+from gpulab.inspect.text import format_count, format_time, shorten, shorten_path
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.theme import Markup, tag
 
@@ -21,7 +21,7 @@ Place = tuple[int, int]  # column, lane
 
 
 def place_nodes(nodes: list[GraphNode]) -> tuple[list[Place], dict[tuple[int, int], int]]:
-    """Each node's column and lane, and a free lane for each edge that passes over columns."""
+    """Each node's column and lane, and a lane for each edge. Those from one node share theirs, as a mask's do."""
     places: list[Place] = []
     lanes: dict[tuple[int, int], int] = {}
     taken: set[Place] = set()
@@ -35,9 +35,16 @@ def place_nodes(nodes: list[GraphNode]) -> tuple[list[Place], dict[tuple[int, in
     for node in nodes:
         column = max((places[source][0] + 1 for source in node.after), default=0)
         places.append((column, claim(range(column, column + 1), min((places[s][1] for s in node.after), default=0))))
-    edges = [(source, target) for target, node in enumerate(nodes) for source in node.after]
-    for source, target in sorted(edges, key=lambda edge: places[edge[1]][0] - places[edge[0]][0]):
-        lanes[source, target] = claim(range(places[source][0] + 1, places[target][0]), places[source][1])
+    targets = defaultdict(list)
+    for target, node in enumerate(nodes):
+        for source in node.after:
+            targets[source].append(target)
+    spans = {
+        source: range(places[source][0] + 1, max(places[each][0] for each in targets[source])) for source in targets
+    }
+    for source in sorted(spans, key=lambda source: len(spans[source])):
+        lane = claim(spans[source], places[source][1])
+        lanes |= {(source, target): lane for target in targets[source]}
     return places, lanes
 
 
@@ -75,7 +82,7 @@ def tooltip(layer: LayerSummary) -> str:
 
 
 def _column(boxes: list[Markup], strokes: list[str], height: int) -> Markup:
-    path = tag("path", d="".join(strokes), fill="none", stroke=theme.GREY, stroke_width=1.3)
+    path = tag("path", d="".join(dict.fromkeys(strokes)), fill="none", stroke=theme.GREY, stroke_width=1.3)
     svg = tag("svg", path, xmlns="http://www.w3.org/2000/svg", width=_COLUMN, height=height)
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
     edges = Markup(f'<img alt="" src="{source}" style="display:block;margin:0">')
@@ -90,7 +97,7 @@ def _box(node: GraphNode, middle: int, slowest: float) -> Markup:
     else:
         count = format_count(layer.parameters).replace(" ", "") + " params" if layer.parameters else ""
         facts = " · ".join(filter(None, [count, format_time(layer.total_us) if layer.total_us else ""]))
-        path = layer.name if len(layer.name) <= 22 else "…" + layer.name[-21:]
+        path = shorten_path(layer.name, 20)
         lines = [layer.kind, *filter(None, [path, shape, facts])]
         color, strength = (theme.ORANGE, 0.08 + 0.42 * layer.total_us / slowest) if slowest else (theme.BLUE, 0.12)
     height = _HEIGHT if layer else _TEXT_ROW * len(lines) + 12

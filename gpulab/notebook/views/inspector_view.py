@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpulab.notebook.html import pictures, theme
 from gpulab.notebook.html.pictures import Mosaic, Scale
 from gpulab.notebook.html.theme import Markup, tag
 from gpulab.notebook.html.trust import if_trusted
+from gpulab.notebook.views.layer_table import breakable
 
 STYLE = theme.style_sheet("values.css")
 SUMMARIES = ("extreme", "mean")
@@ -23,6 +25,7 @@ SUMMARIES = ("extreme", "mean")
 _HEIGHT, _LIST_WIDTH, _BETWEEN = 340, 224, 14
 _NARROW, _NARROWEST_PANE = 700, 250  # below the first the list lies above the panes, as in values.css
 _MOST_LISTED = 400  # with a histogram each; a saved notebook must stay small
+_LONG_LIST = 40
 # For when Python cannot answer. The style sheet shows them.
 _UNHEARD = {
     "gl-orphaned": ("The kernel has been restarted or stopped, and these values with it.", "Run the cell again."),
@@ -115,16 +118,34 @@ def bits_view(element: Element) -> Markup:
     return tag("div", exact, tag("span", element.hex, class_="gl-muted"), tag("span", *fields), class_="gl-element")
 
 
+def _block_menu(names: list[str], chosen: str) -> Markup:
+    """For a long list: leads to the first tensor of each numbered block."""
+    if len(names) <= _LONG_LIST:
+        return Markup()
+
+    def block_of(name: str) -> str:
+        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
+        return numbered[0] if numbered else name.partition(".")[0]
+
+    firsts: dict[str, str] = {}
+    for name in names:
+        firsts.setdefault(block_of(name), name)
+    own = block_of(chosen)
+    options = (tag("option", block, value=name, selected=block == own or None) for block, name in firsts.items())
+    style = "position:sticky;top:0;width:100%;margin-bottom:4px"
+    return tag("select", *options, data_do="name", title="go to a block", style=style)
+
+
 def listing(inspection: Inspection) -> Markup:
     """The network's tensors of the chosen kind."""
     if inspection.contents is None or inspection.key is None:
         return Markup()
     kind, chosen = inspection.key
     found = {name: each for (own, name), each in inspection.contents.statistics.items() if own == kind}
-    return theme.join(
+    return _block_menu(list(found), chosen) + theme.join(
         tag(
             "button",
-            tag("span", name),
+            tag("span", breakable(name, "._")),
             _glance(each, len(found) <= _MOST_LISTED),
             data_do="name",
             value=name,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
+from gpulab.inspect.text import shorten_path
 from gpulab.notebook.html.theme import Markup, join, tag
 
 _BY_WIDTH = Markup(
@@ -32,6 +33,11 @@ def layer_table(
     body = (row("td", cells, title) for cells, title in zip(rows, titles, strict=True))
     table = tag("table", tag("thead", row("th", header)), tag("tbody", *body), style="width:100%;table-layout:auto")
     return join([_BY_WIDTH, tag("div", table, class_="gl-table gl-layers", style="overflow:auto")])
+
+
+def short_name(path: str, width: int = 28) -> Markup | str:
+    """A layer's name for a narrow column. If it is cut, the tooltip has the whole."""
+    return path if len(path) <= width else tag("span", shorten_path(path, width), title=path)
 
 
 def indented(*parts: object, depth: int) -> Markup:

@@ -13,6 +13,7 @@ from gpulab.building.description import describe_order
 from gpulab.building.export import export, to_source
 from gpulab.building.net import Net
 from gpulab.building.source import BlockError
+from gpulab.errors import type_name
 from gpulab.nn.module import Module
 from gpulab.notebook.html import theme
 from gpulab.notebook.magics import session
@@ -38,7 +39,7 @@ def start_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
         raise UsageError(f"net: {name!r} cannot be a variable's name")
     if arguments.input is not None:
         if not isinstance(held := shell.user_ns.get(name), Module | None):
-            raise UsageError(f"net: {name} holds a {type(held).__name__}; choose another name, or first: del {name}")
+            raise UsageError(f"net: {name} holds a {type_name(held)}; choose another name, or first: del {name}")
         shape, tokens = (text and session.evaluate(str(text), shell) for text in (arguments.input, arguments.tokens))
         try:
             shell.user_ns[name] = Net(shape, tokens)
@@ -122,7 +123,7 @@ def export_net(arguments: argparse.Namespace, cell: str | None, shell: Any) -> N
 def _find_blocks(name: str | None, shell: Any) -> Net:
     net = session.find_net(name, shell)
     if not isinstance(net, Net):
-        raise UsageError(f"a {type(net).__name__} has no blocks; start a network with %gpulab net NAME --input SHAPE")
+        raise UsageError(f"a {type_name(net)} has no blocks; start a network with %gpulab net NAME --input SHAPE")
     return net
 
 
