@@ -35,10 +35,10 @@ def _scores(match: Match, value: Value) -> list[Step] | None:
     """The steps from the matmul of queries and keys to this value, if each is one that attention can stand for."""
     step = match.take(value, "matmul", "baddbmm", "to", "reshape", "mul", "div", "add", "sub", "masked_fill", "where")
     if step is None or step.op in ("matmul", "baddbmm"):
-        return step and [step]
+        return None if step is None else [step]
     sources = step.args[:1]
     if step.op == "where":
-        sources = [x for x, fill in (step.args[1:], step.args[:0:-1]) if _is_hiding(match, fill)]
+        sources = tuple(x for x, fill in (step.args[1:], step.args[:0:-1]) if _is_hiding(match, fill))
     elif step.op == "add":
         sources = step.args
     is_plain = {

@@ -81,7 +81,7 @@ def swiglu(match: Match) -> Value | None:
     return None
 
 
-def _half(match: Match, value: Any, second: bool) -> Value | None:
+def _half(match: Match, value: Any, second: bool) -> Any:
     """The tensor whose last axis this is one half of."""
     step = match.take(value, "slice")
     if step is None:
@@ -102,7 +102,12 @@ def rope(match: Match) -> Value | None:
     if not (straight and turned and joined and len(joined.args[0]) == 2 and joined.args[1] in (-1, 3)):
         return None
     (x, cos), sin, negated = straight.args, turned.args[1], match.take(joined.args[0][0], "neg")
-    if not (negated and _half(match, negated.args[0], True) is x and _half(match, joined.args[0][1], False) is x):
+    if not (
+        isinstance(x, Value)
+        and negated
+        and _half(match, negated.args[0], True) is x
+        and _half(match, joined.args[0][1], False) is x
+    ):
         return None
     if not (isinstance(cos, Value) and isinstance(sin, Value) and cos.shape == sin.shape):
         return None
@@ -123,16 +128,19 @@ def cross_entropy(match: Match) -> Value | None:
     if last.op == "nll_loss":
         is_classes = axis % rank == min(1, rank - 1)
         return match.add("cross_entropy", logits, *last.args[1:], 0.0, shape=shape) if is_classes else None
+    labels: Any
     if last.op == "gather":
         labels = last.args[2]
         fits = last.args[1] % rank == rank - 1 and labels.shape == (*logits.shape[:-1], 1)
     else:
-        rows, labels = [*last.args[1], None][:2]
+        rows, labels = last.args[1] if len(last.args[1]) == 2 else (None, None)
         counting = match.maker(rows, "arange")
         is_each_row = counting is not None and counting.args in (logits.shape[:1], (0, logits.shape[0]))
         fits = is_each_row and rank == 2 and labels and labels.shape == logits.shape[:1] and labels.dtype.is_integer
         if fits:  # an index may count from the end
-            labels = match.add("remainder", labels, logits.shape[1], shape=labels.shape)
+            is_negative = match.add("lt", labels, 0, shape=labels.shape, dtype=dtypes.bool)
+            counted = match.add("add", labels, logits.shape[1], shape=labels.shape)
+            labels = match.add("where", is_negative, counted, labels, shape=labels.shape, dtype=labels.dtype)
     if not fits or axis % rank != rank - 1:
         return None
     logits, labels = match.reshape(logits, (-1, logits.shape[-1])), match.reshape(labels, (-1,))

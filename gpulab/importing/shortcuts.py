@@ -50,7 +50,7 @@ def attention(
     if isinstance(mask, Mask):
         if mask.filled is not None:  # a query whose every score was replaced, as padding's are, has no say
             query = query.masked_fill(mask.filled.all(-1, keepdim=True), 0)
-        mask, is_causal = mask.tensor, is_causal or mask.is_causal
+        is_causal, mask = is_causal or mask.is_causal, mask.tensor
     if max(query.shape[-1], value.shape[-1]) <= LARGEST_HEAD:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
     if enable_gqa:

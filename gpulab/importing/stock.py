@@ -27,7 +27,8 @@ def _defaults(kind: Any) -> dict[str, Any] | None:
 
 def _settings(layer: Any, target: type) -> dict[str, Any] | None:
     """What makes a `target` like this layer, or None if one of the layer's settings would be lost."""
-    own, taken, settings = _defaults(type(layer)), _defaults(target), {}
+    own, taken = map(_defaults, (layer.__class__, target))
+    settings = {}
     if own is None or taken is None:
         return None
     for name, default in own.items():
@@ -62,7 +63,7 @@ def our_layer(theirs: Any) -> Module | None:
 
 def their_settings(ours: Any) -> tuple[tuple[str, Any], ...] | None:
     """What makes PyTorch's layer like ours, if ours is exactly a stock layer that it has."""
-    if (kind := _namesake(type(ours))) is None or layers_of(ours) or hasattr(kind, "__len__"):
+    if (kind := _namesake(ours.__class__)) is None or layers_of(ours) or hasattr(kind, "__len__"):
         return None
     settings = _settings(ours, kind)
     return None if settings is None else tuple(settings.items())

@@ -53,7 +53,7 @@ class Layer(NamedTuple):
     children: tuple[tuple[str, int], ...]
 
 
-def is_state(value: Any, tensor_type: type) -> bool:
+def is_state(value: Any, tensor_type: Any) -> bool:
     """Whether an attribute with this value lives on our layer, and not only on the original."""
     if type(value) is tuple:
         return all(is_state(each, tensor_type) for each in value)

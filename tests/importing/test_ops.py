@@ -195,7 +195,10 @@ def test_a_formula_reaches_its_kernel(name):
     function, shapes, op = SPELLINGS[name]
     ours, theirs = learned(function, shapes)
     check_same(ours, theirs)
-    assert op in (found := ops_of(ours)) and not {"add", "mean", "log_softmax"}.intersection(found)
+    assert op in (found := ops_of(ours)) and not {"matmul", "mean", "log_softmax", "tanh", "erf", "cat"}.intersection(
+        found
+    )
+    assert op == "cross_entropy" or "add" not in found
 
 
 @pytest.mark.parametrize(

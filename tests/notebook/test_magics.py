@@ -129,7 +129,7 @@ def test_training_leaves_plain_figures_and_goes_on_with_its_optimiser(shell, sho
     (plot,) = shown.plots
     assert [trace.get("name", trace["type"]) for trace in plot["data"]] == ["training", "validation"] * 2 + ["bar"]
     table = re.sub(r"(<[^>]*>)+", " ", shown.html)
-    assert re.search(r"linear body\.0 forward In\[4\]:2 .* bias, tanh", table)
+    assert re.search(r"linear [^%]+% body\.0 forward In\[4\]:2 .* bias, tanh", table)
     assert "adamw optimizer In[5]:1" in table
 
     optimizer, last_loss = net.optimizer, net.history.loss[-1]
@@ -148,7 +148,10 @@ def test_the_dashboard_shows_the_training_step_when_validation_takes_longer(show
     html = show(
         "%gpulab train x[:8] y[:8] --validation np.tile(x, (9, 1)) np.tile(y, 9) --batch-size 8 --epochs 4"
     ).html
-    assert sorted(re.findall(r"<td>(linear\w*)</td><td>body.0</td>", html)) == ["linear", "linear_grad_weight"]
+    assert sorted(re.findall(r"<td>(linear\w*)</td>(?:<td class(?:(?!</td>).)*</td>){2}<td>body.0</td>", html)) == [
+        "linear",
+        "linear_grad_weight",
+    ]
 
 
 def test_running_the_cells_again_takes_no_more_memory(show):

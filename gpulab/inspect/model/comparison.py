@@ -158,7 +158,7 @@ def compare(
                 _difference(reached, spared=_AT_KINKS),
                 _difference([(_array(x), _array(y)) for x, y in weights]),
                 _difference([pair for pair in learned if all(x is not None for x in pair)], _LEAST_SHARE * largest),
-                *(tuple(x.shape for x in call.outputs[:count]) for call in (a, b)),  # type: ignore[arg-type]
+                *(tuple(x.shape for x in call.outputs[:count]) for call in (a, b)),
             )
         )
     paired = {a.name for a, _ in pairs}
