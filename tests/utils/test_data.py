@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import gpulab as gl
 from gpulab import nn
+from gpulab.runtime import device as runtime
 from gpulab.utils import data
 from tests.helpers import recorded_steps
 from tests.nn.twins import assert_same_facts, given
@@ -82,6 +83,14 @@ def test_the_work_of_a_batch_does_not_grow_with_its_size(make):
             batch = next(iter(data.DataLoader(dataset, size, shuffle=True)))  # noqa: F841  (held, so that it is made)
         counts.append(len(steps))
     assert 0 < counts[0] == counts[1] <= 4
+
+
+def test_work_does_not_pile_up_in_a_loop_that_reads_nothing():
+    total, waiting = gl.zeros(()), []
+    for (x,) in data.DataLoader(data.TensorDataset(gl.ones(12)), 2):
+        total += x.sum()
+        waiting.append(len(runtime.current().stream.pending))
+    assert len(set(waiting[1:])) == 1 and total.item() == 12
 
 
 def test_shuffling_follows_the_seed_or_the_generator():

@@ -7,6 +7,7 @@ from typing import Any, Generic
 
 from gpulab.errors import type_name
 from gpulab.ops.creation import tensor
+from gpulab.runtime import device as runtime
 from gpulab.tensors.generator import Generator
 from gpulab.utils.data.collating import default_collate, default_convert
 from gpulab.utils.data.dataset import Example, IterableDataset, table_of
@@ -84,6 +85,13 @@ class DataLoader(Generic[Example]):
         self.num_workers, self.pin_memory = num_workers, pin_memory
 
     def __iter__(self) -> Iterator[Any]:
+        for batch in self._batches():
+            yield batch
+            # The GPU starts on this batch while the next is made, and a loop that reads nothing finds its plan again.
+            if (device := runtime.current_if_open()) is not None:
+                device.stream.flush()
+
+    def _batches(self) -> Iterator[Any]:
         dataset, collate = self.dataset, self.collate_fn
         if self._is_stream:
             return map(collate, in_batches(dataset, self.batch_size, self.drop_last) if self.batch_size else dataset)
