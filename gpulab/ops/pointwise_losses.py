@@ -127,7 +127,7 @@ def gaussian_nll_loss(
     op, var = "gaussian_nll_loss", as_tensor(var).float()
     input, target = _paired(op, input, target)
     _, var = _paired(op, input, var.unsqueeze(-1) if var.shape == input.shape[:-1] != input.shape else var)
-    require(op, ~(var < 0), "var cannot be negative")
+    require(op, ~(var < 0).any(), "var cannot be negative")
     var = var.detach().clamp(min=eps) + (var - var.detach())
     losses = 0.5 * (var.log() + (input - target).square() / var + full * math.log(2 * math.pi))
     return reduce_losses(op, losses, reduction)
@@ -154,7 +154,8 @@ def binary_cross_entropy(
 
     op = "binary_cross_entropy"
     pair = _paired(op, input, target)
-    require(op, ~((pair[0] < 0) | (pair[0] > 1)), f"the input must be between 0 and 1; logits go to {op}_with_logits")
+    is_outside = (pair[0] < 0) | (pair[0] > 1)
+    require(op, ~is_outside.any(), f"the input must be between 0 and 1; logits go to {op}_with_logits")
     losses = record(op, apply(op, *pair, dtype=pair[0].dtype), pair, backward, pair, differentiable=True)
     return _weighted(op, losses, weight, reduction_of(op, size_average, reduce, reduction))
 

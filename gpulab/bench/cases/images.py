@@ -10,11 +10,13 @@ SMALL, LARGE, LARGE_CHANNELS_LAST = normal(2, 4, 5, 7), normal(32, 128, 64, 64),
 
 
 def on_images(name: str, small: list[Input], large: Any, *settings: Any, half: bool = False, **options: Any) -> Case:
-    """The op that the name starts with. If the name says so, the first input is drawn with its channels last."""
+    """The op that the name starts with. If the name says so, images come and go with their channels last."""
 
     def run(lib: Any, x: Any, *others: Any) -> Any:
-        x = x.movedim(-1, 1) if name.endswith("channels_last") else x
-        return getattr(lib.F, name.partition("/")[0])(x, *settings, *others, **options)
+        op = getattr(lib.F, name.partition("/")[0])
+        if name.endswith("channels_last"):
+            return op(x.movedim(-1, 1), *settings, *others, **options).movedim(1, -1)
+        return op(x, *settings, *others, **options)
 
     return Case(name, run, small, large, half=half)
 

@@ -81,16 +81,13 @@ def _tables() -> Callable[[AxisMap], tuple[Tensor, Tensor]]:
 
 def resample(op: str, x: Tensor, maps: Sequence[AxisMap]) -> Tensor:
     """[batch, channels, ...] with one map applied along each further axis."""
-    transposes, channels_last = [axis.transpose for axis in maps], is_channels_last(x)
-    return record_linear(
-        op,
-        x,
-        lambda x: _mapped(op, x, maps, channels_last),
-        lambda g: _mapped(f"{op}_grad", g, transposes, channels_last),
-    )
+    transposes = [axis.transpose for axis in maps]
+    return record_linear(op, x, lambda x: _mapped(op, x, maps), lambda g: _mapped(f"{op}_grad", g, transposes))
 
 
-def _mapped(op: str, x: Tensor, maps: Sequence[AxisMap], channels_last: bool) -> Tensor:
+def _mapped(op: str, x: Tensor, maps: Sequence[AxisMap]) -> Tensor:
+    """It goes through x as that lies, even a gradient that lies unlike the input: any other way is far slower."""
+    channels_last = is_channels_last(x)
     shape, dtype, end = (*x.shape[:2], *(axis.new_size for axis in maps)), x.dtype, len(maps)
     if 0 in x.shape + shape:
         return fill(allocate(shape, dtype), 0)
