@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
+from gpulab import dtypes
 from gpulab.graph import autocast, record
 from gpulab.ops.einsum import tensordot
 from gpulab.ops.elementwise.operators import Operand, floating, where
-from gpulab.ops.joining import cat, stack
+from gpulab.ops.joining import cat
 from gpulab.ops.matmul.linear import matmul
 from gpulab.ops.reductions import norm, safe_root
+from gpulab.ops.sort.ordering import launch_threads, value_defines
 from gpulab.tensors.mapping import broadcast_shapes
-from gpulab.tensors.tensor import Tensor, axis_index
+from gpulab.tensors.tensor import Tensor, allocate, axis_index, expanded
 
 _MOST_DIFFERENCES = 1 << 26  # that `cdist` takes at once
 _FEW_POINTS = 25
@@ -79,8 +84,19 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     axis = axis_index("cross", (*input.shape, 3).index(3) if dim is None else dim, input.shape)
     if not input.ndim or input.ndim != other.ndim or not input.shape[axis] == other.shape[axis] == 3:
         raise ValueError(f"cross: shapes {input.shape} and {other.shape} need size 3 in axis {axis}")
-    a, b = input.unbind(axis), other.unbind(axis)
-    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis)
+    shape = broadcast_shapes("cross", input.shape, other.shape)
+    out, a, b = (
+        allocate(shape, dtypes.promote(input.dtype, other.dtype)),
+        expanded(input, shape),
+        expanded(other, shape),
+    )
+    sizes = {"lines": math.prod(shape[:axis]), "inner": math.prod(shape[axis + 1 :])}
+    launch_threads("matmul/cross", "cross", out.numel(), a=a, b=b, y=out, **sizes, **value_defines(out.dtype))
+
+    def backward(g: Tensor, a: Tensor, b: Tensor) -> tuple[Any, ...]:
+        return lambda: cross(b, g, axis), lambda: cross(g, a, axis)
+
+    return record("cross", out, (input, other), backward, (input, other), differentiable=True)
 
 
 def _differences(a: Tensor, b: Tensor) -> Tensor:

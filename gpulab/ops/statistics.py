@@ -12,7 +12,7 @@ from gpulab.ops.elementwise.operators import Operand, floating, mul, where
 from gpulab.ops.indexing.lookup import require
 from gpulab.ops.reductions import Dim, Extremes, axes_of, kept_shape, record_attained, reduced, std, total_type, var
 from gpulab.ops.sort.scans import by_doubling
-from gpulab.ops.sort.sorting import sort, topk
+from gpulab.ops.sort.sorting import kth_position, sort
 from gpulab.tensors.tensor import Tensor, axis_index
 
 
@@ -84,21 +84,13 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return (input - other).norm(p)
 
 
-def _kth_position(op: str, x: Tensor, k: int, dim: int) -> Tensor:
-    size = x.shape[axis_index(op, dim, x.shape)] if x.ndim else 1
-    if not 1 <= k <= size:
-        raise IndexError(f"{op}: there is no element number {k} along axis {dim} of shape {x.shape}")
-    order = topk(x.detach(), k, dim, largest=False).indices
-    return order.narrow(dim, k - 1, 1) if x.ndim else order
-
-
 def _picked(x: Tensor, dim: int, indices: Tensor, keepdim: bool) -> Extremes:
     return Extremes(*(each if keepdim else each.squeeze(dim) for each in (x.gather(dim, indices), indices.clone())))
 
 
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Extremes:
     """The k-th smallest value along an axis, counting from 1, and its position."""
-    return _picked(input, dim, _kth_position("kthvalue", input, k, dim), keepdim)
+    return _picked(input, dim, kth_position("kthvalue", input, k, dim), keepdim)
 
 
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Extremes:
@@ -108,7 +100,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
         return record_attained("median", value, input, range(input.ndim))
     size = input.shape[axis_index("median", dim, input.shape)] if input.ndim else 1
     has_nan, first_nan = input.isnan().max(dim, keepdim=True)
-    return _picked(input, dim, where(has_nan, first_nan, _kth_position("median", input, (size + 1) // 2, dim)), keepdim)
+    return _picked(input, dim, where(has_nan, first_nan, kth_position("median", input, (size + 1) // 2, dim)), keepdim)
 
 
 def quantile(

@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpulab import dtypes
-from gpulab.graph import record
-from gpulab.ops.creation import arange, as_shape, zeros
+from gpulab.graph import record, record_linear
+from gpulab.ops.creation import as_shape, zeros
 from gpulab.ops.mirrors import can_mirror, mirrored
 from gpulab.ops.regions import region_end, region_gradient, region_of
-from gpulab.ops.shapes import link_to_base, sliced
-from gpulab.tensors.tensor import Tensor, axis_index, has_channels_last, strided
-
-_MOST_PASSES = 16  # of adding overlapping windows one shift at a time, beyond which adding by index is quicker
+from gpulab.ops.shapes import as_view, link_to_base, sliced
+from gpulab.ops.sort.ordering import launch_threads
+from gpulab.tensors.tensor import Tensor, allocate, axis_index, has_channels_last, strided
 
 
 def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
@@ -106,20 +104,11 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
         strides = (*x.strides[:axis], x.strides[axis] * step, *x.strides[axis + 1 :], x.strides[axis])
         return strided(x, (*shape[:axis], count, *shape[axis + 1 :], size), strides)
 
-    def backward(g: Tensor) -> tuple[Tensor]:
-        out = zeros(shape, dtype=dtypes.float32)
-        if math.ceil(size / step) > _MOST_PASSES:
-            places = (arange(count)[:, None] * step + arange(size)).flatten()
-            return (out.index_add(axis, places, g.float().movedim(-1, axis + 1).flatten(axis, axis + 1)),)
-        for start in range(0, size, step):  # these parts of the windows do not overlap
-            width = min(step, size - start)
-            part = out.narrow(axis, start, (count - 1) * step + width)
-            unfold(part, axis, width, step).add_(g.narrow(-1, start, width))
-        return (out,)
+    def fold(windows: Tensor) -> Tensor:
+        out, lines, inner = allocate(shape, windows.dtype), math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        sizes = {"lines": lines, "count": count, "inner": inner, "taps": size, "size": length, "step": step}
+        launch_threads("indexing/fold", "unfold_grad", out.numel(), windows=windows, y=out, **sizes)
+        return out
 
-    out = (
-        sliced(x, cut)
-        if size <= step
-        else link_to_base(x, record("unfold", cut(x), (x,), backward, differentiable=True))
-    )
+    out = as_view("unfold", x, cut(x), lambda g: record_linear("unfold_grad", g, fold, cut))
     return out if input.ndim else out[0]

@@ -73,16 +73,15 @@ float op_erfc(float x) {
   return is_nan(x) ? x : abs(x) < 0.5 ? 1 - erf(x) : x < 0 ? 2 - tail : tail;
 }
 
-// Winitzki's estimate, then two steps of Halley's method. In the tail they go by erfc, where erf has no digits left.
+// erfinv(x) / x is smooth in w = -log(1 - x^2), and in the tail in its root (Giles, 2010). These are least-squares fits.
 float op_erfinv(float x) {
-  float a = abs(x);
-  if (!(a < 1)) return a == 1 ? x * INFINITY : NAN;
-  float l = log_anywhere((1 - a) * (1 + a)), b = 4.330747 + l / 2;
-  float y = a < 0.1 ? a * 0.8862269255 : sqrt(sqrt(b * b - l / 0.147) - b);
-  [[unroll]] for (int step = 0; step < 2; step++) {
-    precise float rest = 1 - a;
-    float error = a < 0.5 ? erf(y) - a : rest - op_erfc(y);
-    y -= error / (1.1283791671 * exp(-y * y) + y * error);
-  }
-  return with_sign_of(y, x);
+  const float NEAR[] = {1.50140942, 0.246640744, -0.00417767921, -0.00125373111, 0.000218577675,
+                        -4.38914304e-06, -3.52228694e-06, 3.43020681e-07, 2.79915805e-08};
+  const float TAIL[] = {2.83297692, 1.00167357, 0.00943914821, -0.00761481069, 0.00573479963,
+                        -0.00370086151, 0.001369337, 0.000128841131, -0.000223387527};
+  if (!(abs(x) < 1)) return abs(x) == 1 ? x * INFINITY : NAN;
+  precise float rest = (1 - x) * (1 + x);
+  float w = -log(rest), t = w < 5 ? w - 2.5 : sqrt(w) - 3, p = 0;
+  [[unroll]] for (int n = 8; n >= 0; n--) p = p * t + (w < 5 ? NEAR[n] : TAIL[n]);
+  return p * x;
 }

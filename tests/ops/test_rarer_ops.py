@@ -174,3 +174,11 @@ def test_einsum_is_one_matmul_with_no_copy(equation, shapes):
 def test_einsum_refuses_what_does_not_fit(equation):
     with pytest.raises(ValueError, match=r"^einsum: "):
         gl.einsum(equation, gl.ones(2, 3), gl.ones(3, 4))
+
+
+@pytest.mark.parametrize("size", [1, 4, 17, 1031, 16_385])
+def test_kthvalue_picks_what_a_stable_sort_does(size):
+    pool = np.array([-np.inf, -2, -0.0, 0, 1e-30, 3, np.inf, np.nan], np.float32)
+    x = np.random.default_rng(size).choice(pool, (size, 3))
+    for k in {1, size // 2 + 1, size}:
+        assert gl.kthvalue(x, k, 0).indices.tolist() == np.argsort(x, 0, stable=True)[k - 1].tolist()

@@ -18,8 +18,8 @@ def row(name: str, small: Shapes, large: Shapes | None, *extra: Any, run: Any = 
 
 
 def used(view: Callable[..., Any]) -> Callable[..., Any]:
-    """A view costs nothing until something reads it."""
-    return lambda lib, *x: view(lib, *x) * 2
+    """A view costs nothing until something reads it. A captured result is row-major, so PyTorch's is made so too."""
+    return lambda lib, *x: (view(lib, *x) * 2).contiguous()
 
 
 def joined(name: str, small: Shapes, large: Shapes) -> Case:

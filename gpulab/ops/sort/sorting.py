@@ -8,8 +8,16 @@ from gpulab import dtypes
 from gpulab.ops.indexing.gather_scatter import gather
 from gpulab.ops.reductions import Extremes
 from gpulab.ops.sort.ordering import sort_lines
+from gpulab.tensors.launch import launch, team_launch
 from gpulab.tensors.mapping import apply
-from gpulab.tensors.tensor import Tensor, axis_index
+from gpulab.tensors.tensor import Tensor, allocate, axis_index
+
+_LONGEST_SELECTION = 1 << 14  # one workgroup goes through a line twenty times, so a longer one is sorted
+
+
+def _keys(x: Tensor) -> Tensor:
+    """32-bit integers that sort as x does."""
+    return apply("sort_key", x, dtype=dtypes.int32, kinds=("float", "int")) if x.dtype.is_floating_point else x.int()
 
 
 def _ordered(op: str, x: Tensor, k: int | None, dim: int, descending: bool) -> Tensor:
@@ -30,11 +38,24 @@ def _ordered(op: str, x: Tensor, k: int | None, dim: int, descending: bool) -> T
         )
         by_low = positions(low, None)
         order = gather(by_low, -1, positions(gather(high, -1, by_low), k))
-    elif x.dtype.is_floating_point:
-        order = positions(apply("sort_key", lines, dtype=dtypes.int32, kinds=("float", "int")), k)
     else:
-        order = positions(lines.int(), k)
+        order = positions(_keys(lines), k)
     return order.long().movedim(-1, axis)
+
+
+def kth_position(op: str, x: Tensor, k: int, dim: int) -> Tensor:
+    """Where the k-th smallest element along an axis lies, counting from 1. The axis stays, with size one."""
+    size = x.shape[axis_index(op, dim, x.shape)] if x.ndim else 1
+    if not 1 <= k <= size:
+        raise IndexError(f"{op}: there is no element number {k} along axis {dim} of shape {x.shape}")
+    if not x.ndim or x.dtype is dtypes.int64 or size > _LONGEST_SELECTION:
+        order = _ordered(op, x, k, dim, descending=False)
+        return order.narrow(dim, k - 1, 1) if x.ndim else order
+    keys = _keys(x.detach().movedim(dim, -1)).contiguous()
+    out = allocate((*keys.shape[:-1], 1), dtypes.int64)
+    groups, defines = team_launch(out.numel(), size, each=32)
+    launch("sort/select", op, (groups,), keys=keys, positions=out, rows=out.numel(), size=size, k=k - 1, **defines)
+    return out.movedim(-1, dim)
 
 
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
