@@ -15,7 +15,7 @@ def test_the_views_of_a_deep_import_are_readable(lab):
     )
     lab.run()
     expect(lab.output(2)).to_contain_text("They part at layers.7.norm1")
-    lab.output(3).get_by_title("go to a block").select_option(label="layers.9")
-    expect(lab.output(3).locator("[data-part=panes]")).to_contain_text("layers.9.self_attn.in_proj_weight")
+    lab.output(3).locator("select[data-do=name]:visible").select_option(label="layers.9")
+    expect(lab.output(3).locator("[data-part=panes]:visible")).to_contain_text("layers.9.self_attn.in_proj_weight")
     for index in (1, 2, 3):
         assert_readable(lab.output(index))

@@ -130,7 +130,7 @@ def test_training_leaves_plain_figures_and_goes_on_with_its_optimiser(shell, sho
     assert [trace.get("name", trace["type"]) for trace in plot["data"]] == ["training", "validation"] * 2 + ["bar"]
     table = re.sub(r"(<[^>]*>)+", " ", shown.html)
     assert re.search(r"linear [^%]+% body\.0 forward In\[4\]:2 .* bias, tanh", table)
-    assert "adamw optimizer In[5]:1" in table
+    assert re.search(r"adamw [^%]+% optimizer In\[5\]:1", table)
 
     optimizer, last_loss = net.optimizer, net.history.loss[-1]
     assert show(f"{cell} --no-dashboard").text.startswith("History(60 steps")

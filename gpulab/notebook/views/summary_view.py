@@ -14,7 +14,6 @@ def summary_view(summary: Summary) -> Markup:
     rows = []
     for layer in summary.layers:
         name, kind, *figures = summary.cells(layer)
-        figures[0] = figures[0].replace(", ", ",\N{NARROW NO-BREAK SPACE}") if len(figures[0]) <= 18 else figures[0]
         label = [
             tag("span" if layer.is_leaf else "b", breakable(name, ".")),
             " ",
