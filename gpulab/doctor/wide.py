@@ -93,7 +93,8 @@ def _long_dispatch() -> None:
     body = "void main() { y[gl_WorkGroupID.x] = int(gl_WorkGroupID.x + gl_NumWorkGroups.x); }"
     header = f"layout(local_size_x = 1) in;\noutput int y[count];\ngroups count;\nflops {10**12} * count;\n"
     count = 3 * gl.device_info().cores + 1
-    expect_equal(numbering=(gl.Kernel(header + body)(count=count), count + np.arange(count)))
+    kernel = gl.Kernel(header + body)
+    expect_equal(numbering=(gl.stack([kernel(count=count) for _ in range(2)]), [count + np.arange(count)] * 2))
 
 
 def _timestamps() -> None:

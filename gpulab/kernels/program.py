@@ -19,7 +19,7 @@ from gpulab.kernels.listing import Listing
 from gpulab.kernels.reflection import Binding, Interface
 from gpulab.kernels.sanitizer import Sanitizer
 from gpulab.kernels.stand_ins import stand_in, write_back
-from gpulab.runtime.compiler import codegen, frame
+from gpulab.runtime.compiler import codegen, frame, watchdog
 from gpulab.runtime.compiler.declarations import ONE_AXIS, THREAD_COUNT, Declarations
 from gpulab.runtime.compiler.dispatch import Call, make_node
 from gpulab.runtime.compiler.expressions import scalar
@@ -75,7 +75,7 @@ class Program:
         constants, size = tuple(declared.all_constants().items()), info.subgroup_size if needs_size else 0
         self._arrays = Shader(name, text, slots, constants, declared, checked=build.guard, subgroup_size=size)
         self._standalone = functools.lru_cache(_REMEMBERED_FOLDS)(self._compile)
-        self._fusible: list[Shader | None] = []  # once it has been tried
+        self._fusible: dict[bool, Shader | None] = {}  # once it has been tried, for short work and for long
         self._standalone(None)
 
     def _compile(self, fold: Grid | None) -> Shader:
@@ -107,7 +107,7 @@ class Program:
         words = tuple((f"word {i}", "uint") for i in range(interface.push_words))
         return replace(self._arrays, text=glsl, slots=slots, constants=words, declared=None, spirv=module.assemble())
 
-    def _lower(self, values: Mapping[str, Any]) -> Shader | None:
+    def _lower(self, values: Mapping[str, Any], is_long: bool) -> Shader | None:
         """The fusible form, if there is one. `values` are those of any call."""
         declared, roles = self.declared, {each.name: each.role for each in self.interface.bindings}
         if roles.keys() != declared.operands.keys() or "push_constant" in declared.code:
@@ -115,8 +115,8 @@ class Program:
         chosen = dict(self.build.constants)
         specialised = {name: chosen.get(name, default) for name, (_, _, default) in self.specialisable.items()}
         text, slots = lower(declared, specialised | chosen)
-        if all(slot.buffers for slot in slots):
-            return None
+        if all(slot.buffers for slot in slots) and not is_long:
+            return None  # nothing could be fused, and it need not run in pieces
         slots = tuple(replace(slot, access=roles[slot.name]) if slot.buffers else slot for slot in slots)
         changed = tuple(pair for pair in chosen.items() if pair[0] in specialised)
         shader = replace(self._arrays, text=text, slots=slots, specialisation=changed)
@@ -131,12 +131,13 @@ class Program:
             return None
         return shader
 
-    def _fusible_for(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> Shader | None:
+    def _fusible_for(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any], is_long: bool) -> Shader | None:
         """The fusible form, unless this call breaks what it takes for granted."""
         if not all(x.numel() for x in tensors.values()):
             return None
-        self._fusible = self._fusible or [self._lower(values)]
-        if (shader := self._fusible[0]) is None:
+        if is_long not in self._fusible:
+            self._fusible[is_long] = self._lower(values, is_long)
+        if (shader := self._fusible[is_long]) is None:
             return None
         buffers = [x.storage.buffer for x in tensors.values()]
         for slot in shader.slots:
@@ -150,7 +151,7 @@ class Program:
         self, tensors: Mapping[str, Tensor], values: Mapping[str, Any], push: list[int], grid: Grid, flops: int
     ) -> None:
         """Adds the dispatch to the stream, between copies of the tensors that cannot be reached as they lie."""
-        if shader := self._fusible_for(tensors, values):
+        if shader := self._fusible_for(tensors, values, flops > watchdog.longest_dispatch(self.info)):
             arguments = _constants(shader, values)
         else:
             fold = None if 0 in grid or frame.fits(grid, self.info) else grid

@@ -47,7 +47,6 @@ class Recipe:
         self,
         steps: Sequence[tuple[Pipeline, Sequence[tuple[int, int, int]], Sequence[int], Sequence[int], bool]],
         feeds_host: bool,
-        base: Sequence[int] = (0, 0, 0),
     ) -> None: ...
 
 class Program:

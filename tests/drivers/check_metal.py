@@ -71,7 +71,7 @@ def test_they_translate(pipelines):
     chosen = {describe(wanted): wanted for wanted in pipelines}
     chosen |= {name: each for each in pipelines for name in re.findall(r"(?:= |, )op_(\w+)", each.assembly.source)}
     command = mesa.unpacked_command(mesa.ROOT / "usr/bin/spirv-cross")
-    command += ["-", "--msl", "--msl-version", "30000", "--msl-argument-buffers", "--msl-dispatch-base"]
+    command += ["-", "--msl", "--msl-version", "30000", "--msl-argument-buffers"]
     sources, refused = {wanted.assembly.source: wanted for wanted in chosen.values()}, []
     for source, wanted in sources.items():
         ended = subprocess.run(command, input=wanted.shader.spirv or compile_glsl(source), capture_output=True)

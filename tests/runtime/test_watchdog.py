@@ -9,14 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpulab as gl
-from gpulab.bench.cases import all_cases
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler import watchdog
 from gpulab.runtime.vulkan.queue import Queue
 from tests.helpers import assert_close, weaker_device
-from tests.ops.test_table import check
-
-CASES = {case.name: case for case in all_cases()}
 
 
 @pytest.fixture
@@ -42,12 +38,9 @@ def most_pieces():
 def test_pieces_cover_the_grid_once_and_keep_to_the_budget(grid, budgets, cores):
     info = dataclasses.replace(gl.device_info(), kind="integrated", cores=cores)
     pieces = watchdog.pieces(grid, budgets * cores * 10**10, info)
-    covered = np.zeros(grid, int)
-    for base, size in pieces:
-        covered[tuple(slice(start, start + length) for start, length in zip(base, size, strict=True))] += 1
-        assert math.prod(size) <= max(math.prod(grid) / budgets, cores)
-        assert size[0] == grid[0] or grid[0] > cores
-    assert (covered == 1).all() and sum(math.prod(size) for _, size in pieces) == covered.size
+    assert [n for piece in pieces for n in piece] == list(range(math.prod(grid)))
+    assert all(len(piece) <= max(math.prod(grid) / budgets, cores) for piece in pieces)
+    assert grid[0] > cores or all(piece.start % grid[0] == 0 for piece in pieces)
     assert len(pieces) <= 4 * budgets
 
 
@@ -68,11 +61,18 @@ def test_long_work_is_cut_into_submissions(budget):
     assert (gl.counters() - before).submissions >= 7
 
 
-@pytest.mark.parametrize("name", ["matmul/batched", "scaled_dot_product_attention/causal"])
-def test_ops_run_in_pieces(budget, name):
+def test_ops_give_the_same_bits_in_pieces(budget):
+    x, weight = gl.randn(2, 2, 70, 16, requires_grad=True), gl.randn(16, 16)
+
+    def run():
+        y = gl.nn.functional.scaled_dot_product_attention(x @ weight, x, x, is_causal=True)
+        return y, *gl.autograd.grad(y, x, y.detach())
+
+    whole = [each.numpy() for each in run()]
     budget(1)
-    check(CASES[name], wrap=gl.capture, calls=3)
-    assert most_pieces() > 1
+    for actual, expected in zip(run(), whole, strict=True):
+        np.testing.assert_array_equal(actual.numpy(), expected)
+    assert most_pieces() > 3
 
 
 def test_a_folded_grid_runs_in_pieces(budget):
@@ -89,6 +89,7 @@ def test_a_kernel_in_pieces_sees_its_whole_grid(budget):
         layout(local_size_x = 1) in;
         output int y[count];
         groups count;
+        flops 100 * count;
         void main() {
           uvec3 whole = gl_NumWorkGroups;
           y[gl_GlobalInvocationID.x] = int(100 * gl_NumWorkGroups.x + 10 * whole.y + gl_WorkGroupID.x);

@@ -55,12 +55,15 @@ class Assembly:
     built_in: bool
 
 
-def assemble(node: Node, info: DeviceInfo, specialise: bool) -> Assembly:
+def assemble(node: Node, info: DeviceInfo, specialise: bool, in_pieces: bool = False) -> Assembly:
     """With `specialise`, sizes become literals: faster code, but a pipeline for every shape.
 
-    A `pushed` constant, such as a time step, stays one even then, so that its dispatches share a pipeline.
+    A `pushed` constant, such as a time step, stays one even then, so that its dispatches share a pipeline. With
+    `in_pieces`, the first two words that are pushed say which workgroups run.
     """
-    return _Generator(node, info, specialise).assemble() if node.call.shader.has_accessors else _assemble_complete(node)
+    if not node.call.shader.has_accessors:
+        return _assemble_complete(node)
+    return _Generator(node, info, specialise).assemble(in_pieces)
 
 
 def standalone(shader: Shader, info: DeviceInfo, fold: Grid | None, watch: bool, with_prelude: bool) -> str:
@@ -142,14 +145,15 @@ class _Generator:
         assert self.shader.declared is not None
         self.declared = self.shader.declared
 
-    def assemble(self) -> Assembly:
+    def assemble(self, in_pieces: bool) -> Assembly:
         shader, info, grid = self.shader, self.info, self.node.call.grid
+        self.pushed += [(name, Scalar("uint", 0)) for name in frame.PIECE if in_pieces]
         for name, kind in shader.constants:
             self._define_constant(name, kind)
         for port in self.node.ports:
             self._define_port(port)
         fold = None if frame.fits(grid, info) else grid
-        before, after = frame.entry_point(fold, self.number)
+        before, after = frame.entry_point(grid if in_pieces else fold, self.number, in_pieces=in_pieces)
         subgroup_size = self._subgroup_size()
         library, code = self._library(subgroup_size)
         bindings = {key: binding for key, binding in self.bindings.items() if binding.arrays or binding.exact}

@@ -17,6 +17,7 @@ from gpulab.runtime.compiler.sizes import Grid
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 
 PRELUDE = "include/prelude.glsl"
+PIECE = "piece_start_", "piece_end_"
 _FEATURE_DEFINES = ("float16", "storage16", "storage8", "preserve_nan", "round_float16", "carries")
 _SUBGROUP_FAMILIES = ("basic", "vote", "arithmetic", "ballot", "shuffle", "shuffle_relative")
 _PRELUDE_MACROS = ("thread", "workgroup", "SUBGROUP_SIZE", "INFINITY", "NAN")
@@ -98,10 +99,13 @@ def folded(grid: Grid, limits: Grid) -> Grid:
     return ceil_div(total, rows * depth), rows, depth
 
 
-def entry_point(fold: Grid | None, number: Callable[[int], str], first: str = "") -> tuple[list[str], list[str]]:
+def entry_point(
+    fold: Grid | None, number: Callable[[int], str], first: str = "", in_pieces: bool = False
+) -> tuple[list[str], list[str]]:
     """What goes before a shader and after it, so that it believes in the grid `fold` while it runs on a folded one.
 
-    Each thread runs the statements in `first` before the shader's own.
+    Each thread runs the statements in `first` before the shader's own. With `in_pieces`, a dispatch runs only the
+    workgroups of `fold` between the two constants of PIECE.
     """
     if not (fold or first):
         return [], []
@@ -118,7 +122,8 @@ def entry_point(fold: Grid | None, number: Callable[[int], str], first: str = ""
         call = (
             "uint line_ = gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z;"
             "\n  uint n_ = gl_WorkGroupID.x + gl_NumWorkGroups.x * line_;"
+            f"{f' n_ += {PIECE[0]};' * in_pieces}"
             f"\n  gpulab_group = uvec3(n_ % {columns}, n_ / {columns} % {rows}, n_ / {columns} / {rows});"
-            f"\n  if (gpulab_group.z < {layers}) {call}"
+            f"\n  if ({f'n_ < {PIECE[1]}' if in_pieces else f'gpulab_group.z < {layers}'}) {call}"
         )
     return before, [*after, f"void main() {{\n  {first}{call}\n}}"]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpulab.errors import LimitError
 from gpulab.runtime import _native
-from gpulab.runtime.compiler import fusion, variants, watchdog
+from gpulab.runtime.compiler import frame, fusion, variants, watchdog
 from gpulab.runtime.compiler.codegen import Assembly, assemble
 from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
 from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
@@ -77,9 +77,14 @@ class Plan:
             _pick_variants(nodes, info.cores)
         steps = [_make_step(node, signature, info) for node in nodes]
         costs = [watchdog.cost(step.flops, step.bytes) for step in steps]
-        pieces = [watchdog.pieces(step.assembly.grid, cost, info) for step, cost in zip(steps, costs, strict=True)]
+        pieces = [
+            watchdog.pieces(node.call.grid, cost if node.call.shader.has_accessors else 0, info)
+            for node, cost in zip(nodes, costs, strict=True)
+        ]
+        for i in (i for i, own in enumerate(pieces) if len(own) > 1):
+            steps[i] = replace(steps[i], assembly=assemble(nodes[i], info, signature.specialise, in_pieces=True))
         built = pipelines.get(
-            [Wanted(node.call.shader, steps[i].assembly, len(pieces[i]) > 1) for i, node in enumerate(nodes)]
+            [Wanted(node.call.shader, step.assembly) for node, step in zip(nodes, steps, strict=True)]
         )
 
         bindings = [binding for step in steps for binding in step.assembly.bindings]
@@ -111,12 +116,15 @@ class Plan:
 
 
 def _recipes(
-    dispatches: list[tuple[Any, Any, Any, Any, bool]], pieces: list[watchdog.Piece], feeds_host: bool, info: DeviceInfo
+    dispatches: list[tuple[Any, Any, Any, Any, bool]], pieces: list[range], feeds_host: bool, info: DeviceInfo
 ) -> tuple[list[_native.Recipe], list[_native.Recipe]]:
     """Those of a `Part`. `pieces` are its first dispatch's."""
     if len(pieces) > 1:
         ((pipeline, ranges, _, push, _),) = dispatches
-        recipes = [_native.Recipe([(pipeline, ranges, grid, push, True)], feeds_host, base) for base, grid in pieces]
+        launches = [
+            (frame.folded((len(each), 1, 1), info.groups), [each.start, each.stop, *push[2:]]) for each in pieces
+        ]
+        recipes = [_native.Recipe([(pipeline, ranges, grid, words, True)], feeds_host) for grid, words in launches]
         return recipes, recipes
     recipes = [_native.Recipe(dispatches, feeds_host)]
     if "inner_timestamps" in info.features or "timestamps" not in info.features:

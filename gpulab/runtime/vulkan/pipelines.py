@@ -18,7 +18,6 @@ from gpulab.runtime.compiler.shaders import Shader, is_edited
 from gpulab.runtime.counters import Counters
 from gpulab.runtime.memory.pool import ALIGNMENT
 from gpulab.runtime.spirv.bounds import confine
-from gpulab.runtime.spirv.grid import pin_grid
 from gpulab.runtime.spirv.module import Module
 from gpulab.runtime.spirv.specialization import specialise
 from gpulab.runtime.vulkan.adapters import DeviceInfo
@@ -26,14 +25,13 @@ from gpulab.runtime.vulkan.adapters import DeviceInfo
 log = logging.getLogger("gpulab")
 
 _REMEMBERED = 1024
-_DISPATCH_BASE, _CAPTURE_STATISTICS = 0x10, 0x40  # VkPipelineCreateFlagBits
+_CAPTURE_STATISTICS = 0x40  # VkPipelineCreateFlagBits
 _FULL_SUBGROUPS = 0x2  # VkPipelineShaderStageCreateFlagBits
 
 
 class Wanted(NamedTuple):
     shader: Shader
     assembly: Assembly
-    in_pieces: bool = False  # whether its grid is dispatched a box at a time
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
@@ -62,8 +60,7 @@ class Pipelines:
     def get(self, wanted: list[Wanted]) -> list[_native.Pipeline]:
         keys: list[Hashable] = [
             (shader.spirv or assembly.source, shader.specialisation, _is_checked(shader, assembly))
-            + assembly.grid * in_pieces
-            for shader, assembly, in_pieces in wanted
+            for shader, assembly in wanted
         ]
         missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in self._built}
         if missing:
@@ -80,13 +77,13 @@ class Pipelines:
         return pipelines
 
     def _build(self, wanted: Wanted) -> _native.Pipeline:
-        shader, assembly, in_pieces = wanted
+        shader, assembly = wanted
         started = time.perf_counter()
         # Built-in shaders check their own indices, so they need not pay for the device's checks.
         checked = _is_checked(shader, assembly)
         unchecked = not checked and "pipeline_robustness" in self.info.features
         sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size * self.info.sets_subgroup_size
-        flags = _DISPATCH_BASE * in_pieces | _CAPTURE_STATISTICS * self.with_statistics
+        flags = _CAPTURE_STATISTICS * self.with_statistics
         stage_flags = _FULL_SUBGROUPS if assembly.subgroup_size else 0
         code = shader.spirv or compile_glsl(assembly.source)
         if shader.specialisation:
@@ -94,8 +91,6 @@ class Pipelines:
             code = module.assemble()
         if checked:
             code = confine(code, self.info)
-        if in_pieces:
-            code = pin_grid(code, assembly.grid)
         try:
             pipeline = _native.Pipeline(self.device, self._placeholder, code, *sizes, unchecked, flags, stage_flags)
         except _native.VulkanError as error:

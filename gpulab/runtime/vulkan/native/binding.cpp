@@ -261,7 +261,6 @@ using Step = std::tuple<shared_ptr<Pipeline>, vector<Range>, kp::Workgroup, Word
 struct Recipe {
   vector<Step> steps;
   bool feeds_host;
-  kp::Workgroup base;  // the first workgroup, for a piece of a longer dispatch
 };
 
 struct Recording : kp::OpBase {
@@ -333,7 +332,6 @@ struct Program {
       commands.writeTimestamp(Stage::eComputeShader, queries.back().first, queries.back().second + stamps++ % 2);
     };
     if (timing != Timing::NONE) stamp();
-    auto& base = recipe->base;
     for (auto& [pipeline, ranges, grid, push, barrier_first] : recipe->steps) {
       if (barrier_first || timing == Timing::EACH) barrier(Stage::eComputeShader, Access::eShaderRead | Access::eShaderWrite);
       auto& algorithm = *pipeline->algorithm;
@@ -342,8 +340,7 @@ struct Program {
       algorithm.setPushConstants(push.data(), push.size(), 4);
       algorithm.recordBindPush(commands);
       algorithm.setWorkgroup(grid);
-      if (base == kp::Workgroup{}) algorithm.recordDispatch(commands);
-      else commands.dispatchBase(base[0], base[1], base[2], grid[0], grid[1], grid[2]);
+      algorithm.recordDispatch(commands);
       if (timing == Timing::EACH) stamp();
     }
     if (timing == Timing::WHOLE) stamp();
@@ -427,7 +424,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<Device&, shared_ptr<kp::Tensor>, nb::bytes, uint32_t, uint32_t, uint32_t, bool, uint32_t, uint32_t>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("flags") = 0, nb::arg("stage_flags") = 0)
       .def("statistics", &Pipeline::statistics);
-  nb::class_<Recipe>(module, "Recipe").def(nb::init<vector<Step>, bool, kp::Workgroup>(), nb::arg(), nb::arg(), nb::arg("base") = kp::Workgroup{});
+  nb::class_<Recipe>(module, "Recipe").def(nb::init<vector<Step>, bool>());
   nb::class_<Program>(module, "Program")
       .def(nb::init<shared_ptr<Device>, shared_ptr<Recipe>, vector<Program::Block>, Timing>())
       .def("submit", &Program::submit)
