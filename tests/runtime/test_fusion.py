@@ -78,3 +78,23 @@ ROUNDINGS = {
 def test_fusion_keeps_a_rounding(name, wrap):
     x = torch.tensor([1.0001, 0.1, -3.14159, 70000.0, -65519.9, 65520.0, 1e-7, 2049.0, 2051.0, 3e-5, 0.0])
     np.testing.assert_array_equal(wrap(ROUNDINGS[name])(gl.tensor(x)).numpy(), ROUNDINGS[name](x).numpy())
+
+
+def test_the_gradients_of_a_split_are_stored_where_they_belong():
+    x = gl.randn(2, 5, 48, requires_grad=True)
+    q, k, v = (part.view(2, 5, 2, 8).transpose(1, 2) for part in x.split(16, 2))
+    out, g = gl.nn.functional.scaled_dot_product_attention(q, k, v), gl.randn(2, 2, 5, 8)
+    with gl.fusion(False):
+        (expected,) = gl.autograd.grad(out, x, g, retain_graph=True)
+    with recorded_steps() as steps:
+        (actual,) = gl.autograd.grad(out, x, g)
+    assert "cat" not in [step.name for step in steps]
+    assert gl.equal(actual, expected)
+
+
+def test_the_columns_of_a_cat_share_one_dispatch():
+    a, b = gl.randn(5, 8), gl.randn(5, 8)
+    with recorded_steps() as steps:
+        joined = gl.cat([a.exp(), b, a * b], 1)
+    assert len(steps) == 1
+    assert all(map(gl.equal, joined.split(8, 1), [a.exp(), b, a * b]))

@@ -26,6 +26,18 @@ def test_select_and_positions_within(outer, inner, offset):
         assert [elements[i] for i in visited(order.offset, order.dims)] == visited(offset, inner)
 
 
+@settings(max_examples=1500)
+@given(DIMS, DIMS, st.integers(0, 12), st.integers(0, 12))
+def test_views_that_share_elements_say_so(one, other, offset, other_offset):
+    if set(visited(offset, one)) & set(visited(other_offset, other)):
+        assert View(0, float32, offset, one).shares_elements(View(0, float32, other_offset, other))
+
+
+def test_interleaved_columns_share_nothing():
+    q, k = (View(0, float32, first, ((5, 24), (8, 1))) for first in (0, 8))
+    assert q.overlaps(k) and not q.shares_elements(k)
+
+
 @given(DIMS, st.integers(1, 12))
 def test_regroup(dims, rows):
     count = View(0, float32, 0, dims).count

@@ -24,6 +24,7 @@ _CHEAP_TERMS = 8
 _SMALL_COUNT = 1 << 17  # below this many elements, computing something again costs less than a barrier
 _LARGE_BYTES, _MOST_OVERTAKEN = 1 << 18, 1 << 27
 _LONG_FLOPS = 1 << 29  # of a dispatch that would lose more by slower loads than a barrier costs
+_SCATTERED_COUNT = 1 << 19
 
 
 def schedule(nodes: list[Node], kept: set[int], on_host: set[int], bindings: int, fuse: bool) -> list[Node]:
@@ -71,6 +72,8 @@ class _Scheduler:
             self._inline_inputs(node, spare=None)
             if node.is_elementwise and (host := self._deepest_producer(node)) and self._join(node, host):
                 return False
+            if node.is_elementwise and self._join_sibling(node):
+                return False
             fold_norm(node, self.hazards, self.on_host, self.max_views)
         node.level = self._first_free_level(node)
         self._bound_memory(node)
@@ -110,21 +113,31 @@ class _Scheduler:
 
     def _join(self, node: Node, host: Access) -> bool:
         """Makes an element-wise node the epilogue of the store `host`."""
-        port, guest = host.port, node.ports[0]
-        if any(view.buffer in self.on_host for view in node.writes()):
-            return False
         if self._better_inlined(node, host):
             return False
-        own_read = next((view for view in guest.reads() if self._producer(view) is host), None)
+        own_read = next((view for view in node.reads() if self._producer(view) is host), None)
         if own_read is None or own_read.count != host.view.count:
             return False
         order = None if own_read == host.view else positions_within(host.view, own_read)
-        if order is None and own_read != host.view:
+        return (order is not None or own_read == host.view) and self._merge(node, host, order)
+
+    def _join_sibling(self, node: Node) -> bool:
+        """Joins an element-wise node that fills other columns of the same tensor, which a barrier would else part."""
+        (target,) = node.writes()
+        sibling = self._producer(target)
+        if sibling is None or not sibling.node.is_elementwise or sibling.view.count != target.count:
+            return False
+        return not target.shares_elements(sibling.view) and self._merge(node, sibling, None)
+
+    def _merge(self, node: Node, host: Access, order: View | None) -> bool:
+        """Adds the node's store to the host's port, which visits the node's elements in `order`."""
+        port, guest = host.port, node.ports[0]
+        if any(view.buffer in self.on_host for view in node.writes()):
             return False
         if needs_vec4(guest.expressions()) and not _stores_vec4(host, order):
             return False
         moved = _reindex([*guest.reads(), *_position_loads(guest), *node.writes()], order, port.sizes)
-        if moved is None:
+        if moved is None or _scatters(host, moved[guest.stores[0].view]):
             return False
 
         stored = {store.view: as_stored(store.value, store.view.dtype) for store in port.stores}
@@ -133,9 +146,9 @@ class _Scheduler:
             if access.node is not host.node:
                 if access.node.level >= host.node.level:
                     return False
-            # One thread may meet its own element again; any other contact with the host is a race.
-            elif access.port is not port or any(
-                view != access.view and view.overlaps(access.view)
+            # One thread may meet its own element again; any other element that it shares with the host is a race.
+            elif any(
+                (access.port is not port or view != access.view) and view.shares_elements(access.view)
                 for view in ([target, *reads] if access.store else [target])
             ):
                 return False
@@ -145,7 +158,7 @@ class _Scheduler:
         if not self._fits(host.node, port, [each.value for each in stores], extra_views=1):
             return False
         port.stores = stores
-        host.node.sources += node.sources
+        host.node.sources += [source for source in node.sources if source not in host.node.sources]
         self.hazards.add(host.node, port, node.sources[0], [view for view in reads if view not in stored], [store])
         return True
 
@@ -223,6 +236,11 @@ def _stores_vec4(host: Access, order: View | None) -> bool:
         f"{port.slot.prefix}store_{port.slot.name}" not in host.node.call.shader.words and (1, *port.sizes)[-1] % 4 == 0
     )
     return in_fours and size % 4 == 0 and stride == 1
+
+
+def _scatters(host: Access, target: View) -> bool:
+    """Whether many wide stores would become single elements far apart, which costs more than a second pass."""
+    return target.count > _SCATTERED_COUNT and host.view.dims[-1][1] == 1 and target.dims[-1][1] > 4
 
 
 def _widens(node: Node) -> bool:

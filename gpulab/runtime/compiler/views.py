@@ -49,6 +49,21 @@ class View(NamedTuple):
         (start, end), (other_start, other_end) = self.span, other.span
         return start < other_end and other_start < end
 
+    def shares_elements(self, other: View) -> bool:
+        """Like `overlaps`, but false of views that only interleave, as the q, k and v columns of one matrix do."""
+        if not self.overlaps(other):
+            return False
+        for period in {stride for _, stride in self.dims if stride} if self.dtype is other.dtype else ():
+            (start, end), (other_start, other_end) = self._residues(period), other._residues(period)
+            if max(end, other_end) <= period and (end <= other_start or other_end <= start):
+                return False
+        return True
+
+    def _residues(self, period: int) -> tuple[int, int]:
+        """The range that holds every element's position, less multiples of the period."""
+        start = self.offset % period
+        return start, start + extent(dim for dim in self.dims if dim[1] % period)
+
 
 def extent(dims: Iterable[tuple[int, int]]) -> int:
     """How many elements lie from a view's first to its last."""
