@@ -38,6 +38,7 @@ class Code(Enum):
     WATCHED = auto()  # the user's, and layers, whose attributes are the user's to change
     LIBRARY = auto()  # called from watched code: only what it does to the world counts
     OWN = auto()  # gpulab's, which guards its own state
+    IMPORT = auto()  # whatever an import runs, which happens once
 
 
 class Observer:
@@ -96,11 +97,14 @@ class Observer:
             kind, code = self._stack[-1]
             if kind is Code.WATCHED and code and self.trouble is None:
                 self.snapshot.visit(argument, WHOLE, uses_of(code).names, f"{frame.f_code.co_name}()")
-        elif event == "c_call" and self._stack[-1][0] is not Code.OWN and self.trouble is None:
+        elif event == "c_call" and self._stack[-1][0] in (Code.WATCHED, Code.LIBRARY) and self.trouble is None:
             self.trouble = _effect_of(argument)
 
     def _enter(self, frame: FrameType) -> None:
         module, caller = str(frame.f_globals.get("__name__")), self._stack[-1][0]
+        if caller is Code.IMPORT or module.startswith(("importlib", "_frozen_importlib")):
+            self._stack.append((Code.IMPORT, None))
+            return
         kind = _kind_of(module, frame.f_globals.get("__file__"))
         if (
             kind is Code.OWN
@@ -113,7 +117,7 @@ class Observer:
             self._stack.append((Code.OWN, None))
             return
         code = frame.f_code
-        if code.co_name == "__del__" or module.startswith("importlib"):
+        if code.co_name == "__del__":
             kind = Code.OWN
         self._stack.append((kind, code))
         if kind is Code.WATCHED:

@@ -7,6 +7,7 @@ import functools
 import gc
 import itertools
 import random
+import sys
 import time
 import types
 import warnings
@@ -431,3 +432,20 @@ def test_a_profiler_goes_on_after_a_recording():
         gl.capture(scaled)(gl.ones(1))
         closure()
     assert closure.__code__ in [entry.code for entry in profiler.getstats()]
+
+
+def test_an_import_inside_the_step_is_no_part_of_it(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import time\nstarted, scale = time.time(), 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @gl.capture
+    def step(x):
+        import imported_late
+
+        return x * imported_late.scale
+
+    with warnings.catch_warnings(action="error"):
+        assert [step(gl.ones(1)).item() for _ in range(3)] == [3, 3, 3]
+        sys.modules["imported_late"].scale = 4
+        assert step(gl.ones(1)).item() == 4
+    del sys.modules["imported_late"]
