@@ -8,25 +8,26 @@ from gpulab.arithmetic import ceil_div, power_of_two_above
 from gpulab.runtime import device as runtime
 
 _MOST_ITERATIONS = 1024  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
-THREADS_X, PER_CORE, THREADS, UNROLL = 8, 2, 512, 4
+_WORTH_TWO_WAVES = 1 << 22  # elements
 
 
 def column_launch(
-    rows: int, columns: int, are_neighbours: bool = True, most_threads: int = 0, alongside: int = 1
+    rows: int, columns: int, are_neighbours: bool = True, most_threads: int = 512, alongside: int = 1
 ) -> tuple[tuple[int, int], dict[str, Any]]:
     """The grid and the arguments for a matrix whose columns, or else whose rows, are neighbours in memory.
 
     So many grids run `alongside` each other, and share the device.
     """
     info, vectors = runtime.current().info, ceil_div(columns, 4)
-    threads = 64 if info.is_software else min(most_threads or THREADS, info.threads, info.shared_bytes // 16)
-    threads_x = min(power_of_two_above(vectors), THREADS_X) if are_neighbours else 1
-    threads = min(threads, max(power_of_two_above(ceil_div(rows, UNROLL)) * threads_x, 64, info.subgroup_size))
+    threads = 64 if info.is_software else min(most_threads, info.threads, info.shared_bytes // 16)
+    threads_x = min(power_of_two_above(vectors), 8) if are_neighbours else 1
+    threads = min(threads, max(power_of_two_above(ceil_div(rows, 4)) * threads_x, 64, info.subgroup_size))
     threads_y, groups = threads // threads_x, ceil_div(vectors, threads_x)
     iterations = ceil_div(rows, threads_y)
-    parts = max(PER_CORE * info.cores // (groups * alongside), ceil_div(iterations, _MOST_ITERATIONS))
+    waves = 2 if rows * columns > _WORTH_TWO_WAVES or most_threads < 512 else 1
+    parts = max(waves * info.cores // (groups * alongside), ceil_div(iterations, _MOST_ITERATIONS))
     each = ceil_div(iterations, parts)
-    unroll = 1 if info.is_software else min(power_of_two_above(each), UNROLL)
+    unroll = 1 if info.is_software else min(power_of_two_above(each), 4)
     part_rows = ceil_div(each, unroll) * unroll * threads_y
     parts = ceil_div(rows, part_rows)
     sizes = {"rows": rows, "parts": parts, "part_rows": part_rows, "WHOLE_PARTS": rows % (unroll * threads_y) == 0}

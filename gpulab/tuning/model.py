@@ -36,6 +36,11 @@ def shipped() -> dict[str, Costs]:
     return {name: Costs(*numbers) for name, numbers in json.loads(PATH.read_bytes())["costs"].items()}
 
 
+def costs_of(shader: str, tile: Tile) -> Costs:
+    """A shader whose loads cost more than a matmul's may have numbers of its own."""
+    return shipped().get(f"{shader}: {name_of(tile)}") or shipped()[name_of(tile)]
+
+
 def split_k_microseconds(partial_sums: int, cores: int) -> float:
     """Of the dispatch that adds them."""
     return 2.8 + partial_sums / (cores * 5e3)

@@ -14,7 +14,7 @@ from gpulab.bench.cases.attention import attention, qkv
 from gpulab.bench.cases.delta import rule, rule_inputs
 from gpulab.bench.cases.recurrent import network
 from gpulab.bench.cases.windows import sliding
-from gpulab.ops.matmul import gemm
+from gpulab.ops.matmul import gemm, precision
 from gpulab.ops.matmul.linear import multiply
 from gpulab.runtime.vulkan import pipelines
 from gpulab.runtime.vulkan.pipelines import compile_glsl
@@ -36,14 +36,17 @@ def as_a_gpu():
         yield
 
 
-GEMM_TILES = gemm.THREAD_TILES + gemm.SUBGROUP_TILES * HAS_MATRICES
+GEMM_TILES = gemm.THREAD_TILES + (gemm.SUBGROUP_TILES + gemm.NARROW_TILES + gemm.TILES_IN_PARTS) * HAS_MATRICES
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "ragged"])
 @pytest.mark.parametrize("number", range(len(GEMM_TILES)), ids=[str(tile) for tile in GEMM_TILES])
-def test_gemm(number, whole):
+def test_gemm(number, whole, monkeypatch):
     tile, info = GEMM_TILES[number], gl.device_info()
-    dtype = gl.float16 if tile.subgroup else gl.float32
+    dtype = gl.float16 if tile.subgroup and tile not in gemm.TILES_IN_PARTS else gl.float32
+    if tile in gemm.TILES_IN_PARTS:
+        monkeypatch.setitem(precision._precisions, "matmul", "high")
+        monkeypatch.setattr(precision, "PART", gl.bfloat16 if INFO.matrix_shape("bfloat16") else gl.float16)
     # lavapipe takes a second to compile a tile, so there the tiles share out the four layouts.
     for layout in [(number + whole) % 4] if INFO.is_software else range(4):
         m, n, k = (tile.m, 2 * tile.n, 4 * tile.k) if whole else (tile.m + 5, 2 * tile.n - 3, 3 * tile.k + 7)

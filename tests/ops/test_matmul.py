@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import gpulab as gl
+from gpulab.ops.matmul import precision
 from gpulab.ops.matmul.linear import multiply
 from gpulab.runtime.compiler import variants
 from gpulab.tuning import chooser
@@ -73,3 +74,36 @@ def test_sums_of_cooperative_matrices_round_to_the_nearest_even_bfloat16():
     exact = torch.tensor(terms).float() @ torch.tensor(scales).float()
     product = multiply(gl.tensor(terms), gl.tensor(scales), gl.bfloat16)
     assert np.array_equal(product.float().numpy(), exact.bfloat16().float().numpy(), equal_nan=True)
+
+
+@pytest.fixture
+def high_precision(monkeypatch):
+    """lavapipe's cooperative matrices take only float16, whose two parts serve for numbers near one."""
+    if not gl.device_info().matrix_shape("bfloat16"):
+        monkeypatch.setattr(precision, "PART", gl.float16)
+    gl.set_float32_matmul_precision("high")
+    yield
+    gl.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("special", [1.0, np.inf, -np.inf, np.nan, np.uint32(0x7FFFFFFF).view(np.float32)], ids=str)
+def test_two_parts_keep_sixteen_bits_and_hide_nothing(special, high_precision):
+    rng = np.random.default_rng(0)
+    a, b = rng.random((40, 20_000), np.float32), rng.random((20_000, 24), np.float32)  # all positive: errors add up
+    a[3, 77] = special
+    ((kernel, problem),) = questions_of(lambda: gl.tensor(a) @ gl.tensor(b))
+    tiles = [tile for tile in chooser.ranked(kernel, problem, gl.device_info()) if tile.subgroup]
+    assert bool(tiles) == bool(gl.device_info().matrix_shape("float16"))
+    with chooser.forced({(kernel, problem): min(tiles, key=lambda tile: tile.split_k)} if tiles else {}):
+        product = (gl.tensor(a) @ gl.tensor(b)).numpy()
+    assert np.isfinite(product[3]).any() == np.isfinite(special)
+    exact = np.delete(a, 3, 0).astype(np.float64) @ b
+    assert np.linalg.norm(np.delete(product, 3, 0) - exact) < 5e-5 * np.linalg.norm(exact)
+
+
+def test_float32_is_exact_unless_asked():
+    assert (gl.get_float32_matmul_precision(), gl.get_float32_convolution_precision()) == ("highest", "high")
+    ((_, problem),) = questions_of(lambda: gl.ones(64, 64) @ gl.ones(64, 64))
+    assert problem.half is None
+    with pytest.raises(ValueError, match="expected 'highest', 'high' or 'medium', got 'tf32'"):
+        gl.set_float32_convolution_precision("tf32")

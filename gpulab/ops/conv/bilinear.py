@@ -77,7 +77,7 @@ def convolved(conv: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None,
 def _apply(
     conv: Convolution, name: str, x: StandIn, weight: StandIn, bias: Tensor | None, dtype: DType, transposed: bool
 ) -> Tensor:
-    compute = _spread if transposed else _slide
+    compute = spread if transposed else slide
     out = compute(conv, name, x.value, weight.value, dtype if bias is None else dtypes.float32)
     if bias is not None:
         out = apply("add", out, reshaped(bias, (len(bias), 1, 1)), dtype=dtype, name="bias")
@@ -89,7 +89,7 @@ def _apply(
         weight_grad, sums_come_along = None, wants_weight and not transposed
         if wants_weight:
             images, maps = (g, x) if transposed else (x, g)
-            weight_grad = _weight_gradient(conv, images, maps, weight_type, bias_grad if sums_come_along else None)
+            weight_grad = weight_gradient(conv, images, maps, weight_type, bias_grad if sums_come_along else None)
         if bias_grad is not None:
             if not sums_come_along:
                 reduce("sum", g, _PIXEL_AXES, bias_grad, f"{conv.op}_grad_bias")
@@ -104,7 +104,7 @@ def _input_gradient(conv: Convolution, g: Tensor, weight: Tensor, dtype: DType, 
     return _apply(conv, f"{conv.op}_grad_input", StandIn(g, g), StandIn(weight, weight), None, dtype, transposed)
 
 
-def _weight_gradient(conv: Convolution, images: Tensor, maps: Tensor, dtype: DType, sums: Tensor | None) -> Tensor:
+def weight_gradient(conv: Convolution, images: Tensor, maps: Tensor, dtype: DType, sums: Tensor | None) -> Tensor:
     """It also fills `sums` with the sum of each feature map."""
     out, types = allocate(conv.weight_shape, dtype), (images.dtype, maps.dtype)
     correlate(
@@ -120,13 +120,14 @@ def _weight_gradient(conv: Convolution, images: Tensor, maps: Tensor, dtype: DTy
     return record(f"{conv.op}_grad_weight", out, (images, maps), backward, (images, maps), differentiable=True)
 
 
-def _slide(conv: Convolution, name: str, images: Tensor, weight: Tensor, dtype: DType) -> Tensor:
+def slide(conv: Convolution, name: str, images: Tensor, weight: Tensor, dtype: DType) -> Tensor:
+    """The convolution itself, outside the autograd graph."""
     out = allocate_images(conv.map_shape, dtype, conv.channels_last)
     convolve(name, images.detach(), weight.detach(), out, conv.groups, conv.axes, conv.channels_last)
     return out
 
 
-def _spread(conv: Convolution, name: str, maps: Tensor, weight: Tensor, dtype: DType) -> Tensor:
+def spread(conv: Convolution, name: str, maps: Tensor, weight: Tensor, dtype: DType) -> Tensor:
     """Another convolution: of the maps, with the kernel flipped, and with channels and filters exchanged.
 
     With a stride s, input position i * s + phase meets only every s-th tap of the kernel. So each phase is a filter
@@ -143,12 +144,12 @@ def _spread(conv: Convolution, name: str, maps: Tensor, weight: Tensor, dtype: D
     turned = [_turned(axis) for axis in axes]
     sizes = [back.kernel * axis.stride for axis, back in zip(axes, turned, strict=True)]
     if tuple(sizes) != weight.shape[2:]:
-        spread = fill(allocate_images((filters, channels, *sizes), weight.dtype, conv.channels_last), 0)
-        sides = list(zip(axes, spread.strides[2:], strict=True))
+        widened = fill(allocate_images((filters, channels, *sizes), weight.dtype, conv.channels_last), 0)
+        sides = list(zip(axes, widened.strides[2:], strict=True))
         gaps = [step * (1 if axis.stride == 1 else axis.dilation) for axis, step in sides]
         first = sum(axis.start % axis.stride * step for axis, step in sides)
-        copy(weight, out=strided(spread, weight.shape, (*spread.strides[:2], *gaps), first))
-        weight = spread
+        copy(weight, out=strided(widened, weight.shape, (*widened.strides[:2], *gaps), first))
+        weight = widened
     by_phase = (groups, filters // groups, channels, turned[0].kernel, down, turned[1].kernel, across)
     weight = permuted(reshaped(weight, by_phase), (0, 2, 4, 6, 1, 3, 5))
     rows, columns = ceil_div(height, down), ceil_div(width, across)

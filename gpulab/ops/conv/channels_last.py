@@ -6,7 +6,7 @@ from typing import Any
 
 from gpulab.arithmetic import round_up
 from gpulab.ops.conv.geometry import Geometry, channels_inside
-from gpulab.ops.matmul.gemm import Gemm, launch_gemm
+from gpulab.ops.matmul.gemm import CONVOLUTION, Gemm, launch_gemm
 from gpulab.ops.shapes import reshaped
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed, permuted
@@ -50,7 +50,7 @@ def _launch(name: str, geometry: Geometry, gemm: Gemm, x: Tensor, dense: Tensor,
 
 
 def _gemm(geometry: Geometry, m: int, n: int, k: int, a_k_major: bool, b_k_major: bool) -> Gemm:
-    gemm = Gemm("conv/channels_last", geometry.groups, m, n, k, geometry.half, a_k_major, b_k_major)
+    gemm = Gemm(CONVOLUTION, geometry.groups, m, n, k, geometry.half, a_k_major, b_k_major)
     return gemm._replace(in_parts=geometry.in_parts)
 
 

@@ -14,7 +14,7 @@ from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, permuted
 
 _MOST_TAPS = 9  # whose sums one thread keeps
-RUN = 4
+_RUN = 4  # pixels of one thread
 
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
@@ -25,7 +25,7 @@ def _arguments(geometry: Geometry, x: Tensor) -> tuple[int, dict[str, Any]]:
     """The number of runs, and what `conv/depthwise.glsl` takes."""
     (height, width), (out_height, out_width), (down, across) = geometry.size, geometry.out_size, geometry.axes
     info = runtime.current().info
-    run = math.lcm(1 if info.is_software else min(out_width, RUN // (1 + info.has_few_registers)), across.upsampling)
+    run = math.lcm(1 if info.is_software else min(out_width, _RUN // (1 + info.has_few_registers)), across.upsampling)
     arguments: dict[str, Any] = axis_defines(geometry.axes)
     arguments |= {"TOP": arguments.pop("top"), "LEFT": arguments.pop("left")}
     arguments |= {"UP_H": down.upsampling, "UP_W": across.upsampling, "RUN": run}

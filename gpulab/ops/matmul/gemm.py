@@ -22,10 +22,12 @@ from gpulab.tuning.chooser import Needs, Tunable
 from gpulab.tuning.model import Costs
 from gpulab.tuning.tile import Tile
 
-_PARTIAL_SUMS = 1 << 15  # for each core: the most memory that split-K may take
+_PARTIAL_SUMS = 1 << 15  # for each core: the most memory that split-K may take, and twice that for a convolution
 _MOST_K_IN_SOFTWARE = 4096  # of one split: old lavapipe ends a thread's loops after 65,535 turns
 _MOST_K_IN_PARTS = 8192  # of one split: tensor cores truncate their sums, so the error grows with it
 _WORTH_COMPILING = 1 << 22  # multiplications, below which a CPU takes the tile with the least code
+
+CONVOLUTION = "conv/channels_last"
 
 _ROLLED = (("ROLLED", True),)  # less code, for a dispatch that is over soon
 _PIPELINED = (("PIPELINED", True),)  # see matmul/pipelined.glsl
@@ -64,27 +66,24 @@ SUBGROUP_TILES = [
 ]
 # Convolutions have few filters and many pixels.
 NARROW_TILES = [
-    Tile(256, 64, 32, subgroup=(64, 64), options=_PIPELINED),
-    Tile(128, 64, 64, subgroup=(64, 32), options=_PIPELINED),
-    Tile(128, 32, 32, subgroup=(32, 32), options=_ROLLED),
-    Tile(128, 32, 96, subgroup=(32, 16), options=_ROLLED),
-    Tile(128, 16, 32, subgroup=(32, 16), options=_ROLLED),
-    Tile(96, 16, 48, subgroup=(32, 16), options=_ROLLED),
+    Tile(128, 64, 32, subgroup=(64, 32), options=_PIPELINED),
+    Tile(192, 64, 32, subgroup=(64, 64), options=_PIPELINED),
+    Tile(128, 64, 32, subgroup=(32, 32)),
+    Tile(64, 64, 64, subgroup=(32, 32)),
+    Tile(128, 32, 32, subgroup=(32, 32)),
+    Tile(128, 16, 32, subgroup=(32, 16)),
     Tile(64, 192, 32, subgroup=(64, 32), options=_PIPELINED),
-    Tile(64, 192, 64, subgroup=(64, 32), options=_PIPELINED),
     Tile(32, 144, 64, subgroup=(32, 16), options=_ROLLED),
     Tile(16, 144, 64, subgroup=(16, 16), options=_ROLLED),
 ]
 TILES_IN_PARTS = [
     Tile(128, 128, 32, subgroup=(64, 32), options=_IN_PARTS + _PIPELINED),
-    Tile(128, 128, 32, subgroup=(64, 32), options=_IN_PARTS),
-    Tile(128, 128, 16, subgroup=(64, 64), options=_IN_PARTS + _PIPELINED),
-    Tile(128, 64, 32, subgroup=(64, 32), options=_IN_PARTS + _PIPELINED),
-    Tile(128, 64, 32, subgroup=(32, 32), options=_IN_PARTS + _ROLLED),
+    Tile(128, 64, 16, subgroup=(64, 32), options=_IN_PARTS + _PIPELINED),
     Tile(64, 192, 32, subgroup=(64, 32), options=_IN_PARTS + _PIPELINED),
     Tile(64, 64, 64, subgroup=(32, 16), options=_IN_PARTS + _ROLLED),
-    Tile(64, 64, 32, subgroup=(32, 32), options=_IN_PARTS + _ROLLED),
-    Tile(128, 32, 32, subgroup=(32, 32), options=_IN_PARTS + _ROLLED),
+    Tile(64, 64, 32, subgroup=(32, 32), options=_IN_PARTS),
+    Tile(64, 32, 32, subgroup=(16, 32), options=_IN_PARTS),
+    Tile(64, 16, 16, subgroup=(32, 16), options=_IN_PARTS),
     Tile(128, 16, 32, subgroup=(32, 16), options=_IN_PARTS + _ROLLED),
     Tile(32, 32, 64, subgroup=(16, 16), options=_IN_PARTS + _ROLLED),
     Tile(32, 144, 32, subgroup=(32, 16), options=_IN_PARTS + _ROLLED),
@@ -142,7 +141,8 @@ class _GemmTiles(Tunable[Gemm, Tile]):
 
     def candidates(self, gemm: Gemm, info: DeviceInfo) -> Iterator[Tile]:
         results = gemm.batches * gemm.m * gemm.n
-        narrow = NARROW_TILES if gemm.shader == "conv/channels_last" else []
+        is_convolution = gemm.shader == CONVOLUTION
+        narrow = NARROW_TILES * is_convolution
         for tile in SOFTWARE_TILES if info.is_software else THREAD_TILES + SUBGROUP_TILES + narrow + TILES_IN_PARTS:
             if not gemm.takes(tile):
                 continue
@@ -150,7 +150,7 @@ class _GemmTiles(Tunable[Gemm, Tile]):
             if gemm.can_split and info.is_software:
                 counts = [ceil_div(gemm.k, _MOST_K_IN_SOFTWARE)]
             elif gemm.can_split:  # as many as fill the device up to four times
-                most = min(gemm.k // max(64, tile.k), info.cores * _PARTIAL_SUMS // results)
+                most = min(gemm.k // max(64, tile.k), info.cores * _PARTIAL_SUMS * (1 + is_convolution) // results)
                 filling = (waves * info.cores // math.prod(gemm.grid(tile)) for waves in (1, 2, 3, 4))
                 counts += [count for count in filling if counts[0] < count <= most]
             yield from (tile._replace(split_k=count) for count in counts)
@@ -184,7 +184,7 @@ GEMM = _GemmTiles("gemm", "matmul/tiled")
 
 
 def _load(gemm: Gemm, tile: Tile) -> Load:
-    costs = SOFTWARE_TILES.get(tile._replace(split_k=1)) or model.shipped()[model.name_of(tile)]
+    costs = SOFTWARE_TILES.get(tile._replace(split_k=1)) or model.costs_of(gemm.shader, tile)
     return costs.load(math.prod(gemm.grid(tile)), gemm.k_tiles(tile))
 
 
