@@ -11,6 +11,7 @@ from tests.drivers.compiling import passes
 def compiled(device, *arguments):
     ended = mesa.run_python(device, ["-m", "tests.drivers.compiling", *arguments], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-3000:]
+    print(*(line for line in ended.stdout.splitlines() if not line.startswith("{")), sep="\n")
     return [json.loads(line) for line in ended.stdout.splitlines() if line.startswith("{")]
 
 

@@ -48,7 +48,9 @@ def measure(wanted):
 
 
 def passes(result):
-    return not (result["spills"] or result["scratch"]) and result["seconds"] <= MOST_SECONDS
+    """A network must not use scratch memory at all. A rare op may keep a small table there."""
+    has_table = result["scratch"] <= 512 and result.get("network", "").startswith("op/")
+    return not result["spills"] and (has_table or not result["scratch"]) and result["seconds"] <= MOST_SECONDS
 
 
 def remembered_measure(wanted, info):
@@ -73,12 +75,16 @@ def main():
     arguments, info = parser.parse_args(), gl.device_info()
     runtime.current().stream.pipelines.with_statistics = True
     layout.probe = lambda dtype: known_layout(info.vendor)
-    found = {
-        wanted.assembly.source: (name, wanted)
-        for name in arguments.names or networks()
-        for wanted in pipelines_of(greedy if name == "greedy" else networks()[name])
-        if re.search(arguments.shader, describe(wanted))
-    }
+    found = {}
+    for name in reversed(arguments.names or networks()):  # so that what a network shares with an op is the network's
+        try:
+            needed = pipelines_of(greedy if name == "greedy" else networks()[name])
+        except gl.LimitError as error:
+            if not name.startswith("op/"):
+                raise
+            print(f"{name} is too large for this device: {error}")
+            continue
+        found |= {each.assembly.source: (name, each) for each in needed if re.search(arguments.shader, describe(each))}
     chosen = [found[source] for source in sorted(found, key=len)]
     if arguments.sample:
         chosen = {describe(wanted): (name, wanted) for name, wanted in chosen}.values()

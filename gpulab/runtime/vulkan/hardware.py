@@ -10,7 +10,9 @@ from gpulab.runtime.vulkan import structures as vk
 
 VENDORS = {0x1002: "AMD", 0x106B: "Apple", 0x10DE: "NVIDIA", 0x13B5: "Arm", 0x5143: "Qualcomm", 0x8086: "Intel"}
 
-_KEPT_SHARE = 0.4, 0.6  # of 128 registers and of 256. With more, `make test-drivers` finds spills.
+# Of a thread's 128 or 256 registers, those that a kernel's sums may take. With more, `make test-drivers` finds spills.
+_KEPT_REGISTERS = {"Intel": 51, "Apple": 51, "Qualcomm": 51, "Arm": 51, "AMD": 153}
+_KEPT_ELSEWHERE = 128
 _CORE_COUNTS = {
     "VK_NV_shader_sm_builtins": (vk.NVIDIA_CORES, "shaderSMCount"),
     "VK_AMD_shader_core_properties2": (vk.AMD_CORES, "activeComputeUnitCount"),
@@ -72,7 +74,5 @@ def best_subgroup_size(vendor: str, sizes: tuple[int, ...]) -> int:
 
 def registers(vendor: str, subgroup_size: int, narrowest: int) -> int:
     """The floats that a thread can keep through a loop without spilling. The rest hold its operands and addresses."""
-    few, many = _KEPT_SHARE
-    if vendor == "Intel":  # a subgroup has 128 registers, each as wide as the narrowest one
-        return int(few * 128 * narrowest / subgroup_size)
-    return int(few * 128 if vendor in ("Apple", "Qualcomm", "Arm") else many * 256)
+    kept = _KEPT_REGISTERS.get(vendor, _KEPT_ELSEWHERE)
+    return kept * narrowest // subgroup_size if vendor == "Intel" else kept  # its subgroups all have the same bytes
