@@ -111,7 +111,8 @@ def _without_copies(program: Program) -> Program:
         if x.memory in written or result.memory in written:
             if x.memory != result.memory and step.op in ("contiguous", "reshape", "to"):
                 return replace(step, op="copy", args=(x, result.shape, result.dtype), kwargs={"reshapes": True})
-            return replace(step, op="view") if step.op == "reshape" else step
+            # Our layout may not be PyTorch's, and where it has a view there must be no copy.
+            return replace(step, op={"reshape": "view", "contiguous": "alias"}.get(step.op, step.op))
         if step.op == "to" or x.shape != result.shape:  # under autocast, x may have another type than it had here
             return step
         return x if step.grad else replace(step, op="detach", args=(x,))

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers.integrations.moe  # noqa: F401  (it registers an op)
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import gpulab as gl
@@ -214,3 +216,33 @@ def test_a_formula_that_is_only_nearly_ours_is_left_alone(function):
     ours, theirs = learned(function, ROWS)
     assert_close(ours(), theirs())
     assert not {"silu", "gelu", "rms_norm", "layer_norm"}.intersection(ops_of(ours))
+
+
+MOVES = [
+    lambda a, b: a.t(),
+    lambda a, b: a.clone(),
+    lambda a, b: a.contiguous(),
+    lambda a, b: a.reshape(-1).reshape(3, 3),
+    lambda a, b: a + b,
+    lambda a, b: torch.cat([a]),
+    lambda a, b: torch.ones(3, 3).tril(),
+    lambda a, b: a.mul_(2),
+    lambda a, b: a.add_(b.clone()),
+    lambda a, b: (a[0].zero_(), a)[1],
+    lambda a, b: (a[:, 1].copy_(b[2].clone()), b)[1],
+]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 9), st.integers(0, 9), st.booleans()), max_size=7))
+def test_any_mix_of_views_constants_and_changes_in_place_across_layers(moves):
+    def run(self, x):
+        made = [x * 1, self.table * 1]
+        for (move, a, b, is_in_a_layer), layer in zip(moves, self.layers, strict=True):
+            made.append((layer if is_in_a_layer else move)(made[-1 - a % len(made)], made[b % len(made)]))
+        return made[1], made[-1], made[len(made) // 2]
+
+    layers = nn.ModuleList(Function(lambda _, a, b, move=move: move(a, b)) for move, *_ in moves)
+    ours, theirs = learned(run, [(3, 3)], layers=layers, table=nn.Buffer(torch.randn(3, 3)))
+    for _ in range(2):  # the second call takes its constants from the first
+        check_same(ours, theirs)
