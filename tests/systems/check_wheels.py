@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,9 @@ def install(folder, version, *others):
     assert_complete(wheel := wheel_for(version, "linux", "macosx"))
     subprocess.run([Path(os.environ["GPULAB_TOOLS"], f"python{version}/bin/python"), "-m", "venv", folder], check=True)
     subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", wheel, *others], check=True)
+    (folder / "share").mkdir(exist_ok=True)
+    for part in [*Path(sys.prefix).glob("lib/libvulkan.*"), Path(sys.prefix, "share/vulkan")]:  # Vulkan, and no glslang
+        (folder / part.relative_to(sys.prefix)).symlink_to(part)
     return folder / "bin"
 
 
