@@ -52,11 +52,26 @@ def device_label(info: DeviceInfo) -> str:
     return f"{info.name} [{'; '.join(notes)}]" if notes else info.name
 
 
+def cell_name(file: str) -> str | None:
+    """`In[3]`, if this is the name under which a notebook's cell was compiled."""
+    if (shell := sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None) is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        return (shell.compile.format_code_name(file) or [None])[-1]
+    if file not in vars(linecache)["_ipython_cache"]:  # IPython 7, which Colab has, keeps only the cells' text
+        return None
+    code, history = "".join(linecache.getlines(file)).strip(), shell.history_manager
+    body = code.partition("\n")[2].strip() if code.startswith(("%%gpulab", "# %%gpulab")) else None
+    for n in reversed(range(len(history.input_hist_raw))):
+        typed, run = history.input_hist_raw[n], history.input_hist_parsed[n]
+        if run.strip() == code or (body and typed.startswith("%%gpulab") and typed.rstrip().endswith(body)):
+            return f"In[{n}]"
+    return "In[ ]"
+
+
 def place_label(file: str, line: int) -> str:
     """`train.py:12`, or `In[3]:12` for a notebook's cell."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell and shell.compile.format_code_name(file)
-    return f"{cell[1] if cell else os.path.basename(file)}:{line}"
+    return f"{cell_name(file) or os.path.basename(file)}:{line}"
 
 
 def read_code(file: str) -> list[str]:

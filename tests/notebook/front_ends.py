@@ -62,6 +62,7 @@ def tour(host):
     curve = output.locator(".gl-live .scatterlayer .js-line").first
     expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
     expect(output.locator(".gl-live .gl-table")).to_contain_text("bias, tanh")
+    expect(output.locator(".gl-live .gl-table")).to_contain_text("In[2]:1")
     _assert_light_on_dark(output)
 
     host.interrupt()

@@ -1,12 +1,14 @@
 """`make test-wheels`: this system's wheels, installed with pip for each Python, away from the clone."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from gpulab.cli.lab import TUTORIALS
 from tests.notebook.front_ends import front_end, tour
 from tests.notebook.jupyterlab import running_lab
 from tests.systems.wheels import assert_complete, assert_the_demo_learned, wheel_for
@@ -33,7 +35,17 @@ def test_the_demo_learns_the_digits(version, tmp_path):
     assert_the_demo_learned(subprocess.check_output([install(tmp_path, version) / "gpulab", "demo"], text=True))
 
 
-def test_the_views_work_on_colabs_packages(tmp_path):
-    python = install(tmp_path / "environment", "3.13", *COLAB) / "python"
-    with running_lab(tmp_path, python=python) as lab, front_end(lab, "Colab") as host:
+@pytest.fixture(scope="module")
+def colab(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("colab"), "3.13", *COLAB)
+
+
+def test_the_views_work_on_colabs_packages(colab, tmp_path):
+    with running_lab(tmp_path, python=colab / "python") as lab, front_end(lab, "Colab") as host:
         tour(host)
+
+
+@pytest.mark.parametrize("number", ["02", "03", "04"])
+def test_a_tutorial_runs_on_colabs_packages(colab, number, tmp_path):
+    tutorial = shutil.copy(next(TUTORIALS.glob(f"{number}_*.ipynb")), tmp_path)
+    subprocess.run([colab / "gpulab", "run", tutorial, "--out", tmp_path / "run"], check=True)

@@ -16,6 +16,8 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from gpulab.inspect.text import cell_name
+
 _LIBRARIES = [str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
 _MAGIC_CALL = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\(")
 _MOST_PLACES = 8
@@ -32,13 +34,13 @@ def told_briefly(typed: str, shell: Any) -> Iterator[None]:
     try:
         yield
     except SyntaxError as error:  # IPython lets no SyntaxError say how it is shown
-        place = _place(error.filename or "", error.lineno or 1, "<module>", (error.text or "").strip(), shell)
+        place = _place(error.filename or "", error.lineno or 1, "<module>", (error.text or "").strip())
         raise UsageError(f"{type(error).__name__}: {error.msg}\n{place}") from error
     except (Exception, KeyboardInterrupt) as error:
         if not hasattr(error, "_render_traceback_") and shell.InteractiveTB.mode != "Verbose":
             stack = traceback.walk_stack(sys._getframe())
             callers = list(itertools.takewhile(lambda each: each[0].f_code.co_name != "run_code", stack))
-            lines = _describe(error, reversed(callers), typed, shell)
+            lines = _describe(error, reversed(callers), typed)
             vars(error)["_render_traceback_"] = lines.copy
         raise
 
@@ -53,31 +55,32 @@ def users_frames(frames: Frames) -> list[tuple[FrameType, int]]:
     ]
 
 
-def _describe(error: BaseException, callers: Frames, typed: str, shell: Any) -> list[str]:
+def _describe(error: BaseException, callers: Frames, typed: str) -> list[str]:
     lines = []
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    if cause is not None and (places := _places(traceback.walk_tb(cause.__traceback__), typed, shell)):
+    if cause is not None and (places := _places(traceback.walk_tb(cause.__traceback__), typed)):
         lines += [*places, _message(cause), "", "That led to:"]
-    places = _places([*callers, *traceback.walk_tb(error.__traceback__)], typed, shell)
+    places = _places([*callers, *traceback.walk_tb(error.__traceback__)], typed)
     return [*lines, *places, _message(error)]
 
 
-def _places(frames: Frames, typed: str, shell: Any) -> list[str]:
+def _places(frames: Frames, typed: str) -> list[str]:
     places, has_typed = list[str](), False
     for frame, line in reversed(users_frames(frames)):
         code = frame.f_code
         text = linecache.getline(code.co_filename, line).strip()
         is_magic = bool(_MAGIC_CALL.search(text))
         if not (is_magic and has_typed):  # a magic around this one is another, whose line is not known
-            places.insert(0, _place(code.co_filename, line, code.co_name, typed if is_magic else text, shell))
+            places.insert(0, _place(code.co_filename, line, code.co_name, typed if is_magic else text))
         has_typed |= is_magic
     places = list(dict.fromkeys(places))  # recursion repeats them
     return places if len(places) <= _MOST_PLACES else [places[0], "...", *places[1 - _MOST_PLACES :]]
 
 
-def _place(file: str, line: int, function: str, text: str, shell: Any) -> str:
-    where = " ".join(shell.compile.format_code_name(file) or ("File", file))
-    return f"{where}, line {line}{'' if function == '<module>' else f', in {function}'}\n    {text}"
+def _place(file: str, line: int, function: str, text: str) -> str:
+    where = f"Cell {cell}" if (cell := cell_name(file)) else f"File {file}"
+    inside = "" if function.startswith(("<module>", "<cell line")) else f", in {function}"  # the latter is IPython 7's
+    return f"{where}, line {line}{inside}\n    {text}"
 
 
 def _message(error: BaseException) -> str:
