@@ -29,6 +29,7 @@ Start = Literal["new", "resume", "retry", "restart"]
 _WORKER = "import sys; from gpulab.runs.worker import main; sys.exit(main())"
 _POLL_SECONDS = 0.1
 _INTERRUPTS_TO_KILL = 3
+_SIGKILL = 9
 _WINDOWS_CRASHES = 0xC0000000  # its exit statuses from here up, such as that for a bad address
 
 
@@ -156,7 +157,7 @@ def _outcome(returncode: int, interrupts: int, log: Path) -> tuple[int, str | No
     elif returncode < 0:
         exit_code = 128 - returncode
         what = f"the process was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
-        what += ", as happens when the machine runs out of memory" * (returncode == -signal.SIGKILL)
+        what += ", as happens when the machine runs out of memory" * (returncode == -_SIGKILL)
     with log.open("rb") as output:
         output.seek(max(0, log.stat().st_size - 3000))
         return exit_code, f"{what}\n{output.read().decode(errors='replace')}"

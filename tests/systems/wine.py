@@ -8,7 +8,7 @@ from pathlib import Path
 PATIENCE = 1800  # seconds
 # Wine 8's C runtime lacks functions that NumPy calls, and its WMI crashes Python's `platform`. The rest open dialogs.
 _LIBRARIES = "ucrtbase=native,builtin;wbemprox,mscoree,mshtml,winedbg.exe="
-_VENV = "import _winapi, venv; vars(_winapi).pop('CopyFile2', None); venv.main()"  # Wine 8 lacks that too
+_WITHOUT_COPYFILE2 = "import _winapi; vars(_winapi).pop('CopyFile2', None)"  # it lacks that too
 
 
 class Windows:
@@ -36,7 +36,9 @@ class Windows:
     def install(self, python, wheel):
         """Installs a wheel with pip in a new virtual environment, and returns the folder of its programs."""
         environment = rf"C:\{python.parent.name}"
-        self.run(python, "-c", _VENV, environment)
+        self.run(python, "-c", f"{_WITHOUT_COPYFILE2}; import venv; venv.main()", "--without-pip", environment)
+        (self.drive / python.parent.name / "Lib/site-packages/wine.pth").write_text(_WITHOUT_COPYFILE2)
+        self.run(rf"{environment}\Scripts\python.exe", "-m", "ensurepip")
         self.run(rf"{environment}\Scripts\python.exe", "-m", "pip", "install", "--quiet", "--no-compile", f"Z:{wheel}")
         return rf"{environment}\Scripts"
 

@@ -50,7 +50,8 @@ def prepare_loader() -> str:
         known = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
         if path.is_dir() and str(path) not in known:
             os.environ[variable] = os.pathsep.join([*known, str(path)])
-    places = (Path(folder, system.loader) for folder in (prefix / "lib", *map(os.path.expandvars, system.folders)))
+    folders = [prefix / "lib", *(Path(os.path.expandvars(folder)) for folder in system.folders)]
+    places = (folder / system.loader for folder in folders)
     return next((str(place) for place in places if place.is_file()), system.loader)
 
 
