@@ -125,7 +125,11 @@ def _reduce_halves(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, 
     for i, place in enumerate([(0, half), (half, x.shape[axis] - half)]):
         target = narrowed(results, 0, i, 1) if axis in axes else narrowed(results, axis, *place)
         reduce(operation, narrowed(x, axis, *place), axes, target, name)
-    return reduce(operation, results, [0], out, name) if axis in axes else out
+    if axis in axes:  # element by element, since the two together may be as large as x
+        function = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}[operation]
+        halves = (reshaped(narrowed(results, 0, i, 1), out.shape) for i in (0, 1))
+        apply(function, *halves, dtype=out.dtype, kinds=(exact.kind,) * 3, out=out, name=name)
+    return out
 
 
 def reduced(operation: str, x: Tensor, axes: Sequence[int], dtype: DType, keepdim: bool = True) -> Tensor:

@@ -48,6 +48,16 @@ def test_ops_split_what_a_binding_cannot_hold():
         assert_close(weight.grad, table @ x.T @ x)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.int64])
+def test_reductions_over_a_short_axis_of_more_than_a_binding(dtype):
+    values = np.random.default_rng(0).integers(-9, 9, (3, 7000)).astype(dtype)
+    with weaker_device(binding_bytes=1 << 15):
+        x = gl.tensor(values)
+        for name in ("sum", "prod", "amax", "amin"):
+            assert_close(getattr(x, name)(0), getattr(np, name)(values, 0), 0, name)
+        assert (x > 7).any(0).tolist() == (values > 7).any(0).tolist() and x.sum().item() == values.sum()
+
+
 def test_an_op_that_cannot_split_names_the_size_and_the_limit():
     with weaker_device(binding_bytes=1 << 15):
         x = gl.arange(20_000)
