@@ -105,15 +105,25 @@ class Examples:
 
     def large(self) -> Example:
         """One call that keeps the device busy, though not for long even if the kernel is naive."""
+        elements, work = (1 << 18, 1 << 22) if runtime.current().info.is_software else (1 << 24, 1 << 30)
+        return self._largest("time", elements, work)
+
+    def small(self) -> Example:
+        """One call with several subgroups and tiles along each axis, whose tensors can still be drawn."""
+        given = math.prod(sizes[0] for sizes in self.chosen.values())
+        return self._largest(
+            "trace", math.inf, given * (1024 if len(self.names) == 1 else 64 ** min(len(self.free), 3))
+        )
+
+    def _largest(self, verb: str, elements: float, work: int) -> Example:
         if several := [name for name, sizes in self.chosen.items() if len(sizes) != 1]:
             name, given = several[0], self.chosen[several[0]]
             raise ValueError(
-                f"{self.kernel.name}: is timed at one size, but {name} has {len(given)} values; "
+                f"{self.kernel.name}: is {verb}d at one size, but {name} has {len(given)} values; "
                 f"run it once for each, as with {name}={given[0]}"
             )
         if empty := [name for name, sizes in self.chosen.items() if sizes == [0]]:
-            raise ValueError(f"{self.kernel.name}: with {empty[0]}=0 there is nothing to time")
-        elements, work = (1 << 18, 1 << 22) if runtime.current().info.is_software else (1 << 24, 1 << 30)
+            raise ValueError(f"{self.kernel.name}: with {empty[0]}=0 there is nothing to {verb}")
         for size in (1 << power for power in reversed(range(25))):
             (sizes,) = self._with_chosen([(size,) * len(self.free)])
             counts = [math.prod(shape) for shape in self._shapes(sizes).values()] or [math.prod(sizes.values())]

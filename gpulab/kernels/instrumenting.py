@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from typing import NamedTuple
 
 from gpulab.kernels.reflection import Interface
+from gpulab.kernels.rewriting import TILE_ACCESSES, Rewriter, function_bodies, is_barrier
 from gpulab.runtime.spirv.bounds import tile_fits
 from gpulab.runtime.spirv.module import Instruction, Mark, Module, Op, Storage
 
@@ -15,21 +15,8 @@ PREFIX = "gpulab_"
 WATCHED_CELLS = 1 << 15  # of each buffer; and of each shared array, over as many workgroups as that makes
 WATCHED_GROUPS = 1024
 _KINDS = ("read", "write", "atomic")
-_WORKGROUP_SCOPE = 2
-_DONT_UNROLL = 2
 _RETURNS = (253, 254)  # OpReturn and OpReturnValue
 _WIDEST = 4  # scalars of one access that are watched
-
-
-class Site(NamedTuple):
-    """A place where an array is indexed, read or written."""
-
-    file: str
-    line: int
-    array: str
-    kind: str
-    lengths: tuple[int, ...] = ()  # of a shared array's inner axes, to turn a cell back into indices
-    is_shared: bool = False
 
 
 class Stop(NamedTuple):
@@ -42,19 +29,13 @@ class Stop(NamedTuple):
     callee: str = ""
 
 
-def _is_barrier(module: Module, instruction: Instruction) -> bool:
-    return instruction[0] == Op.BARRIER and module.value(instruction[1]) == _WORKGROUP_SCOPE
-
-
 def find_stops(module: Module) -> dict[int, tuple[str, str]]:
     """The kind of each stop and the function that it calls, by its position in the code."""
-    code = module.code
-    starts = [position for position, each in enumerate(code) if each[0] == Op.FUNCTION]
-    bodies = {code[start][2]: range(start, end) for start, end in itertools.pairwise([*starts, len(code)])}
+    code, bodies = module.code, function_bodies(module)
 
     @functools.cache
     def stops_in(function: int) -> dict[int, tuple[str, str]]:
-        found = {at: ("barrier", "") for at in bodies[function] if _is_barrier(module, code[at])}
+        found = {at: ("barrier", "") for at in bodies[function] if is_barrier(module, code[at])}
         calls = [at for at in bodies[function] if code[at][0] == Op.CALL and stops_in(code[at][3])]
         found |= {at: ("call", module.names[code[at][3]].partition("(")[0]) for at in calls}
         early = [at for at in bodies[function] if code[at][0] in _RETURNS][:-1]
@@ -63,20 +44,15 @@ def find_stops(module: Module) -> dict[int, tuple[str, str]]:
     return {at: stop for function in bodies for at, stop in stops_in(function).items()}
 
 
-class Instrumenter:
+class Instrumenter(Rewriter):
     """Rewrites a module as it is made, and keeps what is needed to read the findings."""
 
     def __init__(self, module: Module, interface: Interface) -> None:
-        self.module = module
-        self.sites = [Site("", 0, "", "read")]  # so that 0 can mean none
+        super().__init__(module, PREFIX, {each: own.name for own in interface.bindings for each in own.variables})
         self.stops: list[Stop] = []
         self.threads = math.prod(interface.workgroup)
         self.unknowable: set[str] = set()  # arrays with writes that are not seen in full
         self.cells = 0
-        self.code: list[Instruction] = []
-        self.place = ("", 0)
-        self.functions = {name.partition("(")[0]: number for number, name in module.names.items()}
-        self.names = module.names | {each: binding.name for binding in interface.bindings for each in binding.variables}
         self.kinds = {access[0]: access[1] for each in module.code if (access := module.access(each))}
         self.has_barriers = any(each[0] == Op.BARRIER for each in module.code)
         # Every access and index of a buffer or a shared array may be a site, and a mark must hold its number.
@@ -102,47 +78,21 @@ class Instrumenter:
         self._rewrite()
 
     def _rewrite(self) -> None:
-        module, is_ours, function = self.module, False, 0
-        stops = find_stops(module)
-        for position, instruction in enumerate(module.code):
+        module, stops = self.module, find_stops(self.module)
+        numbers = {function: number for number, function in enumerate(function_bodies(module), 1)}
+        for position, instruction in self._walk():
             if position in stops:
                 self._call("arrive", *map(module.number, (len(self.stops), len(stops), self.threads)))
-                self.stops.append(Stop(*self.place, stops[position][0], function, stops[position][1]))
-            opcode = instruction[0]
-            if opcode == Op.FUNCTION:
-                is_ours, function = module.names.get(instruction[2], "").startswith(PREFIX), function + 1
-            elif opcode == Op.LINE:
-                self.place = module.names[instruction[1]], instruction[2]
-            elif opcode == Op.LOOP:
-                instruction[3:] = [_DONT_UNROLL]  # or the driver would compile every check many times over
-            elif is_ours:
-                pass
-            elif opcode == Op.CHAIN:
+                self.stops.append(Stop(*self.place, stops[position][0], numbers[self.function], stops[position][1]))
+            if instruction[0] == Op.CHAIN:
                 self._watch_indices(instruction)
-            elif _is_barrier(module, instruction):
+            elif is_barrier(module, instruction):
                 self._call("barrier")
             elif access := module.access(instruction):
                 self._watch_access(instruction, *access)
-            self.code.append(instruction)
-        module.code = self.code
 
     def _count(self, type_id: int) -> int:
         return sum(self.module.scalars(type_id).values())
-
-    def _call(self, function: str, *arguments: int) -> None:
-        self.module.emit(
-            self.code, Op.CALL, self.functions[PREFIX + function], *arguments, type=self.module.type(Op.VOID)
-        )
-
-    def _site(self, variable: int, kind: str) -> int:
-        module, lengths = self.module, []
-        is_shared, inside = module.storage(variable) == Storage.SHARED, module.pointee(variable)
-        while is_shared and (length := module.length(inside)):
-            lengths.append(length)
-            inside = module.defined[inside][2]
-        name = self.names.get(variable) or "an array"
-        self.sites.append(Site(*self.place, name, kind, tuple(lengths), is_shared))
-        return module.number(len(self.sites) - 1)
 
     def _watch_indices(self, chain: Instruction) -> None:
         module = self.module
@@ -157,7 +107,7 @@ class Instrumenter:
     def _watch_access(self, instruction: Instruction, pointer: int, kind: str) -> None:
         module, code = self.module, self.code
         variable, chains = module.chains(pointer)
-        is_tile = instruction[0] in (Op.TILE_LOAD, Op.TILE_STORE, Op.TENSOR_LOAD, Op.TENSOR_STORE)
+        is_tile = instruction[0] in TILE_ACCESSES
         if instruction[0] in (Op.TILE_LOAD, Op.TILE_STORE):
             last, length, fits = tile_fits(module, code, instruction)
             self._call(
@@ -170,16 +120,11 @@ class Instrumenter:
             self.unknowable.add(self.names[variable])
         if is_tile:
             return
-        cell = module.number(0)
-        for chain in chains:
-            for hop in module.hops(chain):
-                opcode, _, *parts = module.defined[hop.type]
-                if opcode == Op.STRUCT:
-                    step = module.number(sum(map(self._count, parts[: module.value(chain[hop.position])])))
-                else:
-                    index = module.as_uint(code, chain[hop.position])
-                    step = module.emit(code, Op.MULTIPLY, index, module.number(self._count(parts[0])))
-                cell = module.emit(code, Op.ADD, cell, step)
+        cell = self._position(
+            chains,
+            lambda array: self._count(module.defined[array][2]),
+            lambda struct, member: sum(map(self._count, module.defined[struct][2 : 2 + member])),
+        )
         function, *shadow = self.watched[variable]
         site = self._site(variable, kind)
         self._call(

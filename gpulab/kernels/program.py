@@ -78,6 +78,11 @@ class Program:
         self._fusible: dict[bool, Shader | None] = {}  # once it has been tried, for short work and for long
         self._standalone(None)
 
+    @property
+    def standalone(self) -> Shader:
+        """Its complete form, for a grid within the device's limits."""
+        return self._standalone(None)
+
     def _compile(self, fold: Grid | None) -> Shader:
         name, listing, declared, build = self.name, self.listing, self.declared, self.build
         try:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gpulab import dtypes
-from gpulab.kernels.instrumenting import PREFIX, WATCHED_GROUPS, Instrumenter, Site, Stop
+from gpulab.kernels.instrumenting import PREFIX, WATCHED_GROUPS, Instrumenter, Stop
 from gpulab.kernels.listing import Listing
 from gpulab.kernels.reflection import Interface
+from gpulab.kernels.rewriting import VERBS, Site
 from gpulab.ops.creation import zeros
 from gpulab.runtime.spirv.module import Module
 from gpulab.tensors.tensor import Tensor
 
-_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _SHADOW_WORDS = 6
 
 
@@ -79,7 +79,7 @@ class Sanitizer:
                 index = int(np.uint32(_inverted(row.inverted_index)).view(np.int32))
                 add(
                     "out of bounds",
-                    f"{_VERBS[site.kind]} {site.array} at index {index}, but its length is {row.length} "
+                    f"{VERBS[site.kind]} {site.array} at index {index}, but its length is {row.length} "
                     f"({row.strays} stray {'access' if row.strays == 1 else 'accesses'}). Is a bounds guard missing?",
                     site,
                 )
@@ -96,15 +96,15 @@ class Sanitizer:
                 unit = self._unit(site)
                 add(
                     "race",
-                    f"{_VERBS[first.kind]} {_element(site, row.cell)} in {unit} {who}, "
-                    f"which {unit} {rival} {_VERBS[second.kind]} {where}{cure}.",
+                    f"{VERBS[first.kind]} {_element(site, row.cell)} in {unit} {who}, "
+                    f"which {unit} {rival} {VERBS[second.kind]} {where}{cure}.",
                     first,
                     second,
                 )
         for site, row in zip(sites, rows, strict=True):
             if row.unset_reads and site.array not in self.watching.unknowable:
                 element = _element(site, _inverted(row.inverted_unset_cell))
-                add("unset shared memory", f"{_VERBS[site.kind]} {element}, which no thread has written.", site)
+                add("unset shared memory", f"{VERBS[site.kind]} {element}, which no thread has written.", site)
         return list(found.values())
 
     def _unit(self, site: Site) -> str:

@@ -50,3 +50,17 @@ float slope = gain * sin(2 * alpha[column] * x[i]);
 grad_x[i] = grad_y[i] * (1 + alpha[column] * slope);
 grad_alpha[i] = grad_y[i] * x[i] * slope;
 """
+TRANSPOSE = """layout(local_size_x = 32, local_size_y = 4) in;
+input float x[rows][columns];
+output float y[columns][rows];
+groups ceil_div(columns, 32), ceil_div(rows, 32);
+#define PAD 0
+shared float tile[32][32 + PAD];
+void main() {
+  uvec2 t = gl_LocalInvocationID.xy, from = workgroup.xy * 32 + t, to = workgroup.yx * 32 + t;
+  for (uint j = 0; j < 32; j += 4)
+    if (from.x < columns && from.y + j < rows) tile[t.y + j][t.x] = x(from.y + j, from.x);
+  barrier();
+  for (uint j = 0; j < 32; j += 4)
+    if (to.x < rows && to.y + j < columns) y(to.y + j, to.x) = tile[t.x][t.y + j];
+}"""

@@ -20,8 +20,8 @@ Op = IntEnum("Op", {
     "PARAMETER": 55, "CALL": 57, "VARIABLE": 59, "LOAD": 61, "STORE": 62, "CHAIN": 65, "ARRAY_LENGTH": 68,
     "DECORATE": 71, "DECORATE_MEMBER": 72, "EXTRACT": 81, "CONVERT": 113, "BITCAST": 124, "ADD": 128, "SUBTRACT": 130,
     "MULTIPLY": 132, "DIVIDE": 134, "AND": 167, "SELECT": 169, "AT_MOST": 178, "BARRIER": 224, "ATOMIC_LOAD": 227,
-    "ATOMIC_STORE": 228, "LOOP": 246, "TILE": 4456, "TILE_LOAD": 4457, "TILE_STORE": 4458, "TENSOR_LOAD": 5367,
-    "TENSOR_STORE": 5368,
+    "ATOMIC_STORE": 228, "LOOP": 246, "LABEL": 248, "BRANCH": 249, "TILE": 4456, "TILE_LOAD": 4457, "TILE_STORE": 4458,
+    "TENSOR_LOAD": 5367, "TENSOR_STORE": 5368,
 })
 Storage = IntEnum("Storage", {
     "OPAQUE": 0, "UNIFORM": 2, "SHARED": 4, "PRIVATE": 6, "LOCAL": 7, "PUSH": 9, "BUFFER": 12,
@@ -167,21 +167,32 @@ class Module:
         """The shared memory of a workgroup, with the most padding that Vulkan lets a device add."""
         return self._packed([self.pointee(variable) for variable in self.variables(Storage.SHARED)])[0]
 
-    def _padded(self, type_id: int) -> tuple[int, int]:
+    def padded(self, type_id: int) -> tuple[int, int]:
         """The size and the alignment of a value, laid out as in a buffer."""
         opcode, _, *operands = self.defined[type_id]
         if opcode == Op.STRUCT:
             return self._packed(operands)
         if (length := self.length(type_id)) is None:
             return self.size(type_id), self.size(type_id)
-        size, alignment = self._padded(operands[0])
+        size, alignment = self.padded(operands[0])
         if opcode == Op.VECTOR:
             return length * size, size * (length + length % 2)
         return length * (size + -size % alignment), alignment
 
+    def stride(self, type_id: int) -> int:
+        """The bytes from one element of an array, a vector or a matrix to the next."""
+        size, alignment = self.padded(self.defined[type_id][2])
+        return self.marks[type_id].get(Mark.STRIDE, size + -size % alignment)
+
+    def offset(self, struct: int, member: int) -> int:
+        if Mark.OFFSET in self.marks[struct, member]:
+            return self.marks[struct, member][Mark.OFFSET]
+        members = self.defined[struct][2 : 3 + member]
+        return self._packed(members)[0] - self.padded(members[-1])[0]
+
     def _packed(self, types: list[int]) -> tuple[int, int]:
         end, widest = 0, 1
-        for size, alignment in map(self._padded, types):
+        for size, alignment in map(self.padded, types):
             end, widest = end + -end % alignment + size, max(widest, alignment)
         return end, widest
 
