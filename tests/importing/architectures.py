@@ -132,6 +132,22 @@ def stirred(model):
     return model
 
 
+def clear_of_kinks(make):
+    """The first draw in which no ReLU's input is within rounding of a kink, where either side's gradient is right."""
+    while True:
+        model, args, kwargs = make()
+        trial, distances = copy.deepcopy(stirred(model)), [1.0]
+        for layer in trial.modules():
+            if isinstance(layer, (nn.ReLU, nn.ReLU6)):
+                layer.register_forward_pre_hook(
+                    lambda _, xs, found=distances: found.append(((xs[0] - 3).abs() - 3).abs().min())
+                )
+        for mode in (True, False):
+            trial.train(mode)(*args, **kwargs)
+        if min(distances) > 5e-5:
+            return model, args, kwargs
+
+
 def check_same(ours, theirs, args=(), kwargs=None, tolerance=1e-4):
     """The outputs with their structure, every gradient, and the buffers afterwards."""
     ours.zero_grad()

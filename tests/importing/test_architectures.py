@@ -1,13 +1,13 @@
 import pytest
 
 import gpulab as gl
-from tests.importing.architectures import ARCHITECTURES, check_same, stirred
+from tests.importing.architectures import ARCHITECTURES, check_same, clear_of_kinks
 
 
 @pytest.mark.parametrize("make", ARCHITECTURES)
 def test_matches_pytorch_in_training_and_in_evaluation(make):
-    theirs, args, kwargs = make()
-    ours = gl.from_torch(stirred(theirs).train(), args, kwargs)
+    theirs, args, kwargs = clear_of_kinks(make)
+    ours = gl.from_torch(theirs.train(), args, kwargs)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert [(name, type(x).__name__) for name, x in ours.named_modules()] == [
         (name, type(x).__name__) for name, x in theirs.named_modules()
