@@ -12,6 +12,8 @@ from gpulab.tensors.tensor import Tensor
 
 
 class _Loss(Module):
+    _buffers_are_settings = True
+
     def __init__(
         self, function: Callable[..., Tensor], size_average: bool | None, reduce: bool | None, **options: Any
     ) -> None:

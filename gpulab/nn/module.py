@@ -244,8 +244,8 @@ class Module:
                 yield path, module
                 stack += reversed([(_join(path, name), child) for name, child in layers_of(module)])
 
-    def modules(self) -> Iterator[Module]:
-        return (module for _, module in self.named_modules())
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -281,8 +281,8 @@ class Module:
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dict of tensors, got {type_name(state_dict)}")
-        own = Module.state_dict(self, keep_vars=True)
-        keys = IncompatibleKeys([key for key in own if key not in state_dict], [k for k in state_dict if k not in own])
+        own, given = Module.state_dict(self, keep_vars=True), state_dict.keys() | stored_settings(self).keys()
+        keys = IncompatibleKeys([key for key in own if key not in given], [key for key in state_dict if key not in own])
         with no_grad():
             new = {key: as_tensor(x, None if assign else own[key].dtype) for key, x in state_dict.items() if key in own}
         problems = [
@@ -459,6 +459,13 @@ def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
             parameter.grad = None
         elif parameter.grad is not None:
             fill(parameter.grad, 0)
+
+
+def stored_settings(model: Module) -> dict[str, Tensor]:
+    """The entries of the state that a constructor is given, such as a loss's class weights. A file may lack them."""
+    modules = model.named_modules(remove_duplicate=False)
+    holders = [(path, module) for path, module in modules if getattr(type(module), "_buffers_are_settings", False)]
+    return dict(entry for path, module in holders for entry in module.named_buffers(path, recurse=False))
 
 
 def _join(path: str, name: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpulab import dtypes
+from gpulab.nn.module import stored_settings
 from gpulab.tensors.tensor import Tensor
 from gpulab.training.callbacks import Progress
 from gpulab.training.fingerprints import Describer, checksum, type_and_shape
@@ -40,7 +41,8 @@ class Identity:
         layers = {f"layer {name}" if name else "the model": layer for name, layer in self.model.named_modules()}
         self._things = dict(reversed(layers.items())) | things  # inner layers first, so that each goes by its path
         learned = [x for group in self.optimizer.param_groups for x in group["params"]]
-        self._describer = Describer([*self.model.state_dict().values(), *learned])
+        given = stored_settings(self.model)
+        self._describer = Describer([*(x for key, x in self.model.state_dict().items() if key not in given), *learned])
         self.stored: dict[str, Any] = {
             "settings": settings,
             "layers": {name: type(layer).__name__ for name, layer in layers.items()},
@@ -51,6 +53,7 @@ class Identity:
     def take_up(self, path: Path, state: dict[str, Any]) -> None:
         """Becomes the run of a loaded checkpoint, or raises ValueError with what differs."""
         left = _left.get(path, _Left())
+        state["model"] = {key: x.numpy() for key, x in stored_settings(self.model).items()} | state["model"]
         problems = list(dict.fromkeys(self._differences(state, left)))
         if problems:
             more = len(problems) - _MOST_SHOWN

@@ -35,3 +35,21 @@ class StopAfter(gl.Callback):
     def on_validation(self, progress):
         if len(progress.history.validation_loss) >= self.validations:
             progress.stop()
+
+
+def train_with_its_own_loss(steps, **options):
+    """A model that holds a loss with class weights, which version 1 left out of its state."""
+
+    class Weighted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.loss = nn.Linear(4, 3), nn.CrossEntropyLoss(weight=gl.tensor([1.0, 2.0, 3.0]))
+
+        def forward(self, x):
+            return self.head(x)
+
+    gl.manual_seed(0)
+    rng, model = np.random.default_rng(0), Weighted()
+    x, y = rng.standard_normal((32, 4), np.float32), rng.integers(3, size=32)
+    gl.fit(model, x, y, loss=model.loss, steps=steps, batch_size=8, **options)
+    return model

@@ -14,13 +14,21 @@ import gpulab as gl
 from gpulab import nn, optim
 from gpulab.training.checkpoints import FILE, Checkpoint
 from tests.helpers import assert_close
-from tests.training.subjects import BATCH, StopAfter, classifier, examples, train_everything, weights
+from tests.training.subjects import (
+    BATCH,
+    StopAfter,
+    classifier,
+    examples,
+    train_everything,
+    train_with_its_own_loss,
+    weights,
+)
 
 ROOT = Path(__file__).parents[2]
 VICTIM = """
 import os, signal, sys
 import safetensors.numpy
-from tests.training.subjects import classifier, train_everything
+from tests.training.subjects import classifier, train_everything, train_with_its_own_loss
 
 def die_halfway(arrays, path, metadata, save_file=safetensors.numpy.save_file):
     save_file(arrays, path, metadata)
@@ -144,3 +152,12 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path):
     assert history.validation_steps == [3, 6, 9, 12]
     for name, expected in gl.load(tmp_path / "final.safetensors", numpy=True).items():
         assert_close(model.state_dict()[name], expected, 2e-4, name)
+
+
+def test_version_1_opens_without_a_losss_class_weights(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/version1/checkpoint_with_loss", tmp_path, dirs_exist_ok=True)
+    saved = gl.load(tmp_path / FILE)["model"]
+    resumed, whole = train_with_its_own_loss(8, checkpoint=tmp_path), train_with_its_own_loss(8)
+    assert_close(resumed.head.weight, whole.head.weight.numpy())
+    whole.load_state_dict(saved)
+    assert "loss.weight" not in saved and whole.state_dict()["loss.weight"].tolist() == [1, 2, 3]
