@@ -149,13 +149,13 @@ def _kept(values: Sequence[Any], results: Sequence[Tensor]) -> tuple[list[Any], 
     sources: list[Source] = []
     for position, x in enumerate(values):
         source: Edge | int | None
-        if isinstance(x, Tensor):
+        if isinstance(x, StandIn):
+            source, x = edge_to(x.input), x.value
+        elif isinstance(x, Tensor):
             source = edge_to(x)
             for output, result in enumerate(results):
                 if x is result and x.dtype.is_floating_point:
                     source = output
-        elif isinstance(x, StandIn):
-            x, source = x.value, edge_to(x.input)
         else:
             continue
         kept[position] = x.detach()

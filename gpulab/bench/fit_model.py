@@ -47,7 +47,8 @@ def matmuls(gemms: list[Gemm]) -> Problems:
 
 def convolutions(count: int, dtype: DType, largest: int) -> Problems:
     """Of random sizes, as networks have them: forward, the input's gradient and the weight's, in turn."""
-    rng, found = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    found: Problems = {}
     for i in range(count):
         channels, kernel = int(rng.choice([16, 32, 64, 64, 96, 128, 256, 512])), int(rng.choice([1, 3, 3, 3]))
         filters, side = channels * int(rng.choice([1, 1, 2])), int(rng.choice([8, 14, 16, 28, 32]))

@@ -91,7 +91,7 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
         expanded(other, shape),
     )
     sizes = {"lines": math.prod(shape[:axis]), "inner": math.prod(shape[axis + 1 :])}
-    launch_threads("matmul/cross", "cross", out.numel(), a=a, b=b, y=out, **sizes, **value_defines(out.dtype))
+    launch_threads("matmul/cross", "cross", out.numel() // 3, a=a, b=b, y=out, **sizes, **value_defines(out.dtype))
 
     def backward(g: Tensor, a: Tensor, b: Tensor) -> tuple[Any, ...]:
         return lambda: cross(b, g, axis), lambda: cross(g, a, axis)

@@ -57,7 +57,7 @@ LABELS = np.array([2, -100, 0, 1])
         ("MSELoss", {"size_average": False}, PROBABILITIES[1]),
         ("SmoothL1Loss", {"beta": 0}, PROBABILITIES[1]),
         ("HuberLoss", {"delta": 0.2}, PROBABILITIES[1]),
-        ("KLDivLoss", {"reduction": "batchmean", "log_target": True}, PROBABILITIES[1]),
+        ("KLDivLoss", {"reduction": "batchmean", "log_target": True}, np.log(PROBABILITIES[1])),
         ("KLDivLoss", {"reduction": "none"}, PROBABILITIES[1].round()),
         ("BCELoss", {"weight": WEIGHTS}, PROBABILITIES[1]),
         ("BCEWithLogitsLoss", {"pos_weight": WEIGHTS}, PROBABILITIES[1]),

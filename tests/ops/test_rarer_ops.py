@@ -24,7 +24,8 @@ def agree(run, *arrays):
             lib.tensor(a.astype(float), requires_grad=True) if a.dtype.kind == "f" else lib.tensor(a) for a in arrays
         ]
         outputs = outputs_of(run(lib, *inputs))
-        terms = [(x * lib.arange(x.numel()).cos().reshape(x.shape)).sum() for x in outputs if x.requires_grad]
+        waves = [lib.tensor(np.cos(np.arange(x.numel(), dtype=np.float32))).reshape(x.shape) for x in outputs]
+        terms = [(x * wave).sum() for x, wave in zip(outputs, waves, strict=True) if x.requires_grad]
         results.append(
             [*outputs, *(lib.autograd.grad(sum(terms), [x for x in inputs if x.requires_grad]) if terms else ())]
         )

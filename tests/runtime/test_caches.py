@@ -46,6 +46,6 @@ def test_a_number_that_keeps_changing_needs_no_new_plans():
 
 def test_indexing_a_module_list_does_not_search_it():
     layers = nn.ModuleList(nn.Identity() for _ in range(3))
-    assert layers._layers() is layers._layers()
+    assert layers._gl_entries() is layers._gl_entries()
     layers[1] = new = nn.ReLU()
     assert layers[1] is new and layers.append(new)[-1] is new

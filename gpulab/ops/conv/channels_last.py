@@ -45,8 +45,8 @@ def _launch(name: str, geometry: Geometry, gemm: Gemm, x: Tensor, dense: Tensor,
     arguments = geometry.im2col(blocks=False) | {"channels": x.shape[-1], "PADDED": geometry.is_padded}
     del arguments["batches"], arguments["M"]  # the GEMM has them
     inner = gemm.m if not gemm.a_k_major else gemm.k if gemm.b_k_major else gemm.n
-    sizes = {"dense_outer": dense.numel() // (gemm.batches * inner), "dense_inner": inner}
-    launch_gemm(name, gemm, *outs, x=x, dense=dense, FOR_WEIGHTS=not gemm.a_k_major, **sizes, **arguments)
+    arguments |= {"dense_outer": dense.numel() // (gemm.batches * inner), "dense_inner": inner}
+    launch_gemm(name, gemm, *outs, x=x, dense=dense, FOR_WEIGHTS=not gemm.a_k_major, **arguments)
 
 
 def _gemm(geometry: Geometry, m: int, n: int, k: int, a_k_major: bool, b_k_major: bool) -> Gemm:
