@@ -22,6 +22,7 @@ from gpulab.inspect.model.restore_state import without_side_effects
 from gpulab.inspect.text import ABSENT, counted, text_table
 from gpulab.nn.module import Module
 from gpulab.ops.creation import as_tensor
+from gpulab.ops.matmul.precision import get_float32_convolution_precision, set_float32_convolution_precision
 from gpulab.tensors.tensor import Shape, Tensor
 from gpulab.tensors.transfer import as_array
 from gpulab.training import named_inputs
@@ -244,8 +245,14 @@ def _run(model: Any, inputs: tuple[Any, ...], with_gradients: bool) -> tuple[lis
 
 @contextmanager
 def _ours_aside(model: Module) -> Iterator[tuple[Any, Any]]:
-    with without_side_effects(model), enable_grad():
-        yield as_tensor, autograd.grad
+    """Convolutions run in true float32, so that a layer departs for a reason of its own."""
+    before = get_float32_convolution_precision()
+    set_float32_convolution_precision("highest")
+    try:
+        with without_side_effects(model), enable_grad():
+            yield as_tensor, autograd.grad
+    finally:
+        set_float32_convolution_precision(before)
 
 
 @contextmanager

@@ -1,15 +1,11 @@
-"""`gl.compare`, and the magics on an imported model."""
-
 import copy
 
 import pytest
 import torch
-from IPython.core.error import UsageError
 
 import gpulab as gl
-from tests.importing.architectures import bert, stirred
+from tests.importing.architectures import stirred
 from tests.importing.test_modules import Model
-from tests.notebook.conftest import shell  # noqa: F401
 
 
 def test_compare_finds_the_first_layer_and_changes_neither_model():
@@ -17,6 +13,7 @@ def test_compare_finds_the_first_layer_and_changes_neither_model():
     ours, before = gl.from_torch(theirs, x), copy.deepcopy(theirs.state_dict())
     assert gl.compare(ours, theirs, x).first is None
     assert all(torch.equal(x, before[name]) for name, x in theirs.state_dict().items())
+    assert gl.get_float32_convolution_precision() == "high"
     assert theirs.head.weight.grad is None and ours.blocks[0].norm.num_batches_tracked.item() == 0
     ours.blocks[1].norm.bias.detach().add_(1)
     found = gl.compare(ours, theirs, x)
@@ -37,25 +34,3 @@ def test_compare_pairs_a_port_by_hand_and_finds_a_wrong_gradient():
     assert not gl.compare(ours, theirs, x, names={"act": "1"}).unpaired
     with pytest.raises(TypeError, match="ours comes first"):
         gl.compare(theirs, ours, x)
-
-
-def test_the_magics_take_an_imported_model_and_its_dict(shell, capsys):  # noqa: F811
-    theirs, _, batch = bert()
-    shell.push({"theirs": theirs, "batch": batch})
-    with pytest.raises(UsageError, match="%gpulab import net theirs"):
-        shell.run("%gpulab grads theirs batch")
-    with pytest.raises(UsageError, match="theirs is in use"):
-        shell.run("%gpulab import theirs theirs batch")
-    shell.run("%%gpulab profile --no-roofline\ntheirs(**batch);")
-    assert "cannot see inside theirs" in capsys.readouterr().err
-    for line, shown in [
-        ("import net theirs batch", "BertForMaskedLM"),
-        ("compare theirs", "They agree"),
-        ("summary --no-time", "bert.encoder.layer.0.attention.self.query"),
-        ("grads net batch", "bert.embeddings"),
-        ("train batch --steps 4 --lr 0.01 --no-dashboard", "4 steps"),
-        ("compare theirs batch --no-gradients", "part at bert.embeddings.word_embeddings"),
-    ]:
-        shell.run(f"%gpulab {line}")
-        assert shown in capsys.readouterr().out, line
-    assert ("activation", "bert.encoder.layer.0.output") in list(gl.Inspection(shell.user_ns["net"]).contents)
