@@ -36,7 +36,10 @@ from gpulab.inspect.profiler.memory import memory_report, memory_stats, reset_pe
 from gpulab.inspect.profiler.profile import profile
 from gpulab.inspect.profiler.roofline import ceilings
 from gpulab.inspect.profiler.watching import watch
+from gpulab.inspect.values import op_functions
 from gpulab.inspect.values.inspection import Inspection
+from gpulab.inspect.values.keeping import values
+from gpulab.inspect.values.patching import patch
 from gpulab.inspect.values.statistics import describe
 from gpulab.kernels import Kernel, differentiable
 from gpulab.kernels.network_tuning import tune
@@ -322,4 +325,5 @@ newaxis = None
 
 if not TYPE_CHECKING:
     spelling.accept_spellings(globals())
+    op_functions.register(globals(), Kernel, kernels.KernelOp)
     __getattr__ = errors.missing_names(globals(), advice.FOR_MODULE)

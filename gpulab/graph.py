@@ -29,6 +29,7 @@ _order = itertools.count()
 class Mode(threading.local):
     recording = True
     autocast: DType | None = None
+    observer: Any = None  # inside `gl.values` or `gl.patch`: every op must then run once, as it is written
 
 
 mode = Mode()

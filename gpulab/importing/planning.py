@@ -38,9 +38,10 @@ class Plan:
     computed_on: set[Value]
 
 
-def plan(program: Program, survey: Survey) -> Plan:
+def plan(program: Program, survey: Survey, as_written: bool) -> Plan:
+    """`as_written` keeps the ops that a fused kernel could stand for, since someone looks at their results."""
     program = _without_dead_steps(_without_copies(_without_overwrites(program)), survey.watched)
-    for pattern in PATTERNS:
+    for pattern in () if as_written else PATTERNS:
         if (changed := applied(pattern, program, survey.watched)) is not None:
             program = _without_dead_steps(changed, survey.watched)
     last = {value: node for node, reads, made in events(program.body) for value in made + reads}

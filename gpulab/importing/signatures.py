@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gpulab.capturing.arguments import constant, is_host_data
+from gpulab.graph import mode
 from gpulab.importing import objects
 from gpulab.importing.constants import Constants
 from gpulab.importing.planning import Plan, plan
@@ -78,7 +79,9 @@ class Programs:
                 program = _compiling(lambda: self._read(family, survey, method, structure, leaves, shapes))
                 family.programs[:] = [program, *family.programs][:_MOST_KEPT]
                 symbols = program.bind(shapes)
-            planned = _kept(self._plans, (program, survey.watched), lambda: _compiling(lambda: plan(program, survey)))
+            as_written = mode.observer is not None
+            key = program, survey.watched, as_written
+            planned = _kept(self._plans, key, lambda: _compiling(lambda: plan(program, survey, as_written)))
             constants = _kept(self._constants, (planned, shapes, runtime.current()), Constants)
         assert symbols is not None
         return Run(planned, survey, inputs, symbols, constants)

@@ -35,7 +35,7 @@ def checkpoint(
 
     The second call has the same random numbers and the same autocast. PyTorch's options change nothing.
     """
-    if not mode.recording:
+    if not mode.recording or mode.observer:  # a second call would miss the patches
         return function(*args, **kwargs)
     return _Region(functools.partial(function, *args, **kwargs), tensors_of((args, kwargs))).run()
 
