@@ -7,7 +7,9 @@ import torch
 import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn
-from tests.helpers import assert_close
+from gpulab.bench.case import Case, normal
+from tests.helpers import assert_close, weaker_device
+from tests.ops.test_table import check
 
 
 def test_a_large_offset_costs_no_accuracy():
@@ -44,3 +46,20 @@ def test_an_empty_batch_leaves_the_statistics_alone():
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "device", [{"binding_bytes": 1 << 13}, {"kind": "discrete", "cores": 132}], ids=["small_bindings", "as_a_gpu"]
+)
+@pytest.mark.parametrize("last", [False, True], ids=["planar", "channels_last"])
+@pytest.mark.parametrize("groups", [None, 3, 42], ids=["batch", "groups", "instance"])
+def test_statistics_come_together_from_many_parts(groups, last, device):
+    def run(lib, x, weight, bias):
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
+        if groups is None:
+            return lib.F.batch_norm(x, None, None, weight, bias, training=True)
+        return lib.F.group_norm(x, groups, weight, bias)
+
+    length = 37 if "binding_bytes" in device else 1100
+    with weaker_device(**device):
+        check(Case("norm", run, [normal(5, 42, length), normal(42), normal(42)]))

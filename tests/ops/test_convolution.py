@@ -143,10 +143,10 @@ def test_depthwise_channels_last(case, device):
 
 @pytest.mark.parametrize(
     "case",
-    [case for case in all_cases() if "pool" in case.op or case.op == "batch_norm"],
+    [case for case in all_cases() if "pool" in case.op or case.op in ("batch_norm", "group_norm", "instance_norm")],
     ids=lambda case: case.name,
 )
-def test_pooling_and_batch_norm_channels_last(case):
+def test_pooling_and_norms_channels_last(case):
     check(channels_last(case))
 
 
