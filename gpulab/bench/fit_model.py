@@ -29,6 +29,9 @@ from gpulab.tuning import chooser, model
 from gpulab.tuning.measuring import Frozen, microseconds
 from gpulab.tuning.model import Costs
 
+# What no tile can undercut. Without these bounds, a fit trades a workgroup's cost for its loop's, and errs at short K.
+_BARRIER_MICROSECONDS, _MICROSECONDS_A_RESULT = 2.6, 8e-5
+
 Problems = dict[Gemm, Callable[[], gl.Tensor]]  # with the work that poses each
 Sample = tuple[int, int, int, float]  # workgroups, K tiles, GEMMs side by side, and the microseconds that they took
 
@@ -91,8 +94,8 @@ def measure(name: str, problems: Problems) -> list[Sample]:
     return samples
 
 
-def fit(samples: list[Sample], cores: int) -> tuple[Costs, float]:
-    """The costs, and the root mean square of their relative errors."""
+def fit(samples: list[Sample], cores: int, results: int = 0) -> tuple[Costs, float]:
+    """The costs of a tile of so many results, and the root mean square of their relative errors."""
 
     def errors(costs: np.ndarray) -> list[float]:
         return [
@@ -100,7 +103,8 @@ def fit(samples: list[Sample], cores: int) -> tuple[Costs, float]:
             for workgroups, k_tiles, copies, us in samples
         ]
 
-    found = least_squares(errors, [5, 1, 0.5, 0.2], bounds=(0.01, np.inf))
+    least = [_BARRIER_MICROSECONDS, max(results * _MICROSECONDS_A_RESULT, 0.01), 0.01, 0.01]
+    found = least_squares(errors, [5, 1 + least[1], 0.5, 0.2], bounds=(least, np.inf))
     return Costs(*found.x.round(2).tolist()), math.sqrt(np.mean(found.fun**2))
 
 
@@ -129,8 +133,9 @@ def main() -> None:
         gemm = next(iter(problems))
         prefix = f"{CONVOLUTION}: " * (gemm.shader == CONVOLUTION and not gemm.in_parts)
         tiles = chooser.usable(GEMM, gemm._replace(can_split=False), info)
-        for name in [model.name_of(tile) for tile in tiles if (tile.subgroup is None) == (gemm.half is None)]:
-            costs[prefix + name], error = fit(measure(name, problems), info.cores)
+        for tile in [tile for tile in tiles if (tile.subgroup is None) == (gemm.half is None)]:
+            name = model.name_of(tile)
+            costs[prefix + name], error = fit(measure(name, problems), info.cores, tile.m * tile.n)
             print(f"{prefix + name:68} {costs[prefix + name]}, off by {error:.0%}", flush=True)
     rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(each)}" for name, each in costs.items())
     header = f'"version": {model.VERSION},\n "device": {json.dumps(info.name)}'

@@ -62,6 +62,7 @@ def training_step(workload: Workload, weights: np.ndarray | None, compiled: bool
     if weights is not None:
         nn.utils.vector_to_parameters(torch.tensor(weights), model.parameters())
     model.to(DEVICE)
+    torch.backends.cudnn.benchmark = True
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True, capturable=HAS_CUDA)
 
     def loss_of_batch() -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpulab import dtypes
 from gpulab.arithmetic import round_up
 from gpulab.ops.conv.geometry import Geometry, channels_inside
 from gpulab.ops.matmul.gemm import CONVOLUTION, Gemm, launch_gemm
@@ -73,10 +74,8 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     x, g = _in_packs(_by_pixel(x, geometry.groups), "channels_last"), _by_pixel(g, geometry.groups)
     g = g if g.strides[-1] == 1 else copy(g, name="channels_last")
-    out = whole = channels_inside(out)
-    if x.shape[-1] > geometry.channels:
-        whole = allocate((*out.shape[:-1], x.shape[-1]), out.dtype)
+    # The sums come out as [filter, y, x, channel]. Fusion joins the copy to them, if scattered stores cost less.
+    sums = allocate((len(out), *out.shape[2:], x.shape[-1]), dtypes.float32)
     gemm = _gemm(geometry, geometry.filters, geometry.taps * x.shape[-1], geometry.pixels, False, False)
-    _launch(name, geometry, gemm, x, _group_first(g), whole, bias_out)
-    if whole is not out:
-        copy(narrowed(whole, 3, 0, geometry.channels), out=out, name=name)
+    _launch(name, geometry, gemm, x, _group_first(g), sums, bias_out)
+    copy(narrowed(sums, 3, 0, geometry.channels), out=channels_inside(out), name=f"{name}_copy")
