@@ -51,7 +51,8 @@ def pipelines():
     for registers in (51, 255):
         with weaker_device(without=["cooperative_matrix", "round_float16"], kind="integrated", registers=registers):
             for build in [*networks().values(), *(functools.partial(row, case, case.small) for case in all_cases())]:
-                with contextlib.suppress(gl.CaptureError):  # such as nonzero, which is made of the others
+                # Some rows read a value or outgrow this device. The first test says if a shader is missed by that.
+                with contextlib.suppress(gl.CaptureError, gl.LimitError):
                     found += pipelines_of(build)
     with weaker_device(without=["cooperative_matrix"]), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Pipelines, "get", lambda self, wanted: found.extend(wanted) or get(self, wanted))
