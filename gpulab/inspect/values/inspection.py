@@ -14,6 +14,8 @@ from gpulab.errors import type_name
 from gpulab.inspect.values.contents import Contents, Key
 from gpulab.inspect.values.fingerprint import Fingerprint
 from gpulab.inspect.values.heatmaps import Element, HeatMap, element, heat_map, worst_index
+from gpulab.inspect.values.keeping import Values
+from gpulab.inspect.values.op_contents import ATTENTION, OP, OpContents
 from gpulab.inspect.values.slicing import Slicing
 from gpulab.inspect.values.statistics import Statistics, describe_all, looking, number
 from gpulab.nn.module import Module
@@ -48,6 +50,8 @@ class Inspection:
     For a network, `x` and `y` are a batch, by default that of its last `%gpulab train`, and `contents` lists what
     there is. Looking changes nothing. For a tensor, `x` is a second one to subtract from it. `slicing` is the slice
     that is shown, and `pointed` the index of the element whose bits are read.
+
+    It also takes what `gl.values` kept. Then `tokens` name attention's queries and keys, or `keys` the latter.
     """
 
     def __init__(
@@ -59,6 +63,8 @@ class Inspection:
         loss: Any = None,
         optimizer: Any = None,
         names: Sequence[str] = ("a", "b"),
+        tokens: Any = None,
+        keys: Any = None,
     ) -> None:
         self.contents: Contents | None = None
         self._tensors: dict[str, Tensor] = {}  # those on show, by title; trailing spaces keep equal titles apart
@@ -67,6 +73,14 @@ class Inspection:
         self.other: Key | None = None
         self.slicing = Slicing(())
         self.pointed: Shape | None = None
+        if isinstance(subject, Values):
+            if not (x is None and y is None and loss is None and optimizer is None):
+                raise ValueError("inspect: gl.values has run already, so it takes no batch, loss or optimiser")
+            self.contents = OpContents(subject, tokens, keys)
+            self.select(*self.contents.most_telling())
+            return
+        if not (tokens is None and keys is None):
+            raise ValueError("inspect: tokens go with what gl.values kept")
         if isinstance(subject, Module):
             self.contents = Contents(subject, x, y, loss=loss, optimizer=optimizer)
             if not self.contents:
@@ -99,6 +113,10 @@ class Inspection:
     def shows_gradient(self) -> bool:
         return len(self._tensors) == 2
 
+    @property
+    def shows_attention(self) -> bool:
+        return self.key is not None and self.key[0] == ATTENTION
+
     def change(self) -> str:
         """What has changed since it was read: a network's "layers", any "values", or nothing."""
         if self.contents is not None:
@@ -113,11 +131,11 @@ class Inspection:
 
     def select(self, kind: str, name: str) -> None:
         """Turns to another of the network's tensors. The slice stays if the shape does, and so does the gradient."""
-        key, before = (kind, name), self._tensors and self.shape
+        key, before = (kind, name), self._tensors and (self.shape, self.shows_attention)
         if self._network().change():
             self._network().refresh()
         self._fetch(key, self._network().gradient_key(key) if self.shows_gradient else None, False)
-        if self.shape != before:
+        if (self.shape, self.shows_attention) != before:
             self.reset()
 
     def show_gradient(self, wanted: bool = True) -> None:
@@ -166,7 +184,8 @@ class Inspection:
 
     def reset(self) -> None:
         """Shows the whole tensor again."""
-        self.slicing = Slicing.of(self.shape, batched=self.key is not None and self.key[0].startswith("activation"))
+        batched = self.key is not None and self.key[0].split()[0] in ("activation", OP)
+        self.slicing = Slicing.by_head(self.shape) if self.shows_attention else Slicing.of(self.shape, batched)
         self.pointed = None
 
     def zoom(self, *subscripts: int | slice) -> None:
@@ -214,7 +233,10 @@ class Inspection:
 
     def _fetch(self, key: Key, other: Key | None, subtracts: bool) -> None:
         keys = [key, *filter(None, [other])]
-        titles = [f"{name} {kind}".removesuffix(" parameter") + " " * i for i, (kind, name) in enumerate(keys)]
+        titles = [
+            f"{name} {kind}".removesuffix(" parameter").removesuffix(f" {OP}") + " " * i
+            for i, (kind, name) in enumerate(keys)
+        ]
         self._hold(dict(zip(titles, self._network().fetch(*keys), strict=True)), subtracts)
         self.key, self.other = key, other
 

@@ -69,6 +69,13 @@ class Slicing:
         axes = [Axis(size, roles.get(axis, "index"), 0, size) for axis, size in enumerate(shape)]
         return cls(tuple(axis.between(0, tiles if axis.role == "grid" else axis.size) for axis in axes))
 
+    @classmethod
+    def by_head(cls, shape: Shape) -> Slicing:
+        """Attention's weights: a grid of the first example's heads, each with queries by keys."""
+        roles = (["index"] * len(shape) + ["grid", "rows", "columns"])[-len(shape) :]
+        axes = [Axis(size, role, 0, size) for size, role in zip(shape, roles, strict=True)]
+        return cls(tuple(axis.between(0, 4 * _FIRST_TILES if axis.role == "grid" else axis.size) for axis in axes))
+
     def having(self, role: str) -> list[int]:
         return [number for number, axis in enumerate(self.axes) if axis.role == role]
 

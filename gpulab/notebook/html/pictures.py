@@ -147,7 +147,7 @@ def heat_picture(
     padding = (0, -mosaic.tiles % mosaic.across), (0, _GAP), (0, _GAP)
     lines = np.pad(cells, padding, constant_values=_NOTHING).reshape(-1, mosaic.across, *mosaic.pitch[::-1])
     pixels = lines.transpose(0, 2, 1, 3).reshape(height + _GAP, width + _GAP)[:height, :width]
-    png = _png(pixels)
+    png = png_address(pixels)
     parts = [
         tag("image", href=png, x=LEFT, y=TOP, width=width, height=height),
         *_indices(slicing, mosaic, block),
@@ -164,7 +164,7 @@ def heat_picture(
     if pointed is not None:
         x, y = mosaic.corner(*pointed)
         parts.append(tag("rect", x=x - 0.5, y=y - 0.5, class_="gl-pointed", **cell))
-    picture = _svg(LEFT + width + 2, TOP + height + 2, *parts, class_="gl-picture", **attributes)
+    picture = svg(LEFT + width + 2, TOP + height + 2, *parts, class_="gl-picture", **attributes)
     return theme.join([picture, if_untrusted(tag("img", src=png, alt="The heat map"))])
 
 
@@ -230,7 +230,7 @@ def histogram_picture(found: Statistics, scale: Scale, width: int, height: int =
         about = tag("title", f"{found.histogram[i]:,} from {number(start)} to {number(start + found.bin_width)}")
         box = {"x": LEFT + i * step, "y": height - tops[i], "width": step - 0.6, "height": tops[i]}
         bars.append(tag("rect", about, **{name: f"{value:.1f}" for name, value in box.items()}))
-    strip = _png(scale.shades(np.linspace(found.minimum, found.maximum, 256))[None])
+    strip = png_address(scale.shades(np.linspace(found.minimum, found.maximum, 256))[None])
     parts = [
         tag("g", *bars, class_="gl-bins"),
         tag("image", href=strip, x=LEFT, y=height + 2, width=width, height=7, preserveAspectRatio="none"),
@@ -242,7 +242,7 @@ def histogram_picture(found: Statistics, scale: Scale, width: int, height: int =
     if 56 < (zero := -found.minimum / (found.maximum - found.minimum) * width) < width - 56:
         parts.append(tag("text", 0, x=f"{LEFT + zero:.1f}", y=height + 21, class_="gl-index"))
     span = if_untrusted(f"From {number(found.minimum)} to {number(found.maximum)}; blue is below zero, orange above.")
-    return theme.join([_svg(LEFT + width, height + 24, *parts, class_="gl-histogram"), span])
+    return theme.join([svg(LEFT + width, height + 24, *parts, class_="gl-histogram"), span])
 
 
 def course_picture(course: dict[int, Statistics], color: str, width: int = 64, height: int = 20) -> Markup:
@@ -261,7 +261,7 @@ def course_picture(course: dict[int, Statistics], color: str, width: int = 64, h
     return if_trusted(tag("svg", about, *bands, median, width=width, height=height, **box))
 
 
-def _svg(width: int, height: int, *parts: Markup, **attributes: object) -> Markup:
+def svg(width: int, height: int, *parts: Markup, **attributes: object) -> Markup:
     return if_trusted(tag("svg", *parts, width=width, height=height, viewBox=f"0 0 {width} {height}", **attributes))
 
 
@@ -278,7 +278,7 @@ def _palette() -> np.ndarray:
     return np.rint([*np.hstack([shades, 255 * alpha]), *alarms, [0, 0, 0, 0]]).astype(np.uint8)
 
 
-def _png(pixels: np.ndarray) -> str:
+def png_address(pixels: np.ndarray) -> str:
     """Indices into the palette, as the address of an image."""
     chunks = {
         b"IHDR": struct.pack(">II5B", *pixels.shape[::-1], 8, 3, 0, 0, 0),

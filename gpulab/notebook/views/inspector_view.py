@@ -7,19 +7,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpulab.inspect.text import shorten
 from gpulab.inspect.values import badges
 from gpulab.inspect.values.contents import Contents
 from gpulab.inspect.values.heatmaps import Element
 from gpulab.inspect.values.inspection import Inspection, Pane
+from gpulab.inspect.values.keeping import Op
+from gpulab.inspect.values.op_contents import OpContents
 from gpulab.inspect.values.slicing import ROLES, Axis
 from gpulab.inspect.values.statistics import Statistics
 from gpulab.notebook.html import pictures, theme
 from gpulab.notebook.html.pictures import Mosaic, Scale
 from gpulab.notebook.html.theme import Markup, tag
 from gpulab.notebook.html.trust import if_trusted
+from gpulab.notebook.views.attention_maps import AttentionMaps
 from gpulab.notebook.views.layer_table import breakable
 
 STYLE = theme.style_sheet("values.css")
+_OPS_STYLE = theme.style_sheet("ops.css")
 SUMMARIES = ("extreme", "mean")
 
 _HEIGHT, _LIST_WIDTH, _BETWEEN = 340, 224, 14
@@ -56,6 +61,10 @@ class Drawing:
         self.mosaic = (
             Mosaic.of(self.panes[0].heat_map, across, self.width, _HEIGHT) if self.panes[0].whole.count else None
         )
+        self.maps = None
+        if inspection.shows_attention and self.mosaic is not None and AttentionMaps.suits(self.slicing):
+            assert isinstance(inspection.contents, OpContents)
+            self.maps = AttentionMaps(inspection.contents, self.slicing, self.block, self.width)
         self.pointed = None
         if inspection.pointed is not None and (position := self.slicing.position(inspection.pointed)) is not None:
             tile = int(np.ravel_multi_index(position[:-2], self.slicing.grid)) if self.slicing.grid else 0
@@ -88,7 +97,9 @@ class Drawing:
             "section",
             title,
             tag("div", *facts, class_="gl-facts"),
-            pictures.heat_picture(
+            self.maps.html(values, scale)
+            if self.maps
+            else pictures.heat_picture(
                 values, self.block, self.slicing, self.mosaic, scale, self.pointed, integers, data_pane=number
             ),
             pictures.histogram_picture(found, scale, min(max(pictures.LEFT + self.mosaic.size[0], 300), self.width)),
@@ -99,10 +110,14 @@ class Drawing:
     def caption(self) -> str:
         if self.mosaic is None:
             return ""
+        shown = f"Showing {self.slicing}."
+        if self.maps:
+            shown += " Each row is a query, and each column a key."
+            shown += " An axis has numbers where the tokens do not fit its length." * self.maps.lacks_tokens
         if self.block != (1, 1):
             about = "the mean" if self.style.summary == "mean" else "the value furthest from zero"
-            return f"Showing {self.slicing}. Each cell is {about} of {shape_text(self.block)} elements."
-        return f"Showing {self.slicing}."
+            return f"{shown} Each cell is {about} of {shape_text(self.block)} elements."
+        return shown
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -124,8 +139,8 @@ def _block_menu(names: list[str], chosen: str) -> Markup:
         return Markup()
 
     def block_of(name: str) -> str:
-        numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
-        return numbered[0] if numbered else name.partition(".")[0]
+        numbered = re.match(r"(.*?\.)??\d+(?=[.:]|$)", name)
+        return numbered[0] if numbered else re.split("[.:#]", name)[0]
 
     firsts: dict[str, str] = {}
     for name in names:
@@ -142,10 +157,13 @@ def listing(inspection: Inspection) -> Markup:
         return Markup()
     kind, chosen = inspection.key
     found = {name: each for (own, name), each in inspection.contents.statistics.items() if own == kind}
+    ops = inspection.contents.ops if isinstance(inspection.contents, OpContents) else {}
+    headings = _lines_of([ops[name] for name in found if name in ops])
     return _block_menu(list(found), chosen) + theme.join(
-        tag(
+        headings.get(name, Markup())
+        + tag(
             "button",
-            tag("span", breakable(name, "._")),
+            tag("span", breakable(name.removeprefix(f"{ops[name].layer}:") if ops else name, "._")),
             _glance(each, len(found) <= _MOST_LISTED),
             data_do="name",
             value=name,
@@ -154,6 +172,18 @@ def listing(inspection: Inspection) -> Markup:
         )
         for name, each in found.items()
     )
+
+
+def _lines_of(ops: list[Op]) -> dict[str, Markup]:
+    """A heading for each op that begins a layer or a line of code, by its label."""
+    headings = {}
+    for before, op in zip([None, *ops], ops, strict=False):
+        is_new_line = before is None or (before.file, before.line) != (op.file, op.line)
+        if is_new_line or (before and before.layer != op.layer):
+            line = [tag("span", op.place, class_="gl-muted"), tag("div", shorten(op.code, 90), title=op.code)]
+            layer = tag("b", breakable(op.layer, "._"))
+            headings[op.label] = tag("div", layer, " ", *line * is_new_line, class_="gl-op-line")
+    return headings
 
 
 def _glance(found: Statistics, with_histogram: bool) -> Markup:
@@ -249,4 +279,4 @@ def skeleton(parts: dict[str, Markup], class_: str, is_live: bool = False) -> Ma
     unheard = [tag("div", notice(*words), class_=name) for name, words in _UNHEARD.items() if is_live]
     main = tag("div", part("controls"), part("panes"), part("status"), class_="gl-main")
     body = tag("div", if_trusted(part("listing")), main, class_="gl-body")
-    return theme.panel(STYLE, *unheard, part("notice"), if_trusted(part("tabs")), body, class_=class_)
+    return theme.panel(STYLE, _OPS_STYLE, *unheard, part("notice"), if_trusted(part("tabs")), body, class_=class_)

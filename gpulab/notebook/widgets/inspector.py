@@ -158,6 +158,8 @@ class Inspector:
                 look.slicing = before.with_range(axis, int(value), before.axes[axis].stop)
             case "stop":
                 look.slicing = before.with_range(axis, min(before.axes[axis].start, int(value) - 1), int(value))
+            case "head":
+                look.slicing = before.with_range(len(shape) - 3, int(value), int(value) + 1)
             case "click":
                 self._click(*value)
             case "drag":
@@ -271,7 +273,9 @@ class Inspector:
         look = self.inspection
         self.drawing = drawing = Drawing(look, self.style)
         advice = ""
-        if drawing.mosaic is not None and drawing.mosaic.shows_numbers:
+        if drawing.maps is not None:
+            advice = "Click a head to enlarge it." * (math.prod(look.slicing.grid) > 1)
+        elif drawing.mosaic is not None and drawing.mosaic.shows_numbers:
             advice = "Click a value for its bits; the arrow keys move on."
         elif drawing.mosaic is not None:
             advice = "Click or drag to zoom."

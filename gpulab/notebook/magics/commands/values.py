@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 import weakref
 from typing import Any
 
@@ -11,8 +12,10 @@ from IPython.core.error import UsageError
 from gpulab.inspect.anomaly.detection import detect_anomaly
 from gpulab.inspect.anomaly.report import AnomalyError
 from gpulab.inspect.health.gradients import GradientRecorder, gradient_report
+from gpulab.inspect.model.probe_step import run_probe_step
 from gpulab.inspect.model.recipe import Recipe
 from gpulab.inspect.values.inspection import Inspection
+from gpulab.inspect.values.keeping import BUDGET, Op, Values
 from gpulab.nn.module import Module
 from gpulab.notebook.magics import session
 from gpulab.notebook.magics.cells import compile_cell
@@ -55,12 +58,38 @@ def _variables(shell: Any, kind: type) -> list[Any]:
 
 def _configure_inspect(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%%gpulab inspect [NET [X [Y]] | EXPRESSION] [options]"
-    parser.add_argument("subject", nargs="?", metavar="EXPRESSION", help="a tensor, an array or a network")
+    parser.add_argument("subject", nargs="?", metavar="EXPRESSION", help="a tensor, a network, or gl.values()")
     _configure_step(parser)
     parser.add_argument("--show", nargs="+", metavar="WORD", help="start at this tensor: activation features.0")
     parser.add_argument("--gradient", action="store_true", help="put the gradient beside it")
     parser.add_argument("--minus", metavar="TENSOR", help="show the difference from this tensor")
     parser.add_argument("--worst", action="store_true", help="start at the first NaN or infinity, or the largest value")
+    add = parser.add_argument
+    add("--ops", action="store_true", help="list the result of each of the network's ops, under its line")
+    add("--layer", nargs="+", help="only the ops of these layers: blocks.*.attn")
+    add("--name", nargs="+", help="only the ops of these names: softmax")
+    add("--tokens", metavar="WORDS", help="a list that names attention's queries and keys")
+    add("--keys", metavar="WORDS", help="the keys' own names, where they differ")
+
+
+def _ops_of(subject: Module | Values, arguments: argparse.Namespace, shell: Any) -> Inspection:
+    """The ops of a probe step, or those that were kept."""
+    if isinstance(subject, Values):
+        seen = subject
+        if arguments.batch or arguments.layer or arguments.name:
+            raise UsageError("inspect: these ops have run already; give the batch and the filters to gl.values")
+    else:
+        recipe = Recipe.of(
+            subject, **_step_of(subject, session.evaluate_data(arguments.batch, shell), arguments, shell)
+        )
+        with warnings.catch_warnings(), Values(arguments.layer, arguments.name, BUDGET) as seen:
+            warnings.filterwarnings("ignore", "values: ")  # the view says it
+            run_probe_step(subject, recipe)
+    tokens, keys = (text and session.evaluate(text, shell) for text in (arguments.tokens, arguments.keys))
+    try:
+        return Inspection(seen, tokens=tokens, keys=keys)
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from None
 
 
 def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
@@ -70,13 +99,19 @@ def _inspect(arguments: argparse.Namespace, cell: str | None, shell: Any) -> Non
     subject = session.find_net(None, shell) if text is None else session.evaluate(text, shell)
     if hasattr(subject, "named_parameters"):
         subject = session.as_net(subject, text or "it")
-    if arguments.batch and not isinstance(subject, Module):  # an expression with spaces in it
+    if arguments.batch and not isinstance(subject, (Module, Values)):  # an expression with spaces in it
         text = " ".join([text or "", *arguments.batch])
         subject = session.evaluate(text, shell)
+    subject = subject.value if isinstance(subject, Op) else subject
     is_variable = shell.user_ns.get(text) is subject and isinstance(subject, (Module, Tensor))
-    if isinstance(subject, Module):
-        if arguments.minus:
-            raise UsageError("inspect: --minus is for a tensor; for a network, choose it in the view")
+    wants_ops = any([arguments.ops, arguments.layer, arguments.name, arguments.tokens, arguments.keys])
+    if arguments.minus and isinstance(subject, (Module, Values)):
+        raise UsageError("inspect: --minus is for a tensor; for a network, choose it in the view")
+    if isinstance(subject, Values) or (wants_ops and isinstance(subject, Module)):
+        inspection = _ops_of(subject, arguments, shell)
+    elif wants_ops:
+        raise UsageError("inspect: ops and tokens are for a network, or for what gl.values() kept")
+    elif isinstance(subject, Module):
         batch = session.evaluate_data(arguments.batch, shell)
         inspection = Inspection(subject, **_step_of(subject, batch, arguments, shell))
         if is_variable and inspection.contents is not None:
