@@ -160,7 +160,9 @@ def test_every_gpu_gets_a_gemm_tile_that_fits_it(sizes, half, limits):
 
 
 def test_the_model_has_every_tile_and_fitting_recovers_its_costs():
-    assert list(model.shipped()) == [model.name_of(tile) for tile in gemm.THREAD_TILES + gemm.SUBGROUP_TILES]
+    names = {model.name_of(tile) for tile in gemm.THREAD_TILES + gemm.SUBGROUP_TILES + gemm.TILES_IN_PARTS}
+    names |= {f"{gemm.CONVOLUTION}: {model.name_of(tile)}" for tile in gemm.SUBGROUP_TILES + gemm.NARROW_TILES}
+    assert set(model.shipped()) == names
     tile, costs = gemm.THREAD_TILES[5], model.Costs(6.0, 1.1, 0.5, 0.2)
     sizes = [(np.prod(g.grid(tile)), g.k_tiles(tile), n) for g in fit_model.draw_gemms(20, None, 8192) for n in (1, 3)]
     samples = [(*each, variants.microseconds([costs.load(*each[:2])] * each[2], 132)) for each in sizes]
