@@ -36,7 +36,7 @@ def plant(tmp_path, monkeypatch):
     """Processes started from now on have these faults, and an empty cache folder."""
     folder = Path(__file__).with_name("faulty_driver")
     monkeypatch.syspath_prepend(folder)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(Path(gl.__file__).parents[1])]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     monkeypatch.setenv("MESA_SHADER_CACHE_DIR", str(self_test.platformdirs.user_cache_path()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "private cache"))
     monkeypatch.setenv("STARTS", str(tmp_path / "starts"))
