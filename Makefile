@@ -69,7 +69,7 @@ chromium: install
 	else $(RUN) LD_LIBRARY_PATH="$(ENV)/lib" playwright install chromium; fi
 
 wine:
-	command -v wine && command -v xvfb-run || { $(call APT,wine wine64 xvfb xauth libvulkan1); }
+	command -v wine && command -v xvfb-run || { $(call APT,wine wine64 xvfb xauth libvulkan1 mesa-vulkan-drivers); }
 
 APT = $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(1)
 

@@ -102,7 +102,8 @@ def test_an_interrupted_run_resumes_as_if_it_had_never_stopped(windows, name):
     windows.run(windows.gpulab, *command, f"whole {name}", "-p", f"steps={steps}")
     resumed, whole = gl.open_runs(first.folder, windows.home / f"whole {name}")
     assert (resumed.status, resumed.histories[0].loss) == ("finished", whole.histories[0].loss)
-    assert resumed.timings.step.runs <= 50  # so it did not begin again
+    # It did not begin again.
+    assert resumed.record["counters"]["dispatches"] < whole.record["counters"]["dispatches"]
 
 
 def test_a_run_saves_its_checkpoint_when_its_command_is_killed(windows):

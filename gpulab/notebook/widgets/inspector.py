@@ -7,7 +7,6 @@ import math
 import threading
 from typing import Any
 
-import anywidget
 import numpy as np
 import traitlets
 from IPython import get_ipython
@@ -21,6 +20,7 @@ from gpulab.notebook.html.theme import Markup
 from gpulab.notebook.views import inspector_view as view
 from gpulab.notebook.views.inspector_view import Drawing, Style
 from gpulab.notebook.widgets.outdated import Subject, after_each_cell, change_in_words
+from gpulab.notebook.widgets.screen import Screen
 
 _MOST_OPEN = 8  # each holds the tensors that it shows
 _CLOSER = 6  # how many times a click magnifies
@@ -28,9 +28,8 @@ _CLOSER = 6  # how many times a click magnifies
 _open: dict[tuple[object, int, int], Inspector] = {}  # by cell, run of that cell and identity, oldest first
 
 
-class _Screen(anywidget.AnyWidget):
+class _Screen(Screen):
     _esm = theme.asset("inspector.js")
-    _css = theme.asset("widgets.css")
     skeleton = traitlets.Unicode().tag(sync=True)
     parts: Any = traitlets.Dict().tag(sync=True)
 
@@ -64,7 +63,7 @@ class Inspector:
         skeleton = view.skeleton({}, "gl-inspector gl-live-inspector", is_live=True)
         self._screen = _Screen(parts=self.parts, skeleton=f"{skeleton}<style>.{self._twin} {{ display: none }}</style>")
         self._screen.on_msg(self._receive)
-        display(self._screen)
+        self._screen.show()
         self._text = str(self.inspection)
         self._still = display(theme.bundle(self.still(), self._text), raw=True, display_id=True)
         after_each_cell(self._keep_up)
@@ -81,7 +80,6 @@ class Inspector:
             if screen is not None:
                 del _open[next(key for key, each in _open.items() if each is self)], self.inspection
                 screen.on_msg(self._receive, remove=True)
-                screen.layout.close()
                 screen.close()
 
     def _keep_up(self) -> bool:

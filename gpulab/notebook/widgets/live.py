@@ -16,13 +16,14 @@ from IPython.display import display
 
 from gpulab.notebook.html import hosts, theme
 from gpulab.notebook.html.plots import Plot, as_figure
+from gpulab.notebook.widgets.screen import Screen
 
 _LONGEST_SILENCE = 10.0  # seconds between beacons, each of which costs the page a little memory
 _MOST_ENDED = 16
 _ended: deque[_Screen] = deque()  # a page that is loaded later may still ask for these
 
 
-class _Screen(anywidget.AnyWidget):
+class _Screen(Screen):
     """Draws frames. Unlike a FigureWidget it answers none of them, so a busy kernel gathers no backlog.
 
     A page that was reloaded gets none of a running cell's outputs, but it asks for the widgets. So the widget knows
@@ -30,16 +31,11 @@ class _Screen(anywidget.AnyWidget):
     """
 
     _esm = "".join(map(theme.asset, ["reloading.js", "plotly_loader.js", "live.js"]))
-    _css = theme.asset("widgets.css")
     library = traitlets.Union([traitlets.Bytes(), traitlets.Dict()]).tag(sync=True)
     frame = traitlets.Unicode().tag(sync=True)
     request = traitlets.Dict().tag(sync=True)
     final = traitlets.Unicode().tag(sync=True)
     delivered = traitlets.Bool().tag(sync=True)
-
-    def close(self) -> None:
-        self.layout.close()
-        super().close()
 
 
 class _Beacon(anywidget.AnyWidget):
@@ -63,7 +59,7 @@ class LiveView:
             library = hosts.published_plotly_script() if hosts.is_colab() else hosts.plotly_script()
             self._screen = _Screen(model_id=request["view"], library=library, request=request)
             marked = {"display_id": True, "metadata": {"gpulab": request}}
-            self._places = [display(self._screen, **marked)]
+            self._places = [self._screen.show(gpulab=request)]
             self._places += [display(theme.bundle(""), raw=True, **marked) for _ in range(2)]
 
     @property
