@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 from gpulab.runtime.compiler.shaders import ROOT
 
@@ -43,9 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     print(f"Tutorials are in {folder} ({len(copies)} new); any that were there are untouched.", flush=True)
     if not arguments.copy_only:
-        opening = f"--LabApp.default_url=/lab/tree/{min(TUTORIALS.glob('*.ipynb')).name}"
-        os.chdir(folder)
-        from jupyterlab.labapp import LabApp  # late: it is slow to import
-
-        LabApp.launch_instance([opening, *arguments.jupyter])
+        open_lab(folder, min(TUTORIALS.glob("*.ipynb")).name, arguments.jupyter)
     return 0
+
+
+def open_lab(folder: Path, notebook: str, options: list[str]) -> None:
+    from jupyterlab.labapp import LabApp  # late: it is slow to import
+
+    os.chdir(folder)
+    LabApp.launch_instance([f"--LabApp.default_url=/lab/tree/{quote(notebook)}", *options])

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import filelock
 
@@ -78,6 +78,19 @@ def begin(job: Job, folder: Path, start: Start) -> Path | None:
     return shelf
 
 
+def start_python(code: str, **options: Any) -> subprocess.Popen[bytes]:
+    """Runs `code` in a process of this Python, with an unbuffered pipe to its standard input."""
+    # In a session of its own, or on Windows a hidden console, or a terminal's Ctrl-C would reach it twice.
+    return subprocess.Popen(
+        [sys.executable, "-Pu", "-X", "faulthandler", "-c", code],
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        bufsize=0,
+        **options,
+    )
+
+
 def launch(
     job: Job,
     folder: Path,
@@ -98,18 +111,7 @@ def launch(
         _check_folder(folder, start)
         shelf = begin(job, folder, start)
         with (folder / record.LOG).open("ab") as log:
-            # In a session of its own, or on Windows a hidden console, or a terminal's Ctrl-C would reach it twice.
-            process = subprocess.Popen(
-                [sys.executable, "-Pu", "-X", "faulthandler", "-c", _WORKER],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                cwd=job.directory,
-                env=environment,
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-                bufsize=0,
-            )
+            process = start_python(_WORKER, stdout=log, stderr=log, cwd=job.directory, env=environment)
         with process:
             assert process.stdin is not None
             lifeline.send_job(process.stdin, job)
@@ -151,6 +153,14 @@ def _outcome(returncode: int, interrupts: int, log: Path) -> tuple[int, str | No
     was_cut_off = not 0 <= returncode < _WINDOWS_CRASHES or interrupts >= _INTERRUPTS_TO_KILL
     if returncode in (0, record.INTERRUPTED) or (interrupts and was_cut_off):
         return record.INTERRUPTED if returncode else 0, None
+    exit_code, what = describe_exit(returncode)
+    with log.open("rb") as output:
+        output.seek(max(0, log.stat().st_size - 3000))
+        return exit_code, f"{what}\n{output.read().decode(errors='replace')}"
+
+
+def describe_exit(returncode: int) -> tuple[int, str]:
+    """The exit status to pass on, and how the process ended."""
     exit_code, what = returncode, f"the process ended with status {returncode}"
     if returncode >= _WINDOWS_CRASHES:
         exit_code, what = 1, f"the process crashed with Windows status 0x{returncode:X}"
@@ -158,6 +168,4 @@ def _outcome(returncode: int, interrupts: int, log: Path) -> tuple[int, str | No
         exit_code = 128 - returncode
         what = f"the process was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
         what += ", as happens when the machine runs out of memory" * (returncode == -_SIGKILL)
-    with log.open("rb") as output:
-        output.seek(max(0, log.stat().st_size - 3000))
-        return exit_code, f"{what}\n{output.read().decode(errors='replace')}"
+    return exit_code, what

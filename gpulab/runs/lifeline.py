@@ -21,14 +21,14 @@ _CHUNK_BYTES = 1 << 16
 
 def send_job(pipe: IO[bytes], job: Job) -> None:
     content = pickle.dumps(job)
-    _send(pipe, len(content).to_bytes(_LENGTH_BYTES) + content)
+    send(pipe, len(content).to_bytes(_LENGTH_BYTES) + content)
 
 
 def send_interrupt(pipe: IO[bytes]) -> None:
-    _send(pipe, b"!")
+    send(pipe, b"!")
 
 
-def _send(pipe: IO[bytes], content: bytes) -> None:
+def send(pipe: IO[bytes], content: bytes) -> None:
     # If the process has died, its exit status says why.
     with contextlib.suppress(OSError), open(pipe.fileno(), "wb", closefd=False) as buffered:
         buffered.write(content)

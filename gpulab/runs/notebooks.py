@@ -5,6 +5,8 @@ from __future__ import annotations
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +43,20 @@ class _Client(NotebookClient):
         return None if content["status"] == "ok" else f"{content.get('ename')}: {content.get('evalue')}"
 
 
-def execute_notebook(job: Job, folder: Path) -> tuple[int, str | None]:
-    """The exit status and the error. The notebook is saved with its outputs after every cell."""
-    notebook = nbformat.reads(job.content.decode(), as_version=4)
+@contextmanager
+def private_kernel() -> Iterator[AsyncKernelManager]:
+    """The manager of a kernel of this Python, which has yet to start."""
     with tempfile.TemporaryDirectory() as private:
         # Sockets in a folder of our own: no port is opened, and runs that start together cannot collide.
         # ZeroMQ has none on Windows, where the kernel listens on the loopback address for signed messages.
         sockets = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{private}/kernel"}
-        manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **sockets)
+        yield AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **sockets)
+
+
+def execute_notebook(job: Job, folder: Path) -> tuple[int, str | None]:
+    """The exit status and the error. The notebook is saved with its outputs after every cell."""
+    notebook = nbformat.reads(job.content.decode(), as_version=4)
+    with private_kernel() as manager:
         client = _Client(notebook, manager, startup_timeout=300, store_widget_state=False, coalesce_streams=True)
         with client.setup_kernel(cleanup_kc=True):
             if error := client.call_recorder(f"start({str(folder)!r})"):

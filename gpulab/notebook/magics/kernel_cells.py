@@ -10,7 +10,7 @@ from IPython.display import DisplayHandle
 
 from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels import Kernel, KernelOp
-from gpulab.kernels.listing import Listing
+from gpulab.kernels.listing import Listing, normalised
 from gpulab.notebook.html import theme
 from gpulab.notebook.views import kernel_views
 
@@ -18,8 +18,20 @@ from gpulab.notebook.views import kernel_views
 _made: weakref.WeakKeyDictionary[Any, dict[str, Kernel]] = weakref.WeakKeyDictionary()
 
 
+def listing_of(cell: str | None) -> Listing:
+    return Listing(normalised(cell or ""), "the cell", first_line=2)
+
+
 def define(name: str, listing: Listing, guard: bool, shell: Any) -> None:
-    """Makes the kernel of this name, or edits the one that a cell made before, and shows it."""
+    """Makes or edits the kernel of this name, and shows it."""
+    kernel, remark = make(name, listing, guard, shell)
+    panel = DisplayHandle()
+    panel.display(_bundle(kernel, remark), raw=True)
+    kernel.on_tuned = functools.partial(_redraw, panel, kernel, remark)
+
+
+def make(name: str, listing: Listing, guard: bool, shell: Any) -> tuple[Kernel, str]:
+    """The kernel of this name, which is new or the one that a cell made before, edited; and a remark on it."""
     made = _made.setdefault(shell, {})
     if name not in made and isinstance(own := shell.user_ns.get(name), Kernel) and own.name == name:
         made[name] = own  # from gl.Kernel
@@ -37,9 +49,7 @@ def define(name: str, listing: Listing, guard: bool, shell: Any) -> None:
         remark = f"{name} stays an op, with gradients from {', '.join(each.name for each in held.backwards)}."
     else:
         shell.user_ns[name] = kernel
-    panel = DisplayHandle()
-    panel.display(_bundle(kernel, remark), raw=True)
-    kernel.on_tuned = functools.partial(_redraw, panel, kernel, remark)
+    return kernel, remark
 
 
 def _is_op_of(value: Any, kernel: Kernel) -> bool:
