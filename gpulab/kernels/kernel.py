@@ -25,6 +25,7 @@ from gpulab.runtime.compiler import shaders
 from gpulab.runtime.compiler.declarations import THREAD_COUNT
 from gpulab.runtime.compiler.sizes import Grid, declared_extent, declared_flops, grid_of
 from gpulab.runtime.vulkan.adapters import DeviceInfo
+from gpulab.runtime.vulkan.executables import DriverReport
 from gpulab.tensors.tensor import Shape, Tensor, allocate
 from gpulab.tuning import store
 
@@ -165,8 +166,17 @@ class Kernel:
         return self.interface_with(self.fixed) if self.fixed else self._interface
 
     def interface_with(self, constants: dict[str, Any]) -> Interface:
+        return self._program_with(constants).interface
+
+    def driver_report(self) -> DriverReport:
+        """Its registers, spills, shared memory and assembly, as far as the driver tells, with nothing fused into it."""
+        stream = runtime.current().stream
+        with stream.lock:
+            return self._program_with(summary.in_use(self)[-1]).driver_report(stream.pipelines)
+
+    def _program_with(self, constants: dict[str, Any]) -> Program:
         build = Build(self._changed(constants), self.guard, edits=shaders.overrides())
-        return self._compile(runtime.current().info, build).interface
+        return self._compile(runtime.current().info, build)
 
     @property
     def source(self) -> str:

@@ -32,7 +32,8 @@ from gpulab.runtime.memory.pool import ALIGNMENT
 from gpulab.runtime.spirv import specialization
 from gpulab.runtime.spirv.module import Module, Op
 from gpulab.runtime.vulkan.adapters import DeviceInfo
-from gpulab.runtime.vulkan.pipelines import compile_glsl
+from gpulab.runtime.vulkan.executables import DriverReport
+from gpulab.runtime.vulkan.pipelines import Pipelines, Wanted, compile_glsl
 from gpulab.tensors.launch import dispatch
 from gpulab.tensors.mapping import layout_of
 from gpulab.tensors.tensor import Tensor, allocate
@@ -82,6 +83,13 @@ class Program:
     def standalone(self) -> Shader:
         """Its complete form, for a grid within the device's limits."""
         return self._standalone(None)
+
+    def driver_report(self, pipelines: Pipelines) -> DriverReport:
+        shader = self.standalone
+        views = tuple(View(i, dtypes.int32, 0, ()) for i in range(len(shader.slots)))
+        call = Call(self.name, shader, views, tuple((word, 0) for word, _ in shader.constants), (1, 1, 1), 0)
+        assembly = codegen.assemble(make_node(0, call, tuple(range(len(views)))), self.info, False)
+        return pipelines.reports([Wanted(shader, assembly)])[0]
 
     def _compile(self, fold: Grid | None) -> Shader:
         name, listing, declared, build = self.name, self.listing, self.declared, self.build

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def workgroups(kernel: Kernel) -> str:
     texts = []
-    for interface in map(kernel.interface_with, _in_use(kernel)):
+    for interface in map(kernel.interface_with, in_use(kernel)):
         shape = " x ".join(str(n) for n in interface.workgroup if n > 1) or "1"
         texts.append(shape + f", {interface.shared_bytes} bytes shared" * bool(interface.shared_bytes))
     return "workgroups of " + " or ".join(dict.fromkeys(texts))
@@ -29,9 +29,9 @@ def rows(kernel: Kernel) -> list[tuple[str, str]]:
             default = f" = {declared.defaults[each.name]}" if each.name in declared.defaults else ""
             count = f"[{len(each.words)}]" * (len(each.words) > 1)
             found.append(("constant", f"{declared.constants.get(each.name, each.kind + count)} {each.name}{default}"))
-    in_use = _in_use(kernel)
+    used = in_use(kernel)
     for name in kernel.constants:
-        found.append(("tunable", f"{name} = {' or '.join(dict.fromkeys(str(each[name]) for each in in_use))}"))
+        found.append(("tunable", f"{name} = {' or '.join(dict.fromkeys(str(each[name]) for each in used))}"))
     for choice in kernel.choices():
         values = " ".join(f"{name}={value}" for name, value in choice.constants.items())
         call = ", ".join(f"{name} {value}" for name, value in ast.literal_eval(choice.signature).items())
@@ -39,6 +39,6 @@ def rows(kernel: Kernel) -> list[tuple[str, str]]:
     return found
 
 
-def _in_use(kernel: Kernel) -> list[dict[str, Any]]:
+def in_use(kernel: Kernel) -> list[dict[str, Any]]:
     """The constants of a call that names none. Each size takes the nearest one that was tuned."""
     return [kernel.constants | choice.constants for choice in kernel.choices() if choice.general] or [kernel.constants]

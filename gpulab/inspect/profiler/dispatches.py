@@ -20,9 +20,12 @@ from gpulab.inspect.text import (
     shorten_path,
     text_table,
 )
+from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.accessors import Binding
 from gpulab.runtime.compiler.plan import Step
 from gpulab.runtime.origin import Origin
+from gpulab.runtime.vulkan.executables import DriverReport
+from gpulab.runtime.vulkan.pipelines import Wanted
 from gpulab.runtime.vulkan.queue import Execution
 
 _PLAIN_NAMES = {"pick_rows": "next batch", "log_step": "record loss"}
@@ -99,6 +102,10 @@ class TimedDispatch:
     def source(self) -> str:
         """The complete GLSL that ran, with the fused ops in it."""
         return self.step.assembly.source
+
+    def driver_report(self) -> DriverReport:
+        """Its registers, spills, shared memory and assembly, as far as the driver tells. It is compiled for this."""
+        return driver_reports([self])[0]
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -212,6 +219,15 @@ class StepTime:
         times = [f"true time {format_time(self.true_us)}"] if self.true_us else []
         times += [f"sum of dispatches {format_time(self.serial_us)}"] if self.serial_us else []
         return ", ".join([self.size, *times])
+
+
+def driver_reports(dispatches: Sequence[TimedDispatch]) -> list[DriverReport]:
+    """Of dispatches that ran on one device. They are compiled side by side."""
+    steps, device = [each.step for each in dispatches], runtime.current_if_open()
+    if device is None or any(step.device != device.info for step in steps):
+        return [DriverReport(step.device.name, silence="it is no longer in use") for step in steps]
+    with device.stream.lock:
+        return device.stream.pipelines.reports([Wanted(step.made_from, step.assembly) for step in steps])
 
 
 def work_key(step: Step, origin: Origin) -> tuple[object, ...]:

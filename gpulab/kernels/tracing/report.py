@@ -35,7 +35,13 @@ class Accesses(NamedTuple):
     step: np.ndarray  # how many barriers the thread had passed
     line: np.ndarray  # an index into the trace's `lines`
     element: np.ndarray  # the first that it touches
-    count: np.ndarray  # of elements: 4 for a vec4 of floats
+    width: np.ndarray  # in elements: 4 for a vec4 of floats
+
+    def touched(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Every element of the chosen accesses, and the thread of each."""
+        count = self.width[chosen]
+        within = np.arange(count.sum()) - np.repeat(np.cumsum(count) - count, count)
+        return np.repeat(self.element[chosen], count) + within, np.repeat(self.thread[chosen], count)
 
 
 class Request(NamedTuple):
@@ -85,7 +91,7 @@ class Line:
             return f"{self.ways}-way conflict" if self.waste else "no conflict"
         if self.waste:
             return "misaligned" if (np.diff(self.example.bytes) == self.example.width).all() else "uncoalesced"
-        return "broadcast" if self.example.stride == 0 else "coalesced"
+        return "broadcast" if self.example.stride == np.ptp(self.example.bytes) == 0 else "coalesced"
 
     @property
     def each(self) -> tuple[str, str]:
@@ -175,14 +181,13 @@ class Trace:
         for prefix, is_shared in (("", False), ("shared_", True)):
             for name, kind in _TOTALS.items():
                 own = np.array([(line.kind, line.is_shared) == (kind, is_shared) for line in self.lines], bool)
-                found[prefix + name] = int(np.bincount(thread, made.count * own[made.line]).max(initial=0))
+                found[prefix + name] = int(np.bincount(thread, made.width * own[made.line]).max(initial=0))
         return found
 
     def rereads(self, array: str) -> float:
         """How often an element of a buffer is read, on average, if it is read at all."""
         own = np.array([(line.array, line.kind, line.is_shared) == (array, "read", False) for line in self.lines], bool)
-        element, count = (column[own[self.accesses.line]] for column in self.accesses[-2:])
-        touched = np.concatenate([element[count > n] + n for n in range(count.max(initial=1))])
+        touched, _ = self.accesses.touched(own[self.accesses.line])
         return touched.size / max(1, np.unique(touched).size)
 
     @property

@@ -1,4 +1,4 @@
-"""The table of dispatches, where selecting a row shows its line, its buffers and its GLSL."""
+"""The table of dispatches, where selecting a row shows its line, its buffers, its registers and its GLSL."""
 
 from __future__ import annotations
 
@@ -15,16 +15,26 @@ from collections.abc import Sequence
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
-from gpulab.inspect.profiler.dispatches import COLUMNS, NUMERIC_COLUMNS, BufferUse, DispatchRow, row_cells, work_key
+from gpulab.inspect.profiler.dispatches import (
+    COLUMNS,
+    NUMERIC_COLUMNS,
+    BufferUse,
+    DispatchRow,
+    driver_reports,
+    row_cells,
+    work_key,
+)
 from gpulab.inspect.profiler.roofline import Ceilings
 from gpulab.inspect.profiler.sources import source_files
 from gpulab.inspect.text import code_lines, format_count, format_time
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.theme import Markup, tag
+from gpulab.notebook.views.driver_view import driver_html
 from gpulab.notebook.views.layer_table import short_name
 from gpulab.runtime.memory.pool import format_bytes
 
 MOST_ROWS = 250  # keeps a saved notebook small; the text table and the trace can hold them all
+_MOST_REPORTS = 12  # pipelines that are compiled again, for what the driver tells
 STYLE = theme.style_sheet("timing.css")
 
 _ORDER = tuple(
@@ -49,7 +59,8 @@ def selectable_table(rows: Sequence[DispatchRow], name: str = "", ceilings: Ceil
     shown = _slowest(rows, MOST_ROWS)
     files: dict[str, int] = {}
     writers = _Writers(rows, shown)
-    details = {number: _detail(number, rows[number], files, writers, ceilings) for number in shown}
+    drivers = _driver_parts(rows, shown)
+    details = {number: _detail(number, rows[number], files, writers, ceilings, drivers[number]) for number in shown}
     payload = json.dumps({"details": details, "files": [highlight(text) for text in files]})
     packed = base64.b64encode(gzip.compress(payload.encode(), mtime=0)).decode()
     fallback = theme.note("Trust this notebook to sort the table and to see each dispatch's GLSL and buffers.")
@@ -102,7 +113,23 @@ class _Writers:
         )
 
 
-def _detail(number: int, row: DispatchRow, files: dict[str, int], writers: _Writers, ceilings: Ceilings | None) -> str:
+def _driver_parts(rows: Sequence[DispatchRow], shown: list[int]) -> dict[int, Markup]:
+    """The driver is asked about the slowest pipelines only, since each is compiled for it."""
+    asked = dict(list({rows[number].source: rows[number] for number in shown}.items())[:_MOST_REPORTS])
+    reports = driver_reports(list(asked.values()))
+    parts = dict(zip(asked, map(driver_html, reports), strict=True))
+    if not any(report.statistics for report in reports):
+        return dict.fromkeys(shown, driver_html(reports[0]))
+    return {
+        number: parts.get(rows[number].source)
+        or tag("div", theme.note(f"For its registers and spills, call .rows[{number}].driver_report() on the profile."))
+        for number in shown
+    }
+
+
+def _detail(
+    number: int, row: DispatchRow, files: dict[str, int], writers: _Writers, ceilings: Ceilings | None, driver: Markup
+) -> str:
     where = ", ".join(filter(None, [row.layer and f"layer {row.layer}", row.phase, row.line]))
     facts = [f"{format_time(row.gpu_us)} for"] if row.gpu_us else []
     facts += [f"{format_count(row.flops, 'FLOP')} and"] if row.flops else []
@@ -129,7 +156,7 @@ def _detail(number: int, row: DispatchRow, files: dict[str, int], writers: _Writ
     )
     header = "buffer", "access", "type", "size", "made by", "in GLSL"
     operands = tag("section", theme.table(header, buffers, ["size"]))
-    return about + operands + tag("div", tag("div", *tabs, class_="gl-tabs"), tag("pre", class_="gl-glsl"))
+    return about + operands + driver + tag("div", tag("div", *tabs, class_="gl-tabs"), tag("pre", class_="gl-glsl"))
 
 
 def _type_text(use: BufferUse) -> str:

@@ -17,6 +17,7 @@ from gpulab.notebook.html import theme
 from gpulab.notebook.html.plots import time_unit, title
 from gpulab.notebook.html.theme import Markup, tag
 from gpulab.notebook.views.dispatch_table import STYLE, highlight
+from gpulab.notebook.views.driver_view import driver_html
 from gpulab.notebook.views.profile_view import draw_roofs
 
 _STYLE = STYLE + theme.style_sheet("kernels.css")
@@ -33,7 +34,7 @@ def _panel(*children: object) -> Markup:
 
 
 def kernel_panel(kernel: Kernel, remark: str = "") -> Markup:
-    """What a kernel takes, and the constants that it runs with."""
+    """What a kernel takes, the constants that it runs with, and what the driver makes of it."""
     kinds: dict[str, list[str]] = {}
     for kind, text in summary.rows(kernel):
         kinds.setdefault(kind, []).append(text)
@@ -47,7 +48,12 @@ def kernel_panel(kernel: Kernel, remark: str = "") -> Markup:
         for kind, texts in kinds.items()
     ]
     head = theme.heading(kernel.name, summary.workgroups(kernel))
-    return _panel(head, tag("div", *parts, class_="gl-arguments"), theme.note(remark) if remark else "")
+    return _panel(
+        head,
+        tag("div", *parts, class_="gl-arguments"),
+        driver_html(kernel.driver_report()),
+        theme.note(remark) if remark else "",
+    )
 
 
 def check_parts(check: Check) -> list[go.Figure | str]:

@@ -13,6 +13,7 @@ from gpulab.runtime import _native
 from gpulab.runtime.compiler import frame, fusion, variants, watchdog
 from gpulab.runtime.compiler.codegen import Assembly, assemble
 from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
+from gpulab.runtime.compiler.shaders import Shader
 from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
 from gpulab.runtime.memory.pool import ALIGNMENT, Buffer, align, format_bytes
 from gpulab.runtime.vulkan.adapters import DeviceInfo
@@ -51,6 +52,8 @@ class Step:
     flops: int
     bytes: int
     assembly: Assembly
+    made_from: Shader
+    device: DeviceInfo
 
 
 @dataclass(eq=False)
@@ -155,7 +158,7 @@ def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
     calls = [signature.calls[source][0] for source in sorted(sources)]
     fused = tuple(call.name for source, call in zip(sorted(sources), calls, strict=True) if source != sources[0])
     flops = sum(call.flops for call in calls)
-    return Step(name, node.call.shader.name, sources, fused, node.level, flops, moved, assembly)
+    return Step(name, node.call.shader.name, sources, fused, node.level, flops, moved, assembly, node.call.shader, info)
 
 
 def _lifetimes(steps: list[Step], states: tuple[int, ...]) -> dict[int, Lifetime]:

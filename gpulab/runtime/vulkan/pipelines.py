@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from gpulab.errors import ShaderError
 from gpulab.runtime import _native
+from gpulab.runtime.cache import WeighedCache
 from gpulab.runtime.compiler.codegen import Assembly
 from gpulab.runtime.compiler.shaders import Shader, is_edited
 from gpulab.runtime.counters import Counters
@@ -21,11 +22,13 @@ from gpulab.runtime.spirv.bounds import confine
 from gpulab.runtime.spirv.module import Module
 from gpulab.runtime.spirv.specialization import specialise
 from gpulab.runtime.vulkan.adapters import DeviceInfo
+from gpulab.runtime.vulkan.executables import DriverReport
 
 log = logging.getLogger("gpulab")
 
 _REMEMBERED = 1024
-_CAPTURE_STATISTICS = 0x40  # VkPipelineCreateFlagBits
+_REMEMBERED_REPORTS = 64
+_CAPTURE_STATISTICS, _CAPTURE_TEXTS = 0x40, 0x80  # VkPipelineCreateFlagBits
 _FULL_SUBGROUPS = 0x2  # VkPipelineShaderStageCreateFlagBits
 
 
@@ -50,18 +53,21 @@ def _is_checked(shader: Shader, assembly: Assembly) -> bool:
     return shader.checked or (shader.built_in and is_edited(assembly.source))
 
 
+def _key(wanted: Wanted) -> Hashable:
+    shader, assembly = wanted
+    return shader.spirv or assembly.source, shader.specialisation, _is_checked(shader, assembly)
+
+
 class Pipelines:
     def __init__(self, device: _native.Device, info: DeviceInfo, counters: Counters) -> None:
         self.device, self.info, self.counters = device, info, counters
         self.with_statistics = False  # whether those built from now on can tell their registers and spills
         self._placeholder = device.slab(ALIGNMENT, False, 0)  # Kompute wants tensors before it builds a pipeline
         self._built: OrderedDict[Hashable, _native.Pipeline] = OrderedDict()
+        self._reports: WeighedCache[Hashable, DriverReport] = WeighedCache(_REMEMBERED_REPORTS)
 
     def get(self, wanted: list[Wanted]) -> list[_native.Pipeline]:
-        keys: list[Hashable] = [
-            (shader.spirv or assembly.source, shader.specialisation, _is_checked(shader, assembly))
-            for shader, assembly in wanted
-        ]
+        keys = list(map(_key, wanted))
         missing = {key: pair for key, pair in zip(keys, wanted, strict=True) if key not in self._built}
         if missing:
             started = time.perf_counter()
@@ -76,14 +82,29 @@ class Pipelines:
             self._built.popitem(last=False)
         return pipelines
 
-    def _build(self, wanted: Wanted) -> _native.Pipeline:
+    def reports(self, wanted: list[Wanted]) -> list[DriverReport]:
+        """What the driver tells of each. They are built once more for this, so that those that run keep no extras."""
+        if "pipeline_statistics" not in self.info.features:
+            silence = "VK_KHR_pipeline_executable_properties is not available"
+            return [DriverReport(self.info.name, silence=silence)] * len(wanted)
+        distinct = {_key(each): each for each in wanted}
+        found = {key: report for key in distinct if (report := self._reports.get(key))}
+        missing = {key: each for key, each in distinct.items() if key not in found}
+        build = functools.partial(self._build, flags=_CAPTURE_STATISTICS | _CAPTURE_TEXTS)
+        with ThreadPoolExecutor(os.cpu_count()) as workers:
+            for key, pipeline in zip(missing, workers.map(build, missing.values()), strict=True):
+                found[key] = DriverReport.of(self.info.name, pipeline)
+                self._reports.add(key, found[key], 1)
+        return [found[_key(each)] for each in wanted]
+
+    def _build(self, wanted: Wanted, flags: int = 0) -> _native.Pipeline:
         shader, assembly = wanted
         started = time.perf_counter()
         # Built-in shaders check their own indices, so they need not pay for the device's checks.
         checked = _is_checked(shader, assembly)
         unchecked = not checked and "pipeline_robustness" in self.info.features
         sizes = len(assembly.bindings), len(assembly.push), assembly.subgroup_size * self.info.sets_subgroup_size
-        flags = _CAPTURE_STATISTICS * self.with_statistics
+        flags |= _CAPTURE_STATISTICS * self.with_statistics
         stage_flags = _FULL_SUBGROUPS if assembly.subgroup_size else 0
         code = shader.spirv or compile_glsl(assembly.source)
         if shader.specialisation:

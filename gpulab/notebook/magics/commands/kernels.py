@@ -1,9 +1,11 @@
-"""`%%gpulab kernel`, and `%gpulab check`, `bench`, `tune` and `shader`."""
+"""`%%gpulab kernel`, and `%gpulab check`, `trace`, `bench`, `tune` and `shader`."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import itertools
 import keyword
 import re
@@ -19,13 +21,16 @@ from gpulab.kernels import Kernel, KernelOp, editing
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.kernels.network_tuning import tune
 from gpulab.kernels.pairing import forward_of
+from gpulab.kernels.tracing import MemoryModel
 from gpulab.nn.module import Module
 from gpulab.notebook.html import theme
 from gpulab.notebook.magics import kernel_cells, kernel_formulas, session
 from gpulab.notebook.magics.commands import Command
 from gpulab.notebook.views import kernel_views
+from gpulab.notebook.views.trace_view import trace_panel
 
 _SETTING = re.compile(r"(\w+)=(?!=)(.+)", re.DOTALL)
+_KERNEL = re.compile(r"\w+(\[\w+\]|\.\w+)*(\.specialise\(.*\))?")  # and no expression that runs ops
 _REFERENCE = 'a function such as np.matmul, another kernel, or a formula in the kernel\'s names such as "a @ b"'
 
 
@@ -80,6 +85,31 @@ def _check(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     _present(result, kernel_views.check_parts(result), arguments, shell)
 
 
+def _configure_trace(parser: argparse.ArgumentParser) -> None:
+    about = 'the kernel, and any arguments or sizes, as n=4096. Or an expression that runs built-in ops, as "a @ b"'
+    _add_workload(parser, "KERNEL [NAME=VALUE ...] | EXPRESSION", about)
+    parser.add_argument("--op", metavar="NAME", help="which of an expression's dispatches (default: the heaviest)")
+    parser.add_argument("--workgroup", metavar="N", type=int, help="trace only this one")
+    parser.add_argument("--step", metavar="N", type=int, default=0, help="draw from this many barriers on")
+    for each in dataclasses.fields(MemoryModel):
+        about = "of the GPU that it is judged for (default: %(default)s)"
+        parser.add_argument(f"--{each.name.replace('_', '-')}", metavar="N", type=int, default=each.default, help=about)
+
+
+def _trace(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
+    options = {each.name: getattr(arguments, each.name) for each in dataclasses.fields(MemoryModel)}
+    options |= {"op": arguments.op, "workgroups": arguments.workgroup}
+    first, *others = map(str, arguments.words)
+    if (not others and _KERNEL.fullmatch(first)) or any(map(_SETTING.fullmatch, arguments.words)):
+        (subject,), settings = _read(arguments, shell, most=1)
+    else:
+        _refuse_replacing(arguments, shell)
+        subject, settings = functools.partial(session.evaluate, " ".join([first, *others]), shell), {}
+    with _briefly():
+        result = kernels.trace(subject, **options | settings)
+    _present(result, [trace_panel(result, arguments.step)], arguments, shell)
+
+
 def _configure_bench(parser: argparse.ArgumentParser) -> None:
     about = 'kernels, functions such as gl.matmul and formulas such as "a @ b"; and any arguments or sizes, as n=4096'
     _add_workload(parser, "KERNEL [VARIANT ...] [NAME=VALUE ...]", about)
@@ -130,10 +160,14 @@ def _present(result: object, parts: list[Any], arguments: argparse.Namespace, sh
     theme.show(*parts, text=repr(result))
 
 
-def _read(arguments: argparse.Namespace, shell: Any, most: int | None = None) -> tuple[list[Any], dict[str, Any]]:
-    """The kernel and the functions after it, and the values of the words like `n=100`."""
+def _refuse_replacing(arguments: argparse.Namespace, shell: Any) -> None:
     if arguments.into and isinstance(shell.user_ns.get(_variable(arguments.into)), (Kernel, KernelOp)):
         raise UsageError(f"--into {arguments.into} would replace that kernel; name a new variable for the result")
+
+
+def _read(arguments: argparse.Namespace, shell: Any, most: int | None = None) -> tuple[list[Any], dict[str, Any]]:
+    """The kernel and the functions after it, and the values of the words like `n=100`."""
+    _refuse_replacing(arguments, shell)
     for word, following in itertools.pairwise(arguments.words):
         if word.endswith(("=", ",")) or ("=" in word and following.isdigit()):
             raise UsageError(f"there is a space after `{word}`; a setting has none, as in n=64,128")
@@ -143,6 +177,8 @@ def _read(arguments: argparse.Namespace, shell: Any, most: int | None = None) ->
     if not isinstance(kernel, (Kernel, KernelOp)):
         first = words[0] if words else "the first word"
         raise UsageError(f"{first} is not a kernel. The kernel comes first, and %%gpulab kernel NAME makes one")
+    if most == 1 and words[1:]:
+        raise UsageError(f"expected one kernel, and then settings such as n=64, but got {words[1]}")
     if most and len(words) > most:
         raise UsageError(f'expected a kernel and one reference; put a formula in quotes: "{" ".join(words[1:])}"')
     functions = [kernel_formulas.function_of(word, forward_of(kernel), shell) for word in words[1:]]
@@ -201,6 +237,7 @@ def _shader_names() -> list[str]:
 COMMANDS = [
     Command("kernel", "make a gl.Kernel of the cell's GLSL", _kernel, _configure_kernel, "cell"),
     Command("check", "a kernel against a reference at awkward sizes, and where it is wrong", _check, _configure_check),
+    Command("trace", "which thread touches which element; transactions and bank conflicts", _trace, _configure_trace),
     Command("bench", "time kernels side by side, on the roofline", _bench, _configure_bench),
     Command("tune", "find and remember the fastest constants or tiles", _tune, _configure_tune),
     Command("shader", "read, edit or copy a built-in shader", _shader, _configure_shader, "either", _shader_names),

@@ -223,10 +223,11 @@ struct Pipeline {
   vk::UniqueDescriptorSetLayout set_layout;
   vk::UniquePipelineLayout layout;
   vk::Pipeline handle;  // the algorithm's
+  bool with_texts;
 
   Pipeline(Device& owner, shared_ptr<kp::Tensor> placeholder, nb::bytes spirv, uint32_t bindings, uint32_t push_words,
            uint32_t subgroup_size, bool unchecked, uint32_t flags, uint32_t stage_flags)
-      : device(owner.handle) {
+      : device(owner.handle), with_texts(flags & VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR) {
     auto* words = reinterpret_cast<const uint32_t*>(spirv.c_str());
     Words code(words, words + spirv.size() / 4);
     vector tensors(bindings, placeholder);
@@ -252,6 +253,35 @@ struct Pipeline {
     for (auto& each : device->getPipelineExecutableStatisticsKHR({handle, 0}))
       if (each.format == Format::eUint64 || each.format == Format::eInt64) counts[each.name.data()] = each.value.u64;
     return counts;
+  }
+
+  // All that the driver tells of each executable: its statistics and, if `flags` asked for them, its texts, such as
+  // the assembly. Each is a name, a description and a value.
+  nb::list executables() const {
+    using Format = vk::PipelineExecutableStatisticFormatKHR;
+    nb::list found;
+    uint32_t index = 0;
+    for (auto& executable : device->getPipelineExecutablePropertiesKHR(vk::PipelineInfoKHR(handle))) {
+      vk::PipelineExecutableInfoKHR which(handle, index++);
+      nb::list numbers, texts;
+      for (auto& each : device->getPipelineExecutableStatisticsKHR(which)) {
+        nb::object value = each.format == Format::eBool32    ? nb::cast(bool(each.value.b32))
+                           : each.format == Format::eFloat64 ? nb::cast(each.value.f64)
+                           : each.format == Format::eInt64   ? nb::cast(each.value.i64)
+                                                             : nb::cast(each.value.u64);
+        numbers.append(nb::make_tuple(string(each.name.data()), string(each.description.data()), value));
+      }
+      auto forms = with_texts ? device->getPipelineExecutableInternalRepresentationsKHR(which)
+                              : vector<vk::PipelineExecutableInternalRepresentationKHR>();
+      vector<string> data(forms.size());
+      for (size_t i = 0; i < forms.size(); i++) data[i].resize(forms[i].dataSize), forms[i].pData = data[i].data();
+      auto count = uint32_t(forms.size());
+      if (count) check(VkResult(device->getPipelineExecutableInternalRepresentationsKHR(&which, &count, forms.data())), "vkGetPipelineExecutableInternalRepresentationsKHR");
+      for (size_t i = 0; i < count; i++)
+        if (forms[i].isText) texts.append(nb::make_tuple(string(forms[i].name.data()), string(forms[i].description.data()), nb::bytes(data[i].c_str())));
+      found.append(nb::make_tuple(string(executable.name.data()), executable.subgroupSize, numbers, texts));
+    }
+    return found;
   }
 };
 
@@ -423,7 +453,8 @@ NB_MODULE(_native, module) {
   nb::class_<Pipeline>(module, "Pipeline")
       .def(nb::init<Device&, shared_ptr<kp::Tensor>, nb::bytes, uint32_t, uint32_t, uint32_t, bool, uint32_t, uint32_t>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("flags") = 0, nb::arg("stage_flags") = 0)
-      .def("statistics", &Pipeline::statistics);
+      .def("statistics", &Pipeline::statistics)
+      .def("executables", &Pipeline::executables);
   nb::class_<Recipe>(module, "Recipe").def(nb::init<vector<Step>, bool>());
   nb::class_<Program>(module, "Program")
       .def(nb::init<shared_ptr<Device>, shared_ptr<Recipe>, vector<Program::Block>, Timing>())
