@@ -58,7 +58,7 @@ class KernelLayer(Module):
         """An expression that makes this class again."""
         spelled = []
         for name, first in cls.first_values.items():
-            if callable(first) and not getattr(first, "__module__", "").startswith("gpulab.ops"):
+            if callable(first) and not getattr(inspect.unwrap(first), "__module__", "").startswith("gpulab.ops"):
                 raise ValueError(
                     f"export: {name} of {cls.__name__} must start as a number, or by a function like gl.randn"
                 )

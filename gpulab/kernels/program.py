@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -60,6 +61,10 @@ class Build(NamedTuple):
     edits: tuple[tuple[str, str], ...] = ()  # of built-in files, which it may include
 
 
+# For whoever meets a dispatch, and wants the text behind it.
+PROGRAMS: weakref.WeakValueDictionary[Shader, Program] = weakref.WeakValueDictionary()
+
+
 class Program:
     """A kernel in its two forms, which one generator writes from the same text.
 
@@ -77,6 +82,7 @@ class Program:
         self._arrays = Shader(name, text, slots, constants, declared, checked=build.guard, subgroup_size=size)
         self._standalone = functools.lru_cache(_REMEMBERED_FOLDS)(self._compile)
         self._fusible: dict[bool, Shader | None] = {}  # once it has been tried, for short work and for long
+        self.folds: weakref.WeakKeyDictionary[Shader, Grid | None] = weakref.WeakKeyDictionary()  # of standalone forms
         self._standalone(None)
 
     @property
@@ -118,7 +124,9 @@ class Program:
         self.sanitizer = Sanitizer(module, interface, declared.orders_subgroups) if build.watch else None
         slots = tuple(Slot(each.name, each.role, "float", (), frozenset()) for each in interface.bindings)
         words = tuple((f"word {i}", "uint") for i in range(interface.push_words))
-        return replace(self._arrays, text=glsl, slots=slots, constants=words, declared=None, spirv=module.assemble())
+        shader = replace(self._arrays, text=glsl, slots=slots, constants=words, declared=None, spirv=module.assemble())
+        PROGRAMS[shader], self.folds[shader] = self, fold
+        return shader
 
     def _lower(self, values: Mapping[str, Any], is_long: bool) -> Shader | None:
         """The fusible form, if there is one. `values` are those of any call."""
@@ -142,6 +150,7 @@ class Program:
             compile_glsl(codegen.assemble(make_node(0, call, tuple(range(len(views)))), self.info, False).source)
         except ShaderError:  # it changes `i` in a function, say, or has a name that the accessors need
             return None
+        PROGRAMS[shader] = self
         return shader
 
     def _fusible_for(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any], is_long: bool) -> Shader | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -257,4 +258,5 @@ def _name(function: Callable[..., Any]) -> str:
     if isinstance(function, Kernel):
         return function.label
     name = references.name_of(function)
-    return f"built-in {name}" if str(getattr(function, "__module__", "")).startswith("gpulab.ops") else name
+    is_built_in = str(getattr(inspect.unwrap(function), "__module__", "")).startswith("gpulab.ops")
+    return f"built-in {name}" if is_built_in else name

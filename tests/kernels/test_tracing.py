@@ -181,6 +181,16 @@ def test_a_built_in_is_traced_on_its_own_data_and_runs_once():
     assert table[:2].tolist() == [1, 2]
 
 
+def test_a_kernel_inside_a_function_keeps_its_lines_constants_and_grid():
+    head = "layout(local_size_x = 1) in; layout(constant_id = 1) const uint S = 1; input float x[n]; inout float y[n];"
+    kernel = gl.Kernel(
+        f"{head} groups 3, 70000;\nvoid main() {{ if (workgroup.x == 2) y[0] = x[S * workgroup.y % n]; }}"
+    )
+    found = trace(lambda: kernel(gl.ones(99), gl.ones(99), S=2), workgroups=3 * 7 + 2)
+    assert (found.grid, found.accesses.element.tolist()) == ((3, 70000, 1), [14, 0])
+    assert (found.lines[0].place, found.lines[0].text[:9]) == ("line 2", "void main")
+
+
 def test_the_heaviest_dispatch_or_a_named_one():
     a = gl.randn(40, 40)
     found = trace(lambda: (a @ a).softmax(-1))

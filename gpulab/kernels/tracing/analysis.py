@@ -40,7 +40,8 @@ def analyse(recorder: Recorder, log: Log, model: MemoryModel) -> Trace:
             file, line = locate(subject.declared.text, operand.position)
         by_line[site._replace(file=file, line=line)].append(own)
 
-    lines, line_of, element, count = [], *np.zeros((3, log.site.size), np.int64)
+    lines: list[Line] = []
+    line_of, element, count = np.zeros((3, log.site.size), np.int64)
     for site in sorted(by_line, key=lambda site: (site.file != subject.listing.mark, *site[:2], site.kind, site.array)):
         array, parts = arrays[site.array, site.is_shared], []
         for own in by_line[site]:

@@ -13,6 +13,7 @@ from gpulab.errors import ShaderError
 from gpulab.kernels.examples import Example
 from gpulab.kernels.kernel import Kernel
 from gpulab.kernels.listing import Listing
+from gpulab.kernels.program import PROGRAMS, Program
 from gpulab.kernels.stand_ins import stand_in
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.accessors import Binding
@@ -56,20 +57,18 @@ class Subject:
 
 def of_kernel(kernel: Kernel, example: Example) -> Subject:
     launch = kernel.prepare(example.fresh(kernel), guard=True)
-    program, tensors = launch.program, launch.tensors
+    program, tensors, found = launch.program, launch.tensors, None
     # Vector loads and strides are in the generated accessors. Without either, the plain form keeps more of the lines.
     if _WIDE_ACCESSOR.search(kernel.declared.code) or not all(x.is_contiguous() for x in tensors.values()):
         found, _ = _intercept(launch.run, lambda call: not call.shader.built_in, runs=False)
-        if found and found.declared:
-            return replace(found, name=kernel.label, label=example.label, listing=kernel.listing)
-    buffers = []
-    for binding in program.interface.bindings:
-        x = tensors[binding.name]
-        memory = stand_in(kernel.name, binding, x) if x.numel() else allocate((1,), dtypes.bool)
-        buffers.append(Bound(binding.name, memory, x.shape[-1] if x.ndim > 1 else 0))
-    shader, constants = program.standalone, program.build.constants
-    parts = shader.text, constants, buffers, launch.push, launch.grid, shader.subgroup_size
-    return Subject(kernel.label, example.label, *parts, kernel.declared, kernel.listing)
+    if found is None:
+        buffers = []
+        for binding in program.interface.bindings:
+            x = tensors[binding.name]
+            memory = stand_in(kernel.name, binding, x) if x.numel() else allocate((1,), dtypes.bool)
+            buffers.append(Bound(binding.name, memory, x.shape[-1] if x.ndim > 1 else 0))
+        found = _standalone(program, buffers, launch.push, launch.grid)
+    return replace(found, name=kernel.label, label=example.label)
 
 
 def of_function(function: Callable[[], object], op: str | None) -> Subject:
@@ -90,14 +89,15 @@ def _intercept(
 ) -> tuple[Subject | None, list[str]]:
     """The heaviest of the wanted dispatches, which run only if `runs`, and the names of all."""
     stream = runtime.current().stream
-    found, heaviest, names = None, -1.0, dict[str, None]()
+    found, heaviest, names = None, (False, -1), dict[str, None]()
 
     def listen(dispatch: Dispatch) -> None:
         nonlocal found, heaviest
         call = dispatch.call
         if stream.trace is None and not any(buffer.pool.host for buffer in dispatch.buffers):
             names[call.name] = None
-            weight = cost(call.flops, sum(x.count * x.dtype.itemsize for x in call.operands if isinstance(x, View)))
+            moved = sum(x.count * x.dtype.itemsize for x in call.operands if isinstance(x, View))
+            weight = call.function is None, cost(call.flops, moved)  # element-wise work is as a rule fused away
             if is_wanted(call) and weight > heaviest:
                 listening, stream.listeners = stream.listeners, ()
                 stream.pending.pop()
@@ -136,8 +136,18 @@ def _copied(dispatch: Dispatch) -> Subject:
         buffers.append(Bound(name, memory, _columns(binding)))
     shader = call.shader
     parts = assembly.source, shader.specialisation, buffers, assembly.push, call.grid, assembly.subgroup_size
-    label = f"{shader.name}.comp" if shader.built_in else ""
-    return Subject(call.name, label, *parts, shader.declared, Listing("", mark=""))
+    found = Subject(call.name, f"{shader.name}.comp", *parts, shader.declared, Listing("", mark=""))
+    if (program := PROGRAMS.get(shader)) is None:
+        return found
+    if not shader.has_accessors:
+        return _standalone(program, buffers, assembly.push, program.folds[shader] or call.grid)
+    return replace(found, label="", listing=program.listing)
+
+
+def _standalone(program: Program, buffers: list[Bound], push: list[int], grid: Grid) -> Subject:
+    shader = program.standalone
+    parts = shader.text, program.build.constants, buffers, push, grid, shader.subgroup_size
+    return Subject(program.name, "", *parts, program.declared, program.listing)
 
 
 def _columns(binding: Binding) -> int:

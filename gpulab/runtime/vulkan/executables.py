@@ -39,7 +39,7 @@ class DriverReport:
 
     @classmethod
     def of(cls, device: str, pipeline: _native.Pipeline) -> DriverReport:
-        statistics, texts, executables = [], {}, pipeline.executables()
+        statistics, texts, executables = [], dict[str, str](), pipeline.executables()
         for executable, _, numbers, forms in executables:
             prefix = f"{executable}: " * (len(executables) > 1)  # Intel may compile for several subgroup sizes
             statistics += [Statistic(prefix + name, about, value) for name, about, value in numbers]

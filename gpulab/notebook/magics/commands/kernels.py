@@ -18,7 +18,6 @@ from IPython.core.error import UsageError
 from gpulab import kernels
 from gpulab.errors import LimitError, ShaderError
 from gpulab.kernels import Kernel, KernelOp, editing
-from gpulab.kernels.listing import Listing, normalised
 from gpulab.kernels.network_tuning import tune
 from gpulab.kernels.pairing import forward_of
 from gpulab.kernels.tracing import MemoryModel
@@ -52,17 +51,13 @@ def _configure_kernel(parser: argparse.ArgumentParser) -> None:
 
 def _kernel(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     with _briefly():
-        kernel_cells.define(_variable(arguments.name), _listing(cell), not arguments.no_guard, shell)
+        kernel_cells.define(_variable(arguments.name), kernel_cells.listing_of(cell), not arguments.no_guard, shell)
 
 
 def _variable(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise UsageError(f"{name!r} cannot be a variable's name")
     return str(name)
-
-
-def _listing(cell: str | None) -> Listing:
-    return Listing(normalised(cell or ""), "the cell", first_line=2)
 
 
 def _add_workload(parser: argparse.ArgumentParser, words: str, about: str) -> None:
@@ -213,7 +208,7 @@ def _shader(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None
         raise UsageError("shader: --edit, --copy and --restore take one line, with a single %")
     with _briefly():
         if cell is not None:
-            file, uses = editing.find_file(name), kernels.swap_shader(name, _listing(cell))
+            file, uses = editing.find_file(name), kernels.swap_shader(name, kernel_cells.listing_of(cell))
             tried = "" if uses else " Nothing has used it yet, so any compile error will come at its first use."
             print(f"Swapped {file} in.{tried} To put it back: %gpulab shader {name} --restore")
         elif arguments.restore:
