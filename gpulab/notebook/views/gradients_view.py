@@ -129,7 +129,8 @@ def gradients_figure(report: GradientReport) -> go.Figure:
     """Above, outputs and gradients from layer to layer. Below, if training was recorded, each layer step by step."""
     recorded = len(report.samples) > 1
     legend = {"y": -0.17, "yanchor": "top", "font": {"size": 11}}
-    fig = theme.figure(height=500 if recorded else 230, legend=legend, showlegend=recorded, margin={"t": 28})
+    height = 230 if not recorded else 640 if _has_long_names(report) else 500
+    fig = theme.figure(height=height, legend=legend, showlegend=recorded, margin={"t": 28})
     for column, side in enumerate(_SIDES):
         name, color = _SIDES[side]
         axes = _panel(fig, column + 1, f"<b>{name}</b> rms by layer", _columns(2)[column], [0.62 * recorded, 1])
@@ -147,6 +148,11 @@ def gradients_figure(report: GradientReport) -> go.Figure:
             _draw_course(fig, report, measure, axes)
     fig.for_each_yaxis(lambda axis: _in_whole_decades(fig, axis), {"type": "log"})
     return fig
+
+
+def _has_long_names(report: GradientReport) -> bool:
+    """Then each entry of the legend takes a whole row of a narrow window."""
+    return any(len(layer.name) > 20 for layer in report.layers)
 
 
 def _in_whole_decades(fig: go.Figure, axis: go.layout.YAxis) -> None:
@@ -193,7 +199,7 @@ def _draw_depth(fig: go.Figure, samples: Sequence[Sample], side: str, color: str
             **axes,
         )
     longest = min(max(map(len, names), default=1), 12)
-    places = range(0, len(names), ceil_div(len(names) * (longest + 2), 28) or 1)
+    places = range(0, len(names), ceil_div(len(names) * (longest + 2), 30 if longest < 12 else 20) or 1)
     labels = [theme.label(shorten_path(names[place], 12)) for place in places]
     fig.layout[axes["xaxis"].replace("x", "xaxis")].update(tickvals=list(places), ticktext=labels, tickangle=0)
 
@@ -203,8 +209,7 @@ def _draw_course(fig: go.Figure, report: GradientReport, measure: Measure, axes:
     depth = {layer.name: i / max(len(report.layers) - 1, 1) for i, layer in enumerate(report.layers)}
     listed = {trace.legendgroup for trace in fig.data}
     measured = [name for name, value in moments[-1].items() if value is not None]
-    # The panels share one legend, which has little room for long names.
-    for name in _spread(measured, _MOST_CURVES if max(map(len, measured), default=0) <= 20 else _FEW_CURVES):
+    for name in _spread(measured, _FEW_CURVES if _has_long_names(report) else _MOST_CURVES):
         label, color = theme.label(shorten_path(name, 22)), sample_colorscale(_DEPTH_COLORS, depth[name])[0]
         group = str(depth[name])
         fig.add_scatter(
