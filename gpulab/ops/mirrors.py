@@ -36,9 +36,9 @@ def can_mirror(x: Tensor) -> bool:
     return type(_root(x)) is Tensor and not may_overlap(x.shape, x.strides)
 
 
-def mirrored(x: Tensor) -> Tensor:
-    """A row-major copy that follows x, and that x follows."""
-    copy = clone(x)
+def mirrored(x: Tensor, values: Tensor | None = None) -> Tensor:
+    """A row-major copy that follows x, and that x follows. It may start with other `values`."""
+    copy = clone(x if values is None else values)
     copy.storage.mirror = mirror = Mirror(x, copy)
     if x.storage.mirrors is None:
         x.storage.mirrors = weakref.WeakSet()

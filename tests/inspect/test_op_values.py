@@ -164,6 +164,32 @@ def test_backward_goes_through_a_patched_op_that_works_in_place():
     assert_close(gl.autograd.grad(loss, net[0].weight)[0], -3 * expected)
 
 
+def test_a_patched_view_leaves_its_base_alone_but_can_be_written_through():
+    def run(x):
+        y = x * 1
+        row = y[0]
+        before = y.sum() + 100 * row.sum()
+        F.relu(row, inplace=True)
+        return before, y
+
+    x = gl.tensor([[1.0, -2.0], [-3.0, 4.0]], requires_grad=True)
+    with gl.values(name="get_item") as seen:
+        run(x)
+    with gl.patch(seen.ops[0], lambda row: 2 * row):
+        before, y = run(x)
+    assert (before.item(), y.tolist()) == (-200, [[2, 0], [-3, 4]])
+    assert gl.autograd.grad(y.sum(), x)[0].tolist() == [[2, 0], [1, 1]]
+
+
+def test_the_nan_hunt_works_under_a_patch():
+    net, x = small_net()
+    with gl.values() as seen:
+        net(x)
+    with pytest.raises(gl.AnomalyError) as error, gl.patch(seen.ops[0], gl.sqrt), gl.detect_anomaly():
+        net(x).sum().item()
+    assert (error.value.report.name, error.value.report.layer) == ("sqrt", "0")
+
+
 def test_captured_steps_follow_both():
     net, x = small_net()
     step = gl.capture(gl.no_grad(net.__call__))

@@ -12,8 +12,9 @@ from typing import Any
 def outermost_call(function: Callable[..., Any]) -> FrameType | None:
     """The frame of this thread's first call of the function that is still running."""
     found, frame = None, sys._getframe().f_back
+    code = inspect.unwrap(function).__code__  # its own, also while `gl.values` diverts it
     while frame is not None:
-        found = frame if frame.f_code is function.__code__ else found
+        found = frame if frame.f_code is code else found
         frame = frame.f_back
     return found
 

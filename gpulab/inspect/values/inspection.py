@@ -25,6 +25,7 @@ from gpulab.tensors.tensor import Shape, Tensor
 from gpulab.training.columns import Column
 
 _MOST_PRINTED_TILES = 4
+_UNSAID_KINDS = "parameter", OP, ATTENTION  # in a title
 
 
 @dataclass(frozen=True)
@@ -233,10 +234,7 @@ class Inspection:
 
     def _fetch(self, key: Key, other: Key | None, subtracts: bool) -> None:
         keys = [key, *filter(None, [other])]
-        titles = [
-            f"{name} {kind}".removesuffix(" parameter").removesuffix(f" {OP}") + " " * i
-            for i, (kind, name) in enumerate(keys)
-        ]
+        titles = [name + f" {kind}" * (kind not in _UNSAID_KINDS) + " " * i for i, (kind, name) in enumerate(keys)]
         self._hold(dict(zip(titles, self._network().fetch(*keys), strict=True)), subtracts)
         self.key, self.other = key, other
 

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from numbers import Real
 from typing import Any, TypeAlias
 
 from gpulab import dtypes
@@ -115,11 +114,13 @@ class Values(Watcher):
 
     def __init__(self, layer: Layers, name: Names, budget: float) -> None:
         super().__init__()
-        if not isinstance(budget, Real) or not budget >= 0:
+        if not isinstance(budget, (int, float)) or not budget >= 0:
             raise ValueError(f"values: the budget is a number of bytes, such as 2**30, not {budget!r}")
         self.ops: list[Op] = []
-        self.budget, self.nbytes = budget, 0  # with room for the gradients
-        self._filter, self._labels = _Filter(layer, name), Counter[str]()
+        self.budget: float = budget
+        self.nbytes: int = 0  # with room for the gradients
+        self._filter: _Filter = _Filter(layer, name)
+        self._labels: Counter[str] = Counter()
         self._passed_over: dict[tuple[str, str], None] = {}
         self._copies: dict[tuple[int, int, DType], Tensor] = {}  # of whole storages, by serial and version
         self._softmaxes: dict[int, Op] = {}  # by the serial of each storage that has come from one

@@ -10,6 +10,7 @@ from gpulab.errors import type_name
 from gpulab.inspect.values.keeping import Op
 from gpulab.inspect.values.observing import Call, Watcher
 from gpulab.ops.creation import as_tensor, is_foreign_array
+from gpulab.ops.mirrors import can_mirror, mirrored
 from gpulab.tensors.mapping import copy
 from gpulab.tensors.tensor import Shape, Tensor, allocate, dense_strides
 
@@ -53,13 +54,9 @@ class Patch(Watcher):
         if count != op.count or op.output >= len(results):
             return results
         self.calls += 1
-        target = x = results[op.output]
-        new = self._checked(self.function(x.clone()), x)
-        if call.has_changed(x):
-            _save_apart(x)
-        else:  # never the function's own tensor, which later ops might change in place
-            target = allocate(x.shape, x.dtype, dense_strides(x.shape, x.strides))
-        return [*results[: op.output], target.copy_(new), *results[op.output + 1 :]]
+        x = results[op.output]
+        new = _in_place_of(x, self._checked(self.function(x.clone()), x), call)
+        return [*results[: op.output], new, *results[op.output + 1 :]]
 
     def _checked(self, new: Any, old: Tensor) -> Tensor:
         whose = f"patch: the function for {self.op.label}"
@@ -71,6 +68,16 @@ class Patch(Watcher):
         if category(given.dtype) > category(old.dtype):
             raise TypeError(f"{whose} was given {old.dtype.name}, but returned {given.dtype.name}")
         return given
+
+
+def _in_place_of(x: Tensor, new: Tensor, call: Call) -> Tensor:
+    """Never the function's own tensor, which later ops might change in place."""
+    if call.has_changed(x):
+        _save_apart(x)
+        return x.copy_(new)
+    if any(x.storage is given.storage for given in call.inputs) and can_mirror(x):  # a view may yet be written to
+        return mirrored(x, new.to(x.dtype))[...]
+    return allocate(x.shape, x.dtype, dense_strides(x.shape, x.strides)).copy_(new)
 
 
 def _save_apart(x: Tensor) -> None:
