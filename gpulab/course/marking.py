@@ -45,7 +45,7 @@ class Result:
 
     @property
     def verdicts(self) -> dict[str, bool | None]:
-        return {"values": self.values, "races and bounds": self.safe, "budget": self.within_budget}
+        return {"values": self.values, "races": self.safe, "budget": self.within_budget}
 
     @property
     def marks(self) -> int:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import plotly.graph_objects as go
 
 from gpulab.course import Result
 from gpulab.course.measures import MEASURES
+from gpulab.kernels.verdicts import Output
 from gpulab.notebook.html import theme
 from gpulab.notebook.html.theme import Markup, tag
 from gpulab.notebook.views.kernel_views import verdict_figure
 
 _STYLE = theme.style_sheet("course.css")
 _SIGNS = {True: ("✓", "good"), False: ("✗", "bad"), None: ("–", "muted")}
-_READABLE = 4500  # cells, in the output that is drawn
+_ONCE_RIGHT = "; this mark counts once the values are right"
+_READABLE = 1500  # cells, in the output that is drawn
 
 
 def result_parts(result: Result) -> list[go.Figure | str]:
@@ -48,7 +53,7 @@ def _safety(result: Result) -> str:
     if result.safe is None:
         return "not judged"
     kinds = dict.fromkeys(problem.kind for case in result.cases for problem in case.problems if not problem.subject)
-    return ", ".join(kinds) or "no race, stray index or uneven barrier"
+    return ", ".join(kinds) or "no race, stray index or uneven barrier" + _ONCE_RIGHT * (not result.values)
 
 
 def _budget(result: Result) -> object:
@@ -61,17 +66,23 @@ def _budget(result: Result) -> object:
         is_over = count > limit
         bar = theme.bar(count / limit if limit else is_over, theme.RED if is_over else theme.GREEN)
         number = tag("b", f"{count:,}", class_="gl-bad" if is_over else None)
-        allowed = tag("span", f"({limit:,} allowed)", class_="gl-muted")
+        allowed = tag("span", f"({limit:,} allowed)", class_="gl-muted gl-allowed")
         lines.append(tag("div", bar, number, f" {MEASURES[measure].label} ", allowed))
     return theme.join(lines)
 
 
 def _picture(result: Result) -> list[go.Figure]:
-    """Only where some cells are right and some are not, for then the pattern tells something."""
+    """Only where the pattern tells something: no race is behind it, and more cells are right than chance explains."""
     mixed = [
         (output, case.label)
         for case in result.cases
         for output in case.outputs
-        if output.verdicts.any() and not output.verdicts.all() and output.got.size <= _READABLE
+        if result.safe and output.verdicts.any() and np.count_nonzero(output.verdicts) < 0.95 * output.got.size
     ]
-    return [verdict_figure(*max(mixed, key=lambda each: min(each[0].got.shape, default=0)))] if mixed else []
+    best = min(mixed, key=lambda each: _distance(each[0]), default=None)
+    return [verdict_figure(*best)] if best else []
+
+
+def _distance(output: Output) -> float:
+    """From a size that is good to look at. A thin matrix is not."""
+    return abs(math.log(output.got.size / _READABLE)) + 3 * (min(output.got.shape) < 4)
