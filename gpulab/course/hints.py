@@ -51,7 +51,7 @@ def _for_values(kernel: Kernel, example: Example, output: Output, seen: Trace) -
     if ignored := [key for key in shapes if seen.complete and not seen.loads[key]]:
         return Problem("input not read", f"{message} No thread ever reads {' or '.join(ignored)}.")
     made, excerpt = seen.accesses, ""
-    own = stores[(made.element[stores] <= cell) & (cell < (made.element + made.count)[stores])]
+    own = stores[(made.element[stores] <= cell) & (cell < (made.element + made.width)[stores])]
     if own.size:
         message += f" {_story(seen, int(own[-1]), shapes)}"
         excerpt = _excerpt(kernel, seen.lines[made.line[own[-1]]])
@@ -140,7 +140,7 @@ def _accesses(seen: Trace, buffer: str, *kinds: str) -> np.ndarray:
 
 
 def _elements(seen: Trace, accesses: np.ndarray) -> np.ndarray:
-    first, count = seen.accesses.element[accesses], seen.accesses.count[accesses]
+    first, count = seen.accesses.element[accesses], seen.accesses.width[accesses]
     return np.concatenate([first[count > n] + n for n in range(count.max(initial=1))])
 
 
