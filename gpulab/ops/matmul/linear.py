@@ -180,12 +180,12 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, over the last axis of x. The bias and its gradient share the matmuls' dispatches."""
-    x = as_tensor(input)
+    x, weight, bias = as_tensor(input), as_tensor(weight), None if bias is None else as_tensor(bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"linear: an input of shape {x.shape} does not fit a weight of shape {weight.shape}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear: a bias of shape {bias.shape} does not fit a weight of shape {weight.shape}")
-    inputs, weights = matmul_operands("linear", as_tensor(input), weight)
+    inputs, weights = matmul_operands("linear", x, weight)
     shape, rows, features = x.shape, math.prod(x.shape[:-1]), weight.shape[0]
     inputs = reshaped(inputs, (rows, shape[-1]))
     out = multiply(inputs, swapped(weights), inputs.dtype if bias is None else dtypes.float32, "linear")

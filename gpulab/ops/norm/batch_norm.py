@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gpulab.errors import NeedsFloatsError
+from gpulab.errors import NeedsFloatsError, type_name
 from gpulab.graph import needs_gradient, record
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.norm.channel_norm import per_channel, standardised
@@ -30,7 +30,7 @@ def batch_norm(
     """
     x = as_tensor(input)
     weight, bias = checked("batch_norm", x, weight=weight, bias=bias)
-    running_mean, running_var = checked("batch_norm", x, running_mean=running_mean, running_var=running_var)
+    running_mean, running_var = checked_statistics("batch_norm", x, running_mean, running_var, training)
     if training and x.shape[0] * math.prod(x.shape[2:]) == 1:
         raise ValueError(f"batch_norm: training needs more than one value for each channel, got shape {x.shape}")
     if not training:
@@ -78,6 +78,15 @@ def with_statistics(
 
     saved = x if needs_gradient(scale) else None, mean, scale
     return record("batch_norm", out, (x, scale, shift), backward, saved, differentiable=True)
+
+
+def checked_statistics(
+    op: str, x: Tensor, mean: Tensor | None, variance: Tensor | None, are_updated: bool
+) -> list[Tensor | None]:
+    for each in (mean, variance):
+        if are_updated and each is not None and not isinstance(each, Tensor):
+            raise TypeError(f"{op}: cannot update running statistics in a {type_name(each)}; make them with gl.tensor")
+    return checked(op, x, running_mean=mean, running_var=variance)
 
 
 def checked(op: str, x: Tensor, **parameters: Tensor | None) -> list[Tensor | None]:

@@ -7,7 +7,7 @@ import math
 from gpulab import dtypes
 from gpulab.graph import mode
 from gpulab.ops.creation import as_tensor
-from gpulab.ops.norm.batch_norm import batch_norm, checked, of_nothing, track
+from gpulab.ops.norm.batch_norm import batch_norm, checked, checked_statistics, of_nothing, track
 from gpulab.ops.norm.channel_norm import standardised
 from gpulab.tensors.tensor import Tensor
 
@@ -46,7 +46,7 @@ def instance_norm(
     """
     x = as_tensor(input)
     weight, bias = checked("instance_norm", x, weight=weight, bias=bias)
-    running_mean, running_var = checked("instance_norm", x, running_mean=running_mean, running_var=running_var)
+    running_mean, running_var = checked_statistics("instance_norm", x, running_mean, running_var, use_input_stats)
     if not use_input_stats:
         if running_mean is None or running_var is None:
             raise ValueError("instance_norm: needs running_mean and running_var unless use_input_stats=True")

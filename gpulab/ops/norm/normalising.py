@@ -100,6 +100,7 @@ def _norm(
     eps: float,
 ) -> list[Tensor]:
     """The normalised tensor and, if there is a residual, the sum that was normalised."""
+    weight, bias = (None if p is None else as_tensor(p) for p in (weight, bias))
     shape, lead = x.shape, x.ndim - len(row_shape)
     if lead < 0 or shape[lead:] != row_shape or any(p is not None and p.shape != row_shape for p in (weight, bias)):
         given = [p.shape for p in (weight, bias) if p is not None]
@@ -191,6 +192,7 @@ def residual_rms_norm(
     residual: Tensor, hidden: Tensor, weight: Tensor | None = None, eps: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(residual + hidden)` over the last axis, and then the sum itself, from one dispatch."""
+    residual, hidden = as_tensor(residual), as_tensor(hidden)
     if residual.shape != hidden.shape:
         raise ValueError(f"residual_rms_norm: the shapes {residual.shape} and {hidden.shape} differ")
     out, total = _norm("residual_rms_norm", hidden, residual, hidden.shape[-1:], weight, None, _default_eps(eps))
