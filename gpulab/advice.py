@@ -13,6 +13,7 @@ FOR_LINALG = dict.fromkeys(
 FOR_MODULE = {
     **FOR_LINALG,
     "special": "gl itself has erf, erfc, erfinv, expm1, logit, xlogy and sinc, and expit is gl.sigmoid",
+    "set_printoptions": "delete that line; for other digits, print x.numpy() under numpy.set_printoptions",
     **dtypes.LACKING,
     "DoubleTensor": dtypes.LACKING["double"],
     **dict.fromkeys(

@@ -453,6 +453,7 @@ class Methods:
     __array__ = exchange.to_array
     __dlpack__ = exchange.to_dlpack
     __dlpack_device__ = exchange.dlpack_device
+    __torch_function__: Any = classmethod(exchange.in_pytorch_function)
     __reduce__ = exchange.for_pickle
     __deepcopy__ = exchange.deep_copy
     __repr__ = tensor_repr.as_text
@@ -562,7 +563,7 @@ def _refuse(x: Tensor, name: str) -> Any:
 for _name, _entry in vars(Methods).items():
     if inspect.isfunction(_entry) and _name[0] != "_" and len(inspect.signature(_entry).parameters) > 1:
         _entry = lenient(_entry, "gpulab", f"Tensor.{_name}")
-    if callable(_entry) or isinstance(_entry, property):
+    if callable(_entry) or isinstance(_entry, (property, classmethod)):
         setattr(Tensor, _name, _entry)
 _ALL_NAMES = dir(Tensor)
 Tensor.__getattr__ = _refuse  # type: ignore[attr-defined]

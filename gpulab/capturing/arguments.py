@@ -10,6 +10,7 @@ import numpy as np
 
 from gpulab.capturing import trees
 from gpulab.capturing.guards import is_plain
+from gpulab.ops.creation import is_pytorch_tensor
 from gpulab.tensors.tensor import Tensor
 
 
@@ -22,7 +23,7 @@ def is_host_data(leaf: Any) -> bool:
     """An array or a PyTorch tensor, which is uploaded for the call."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OUS"
-    return hasattr(type(leaf), "__torch_function__")
+    return is_pytorch_tensor(leaf)
 
 
 def tensors_of(value: Any) -> list[Tensor]:

@@ -15,7 +15,7 @@ from gpulab.nn import hooks
 from gpulab.nn.hooks import Hook, HookHandle
 from gpulab.nn.members import Members
 from gpulab.nn.parameter import Buffer, Parameter
-from gpulab.ops.creation import as_tensor, tensor
+from gpulab.ops.creation import as_tensor, is_pytorch_tensor, tensor
 from gpulab.runtime.origin import scope
 from gpulab.tensors.devices import target_dtype
 from gpulab.tensors.mapping import copy, fill
@@ -99,6 +99,8 @@ class Module:
         old = own.get(name)
         if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
             raise TypeError(f"{name} is a parameter: assign an nn.Parameter, or use copy_ under gl.no_grad()")
+        if not is_member:
+            _refuse_pytorch_member(name, old, value)
         depend_on(self, name)
         if (name.isdigit() and name not in own) or (
             old is not value and (is_member or isinstance(old, (Module, Parameter)))
@@ -447,6 +449,14 @@ def _find(root: Module, target: str, kind: str, wanted: Callable[[Module, str, A
     if not wanted(owner, name, found):
         raise AttributeError(f"{type(root).__name__}: {target} is no {kind}, but a {type_name(found)}")
     return found
+
+
+def _refuse_pytorch_member(name: str, old: Any, value: Any) -> None:
+    """Either would be missing from `parameters()`, and so would never be trained or saved."""
+    if isinstance(old, Module) and hasattr(value, "named_modules"):
+        raise TypeError(f"{name}: {type_name(value)} is PyTorch's; make the layer with gl.nn, or with gl.from_torch")
+    if is_pytorch_tensor(value) and type(value).__name__ == "Parameter":
+        raise TypeError(f"{name}: the parameter is PyTorch's; write gl.nn.Parameter(gl.tensor(values))")
 
 
 def _on_device(value: Any) -> Any:

@@ -48,9 +48,13 @@ def dtype_of_number(op: str, value: Any) -> DType:
     raise TypeError(f"{op}: expected a tensor or a number, got {type_name(value)}")
 
 
+def is_pytorch_tensor(value: Any) -> bool:
+    return hasattr(type(value), "__torch_function__") and not isinstance(value, Tensor)
+
+
 def is_foreign_array(value: Any) -> bool:
     """Whether it is NumPy's array or PyTorch's tensor."""
-    return isinstance(value, np.ndarray) or hasattr(type(value), "__torch_function__")
+    return isinstance(value, np.ndarray) or is_pytorch_tensor(value)
 
 
 def tensor(data: Any, dtype: DType | None = None, requires_grad: bool = False, *, device: Any = None) -> Tensor:

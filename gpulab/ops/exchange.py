@@ -1,8 +1,9 @@
-"""A tensor's values for Python, NumPy, DLPack, pickle and `copy`. They live on the GPU, so each gets a copy."""
+"""A tensor's values for Python, NumPy, PyTorch, DLPack, pickle and `copy`. Each gets a copy from the GPU."""
 
 from __future__ import annotations
 
 import copy as copying
+import sys
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,18 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     """A copy of any library's array that speaks DLPack."""
     has_own_way = isinstance(ext_tensor, Tensor) or hasattr(ext_tensor, "detach")  # which also serves bfloat16
     return tensor(ext_tensor if has_own_way else np.from_dlpack(ext_tensor))
+
+
+def in_pytorch_function(kind: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """PyTorch calls this when it is given our tensor. To compute on a copy would silently lose the gradient."""
+    name = getattr(function, "__name__", "function")
+    if name == "copy_" and args[1:]:  # as `load_state_dict` calls it
+        return function(args[0], sys.modules["torch"].from_numpy(numpy(args[1])), *args[2:], **kwargs or {})
+    # PyTorch's operators take a TypeError as their cue to try our reflected ones.
+    raise TypeError(
+        f"PyTorch's {name} was given a gpulab tensor. Use the function, layer or loss from gl, gl.nn or "
+        "gl.nn.functional; torch.as_tensor(x) makes a copy with no gradient"
+    )
 
 
 def for_pickle(x: Tensor) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from gpulab.dtypes import DType
 from gpulab.errors import type_name
 from gpulab.graph import UnrecordedPhase, enable_grad
 from gpulab.nn.module import clear_gradients
-from gpulab.ops.creation import as_tensor
+from gpulab.ops.creation import as_tensor, is_pytorch_tensor
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
 from gpulab.tensors.mapping import copy
@@ -143,6 +143,8 @@ class Optimizer:
     def _check_parameters(self, parameters: list[Tensor], taken: set[int]) -> None:
         name = type(self).__name__
         for x in parameters:
+            if is_pytorch_tensor(x):
+                raise TypeError(f"{name}: got PyTorch's {type_name(x)}; import the model first, with gl.from_torch")
             if not isinstance(x, Tensor) or not x.is_leaf or not x.dtype.is_floating_point:
                 found = f"{x!r} from {x.node}" if isinstance(x, Tensor) else type_name(x)
                 raise TypeError(f"{name}: needs floating-point leaf tensors, got {found.removesuffix(' from None')}")
