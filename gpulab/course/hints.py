@@ -140,8 +140,7 @@ def _accesses(seen: Trace, buffer: str, *kinds: str) -> np.ndarray:
 
 
 def _elements(seen: Trace, accesses: np.ndarray) -> np.ndarray:
-    first, count = seen.accesses.element[accesses], seen.accesses.width[accesses]
-    return np.concatenate([first[count > n] + n for n in range(count.max(initial=1))])
+    return seen.accesses.touched(accesses)[0]
 
 
 def _element(name: str, shape: tuple[int, ...], cell: int) -> str:

@@ -77,30 +77,36 @@ def mark(exercise: Exercise, answer: Kernel | str) -> Result:
 def stages(exercise: Exercise, kernel: Kernel) -> Iterator[Result]:
     """The result as it grows, so that a grader knows what was earned if the trace never ends."""
     kernel.refuse_stale()
-    if changed := _changed_declaration(exercise, kernel):
-        yield Result(exercise, hint=changed)
-        return
-    with no_grad():
+    result = Result(exercise, hint=_changed_declaration(exercise, kernel))
+    if result.hint is None:
         examples, counted = _examples(exercise, kernel)
         try:
-            cases = judge_all(kernel, examples, exercise.reference, exercise.rtol)
-        except (ShaderError, LimitError) as error:  # such as a constant of its own with no default, or a vast grid
-            yield Result(exercise, hint=Problem("does not run", str(error)))
-            return
+            yield (result := _judged(exercise, kernel, examples))
+            result = _traced(result, kernel, examples, counted)
+        except (ShaderError, LimitError) as error:  # such as a constant of its own with no default, or an empty grid
+            result = replace(result, hint=Problem("does not run", str(error)))
+    yield result
+
+
+def _judged(exercise: Exercise, kernel: Kernel, examples: list[Example]) -> Result:
+    with no_grad():
+        cases = judge_all(kernel, examples, exercise.reference, exercise.rtol)
     if not any(case.passed or case.problems for case in cases):
         raise ValueError(f"{exercise.name}: {cases[0].unknown}; give the exercise inputs that suit it")
     problems = [problem for case in cases for problem in case.problems]
     is_wrong, is_safe = any(each.subject for each in problems), all(each.subject for each in problems)
     ran_all = all(case.outputs for case in cases)
-    result = Result(exercise, cases, values=False if is_wrong else ran_all or None, safe=is_safe)
-    yield result
-    if problems:
-        yield replace(result, hint=hints.for_faults(kernel, examples, cases))
-        return
-    trace = kernels.trace(kernel, **counted.given)
+    return Result(exercise, cases, values=False if is_wrong else ran_all or None, safe=is_safe)
+
+
+def _traced(result: Result, kernel: Kernel, examples: list[Example], counted: Example) -> Result:
+    """With a hint for its faults, or else with what it spends."""
+    if not (result.values and result.safe):
+        return replace(result, hint=hints.for_faults(kernel, examples, result.cases))
+    exercise, trace = result.exercise, kernels.trace(kernel, **counted.given)
     spent = {measure: MEASURES[measure].count(trace) for measure in exercise.budget.limits}
     hint = hints.for_budget(exercise, kernel, counted, trace, spent)
-    yield replace(result, spent=spent, within_budget=hint is None, hint=hint)
+    return replace(result, spent=spent, within_budget=hint is None, hint=hint)
 
 
 def _changed_declaration(exercise: Exercise, kernel: Kernel) -> Problem | None:

@@ -54,6 +54,7 @@ MISTAKES = {
         *("moving_average", "  barrier();\n", "  if (first + t >= n) return;\n  barrier();\n"),
         *("uneven barrier", "let it stay"),
     ),
+    "an empty grid": ("row_energy", "groups rows;", "groups rows / 1000;", "does not run", "starts no workgroup"),
     "no bounds check": ("blend", "if (i >= n) return;", "", "out of bounds", "writes y at index 1"),
     "only rows are checked": ("squared_gaps", " || c >= columns", "", "out of bounds", "gap"),
     "bins start unset": ("histogram", "if (t < BINS) votes[t] = 0;", "", "unset shared memory", "votes"),
