@@ -25,8 +25,9 @@ def for_faults(kernel: Kernel, examples: list[Example], cases: list[Case]) -> Pr
         for case in cases:
             if found := next((problem for problem in case.problems if problem.kind == kind), None):
                 return replace(found, message=f"At {case.label}, {found.message}")
-    example, case = next(pair for pair in zip(examples, cases, strict=False) if pair[1].problems)
-    output = next(output for output in case.outputs if output.verdicts.any())
+    faulty = [(*pair, x) for pair in zip(examples, cases, strict=False) for x in pair[1].outputs if x.verdicts.any()]
+    # An output that is written in part shows where the writing stops.
+    example, case, output = min(faulty, key=lambda each: bool((each[2].verdicts == Verdict.UNWRITTEN).all()))
     found = _for_values(kernel, example, output, trace(kernel, **example.given))
     return replace(found, message=f"At {case.label}, {found.message}")
 
