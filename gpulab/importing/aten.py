@@ -236,6 +236,7 @@ OPS: dict[str, Op] = {
     "overwrite": _method("copy_"),
     "swiglu": F.swiglu,
     "mask": shortcuts.Mask,
+    "spelled_mask": shortcuts.spelled_mask,
     "angles": shortcuts.Angles,
     "rotary": shortcuts.rotary,
     # New tensors.

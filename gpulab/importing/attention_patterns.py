@@ -55,11 +55,15 @@ def _scores(match: Match, value: Value) -> list[Step] | None:
     return None
 
 
-def _is_hiding(match: Match, fill: Any) -> bool:
+def _number(match: Match, fill: Any) -> float | None:
     while step := match.maker(fill, "to", "clone", "detach", "full", "literal"):
         fill = step.args[1] if step.op == "full" else step.args[0]
         fill = fill.array.item() if step.op == "literal" and fill.array.size == 1 else fill
-    return isinstance(fill, (int, float)) and fill <= _HIDING
+    return fill if isinstance(fill, (int, float)) else None
+
+
+def _is_hiding(match: Match, fill: Any) -> bool:
+    return (_number(match, fill) or 0) <= _HIDING
 
 
 def attention(match: Match) -> Value | None:
@@ -86,7 +90,11 @@ def attention(match: Match) -> Value | None:
     if not all(map(changes.follow, chain[1:])) or not math.isfinite(changes.scale):
         return None
     q, k, v = (match.reshape(x, (*changes.lead, *x.shape[-2:])) for x in (q, match.swap(keys), v))
-    mask = changes.bias and match.add("mask", changes.bias, q.shape[-2], k.shape[-2], changes.filled, shape=())
+    mask = None
+    if changes.bias is not None:
+        sizes = q.shape[-2], k.shape[-2]
+        mask = match.add("spelled_mask", changes.bias, *sizes, changes.filled, changes.may_be_infinite, shape=())
+        match.added[-1].place = softmax.place  # where the source would make a NaN
     shape = (*changes.lead, q.shape[-2], v.shape[-1])
     result = match.add(_ATTENTION, q, k, v, mask, dropout, False, shape=shape, scale=changes.scale)
     return match.reshape(result, match.last.result.shape)
@@ -105,6 +113,7 @@ class _Changes:
         self.filled: Value | None = None
         if product.op == "baddbmm" and (beta := product.kwargs.get("beta", 1)):
             self.bias = product.args[0] if beta == 1 else self._add("mul", product.args[0], beta)
+        self.may_be_infinite = self.bias is not None
 
     def _add(self, op: str, *args: Any) -> Value:
         return self.match.add(op, *args, shape=self.scores.shape, dtype=dtypes.float32)
@@ -134,8 +143,10 @@ class _Changes:
         if isinstance(other, Value):  # softmax ignores a number
             other = other if other.dtype.is_floating_point else self._add("to", other, dtypes.float32)
             self.bias = other if self.bias is None and op == "add" else self._add(op, self.bias or 0.0, other)
+            self.may_be_infinite = True
 
     def _fill(self, condition: Value, value: Any) -> None:
+        self.may_be_infinite |= _number(self.match, value) == -math.inf
         self.bias = self._add("where", condition, value, self.bias or 0.0)
         self.filled = condition if self.filled is None else self._add("logical_or", self.filled, condition)
 
@@ -170,8 +181,10 @@ def shared_heads(match: Match) -> Value | None:
 
 def known_mask(match: Match) -> Value | None:
     """Gives the mask a step of its own, which is folded if the mask is constant."""
-    if match.last.op != _ATTENTION or match.last.args[3] is None or match.maker(match.last.args[3], "mask"):
+    if match.last.op != _ATTENTION:
         return None
     q, k, v, mask, *others = match.last.args
+    if mask is None or match.maker(mask, "mask", "spelled_mask"):
+        return None
     mask = match.add("mask", mask, q.shape[-2], k.shape[-2], shape=mask.shape)
     return match.add(_ATTENTION, q, k, v, mask, *others, shape=match.last.result.shape, **match.last.kwargs)

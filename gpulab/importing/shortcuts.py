@@ -23,9 +23,12 @@ class Mask(NamedTuple):
     keys: int
     filled: Tensor | None = None  # where the source replaced the scores, rather than adding to them
     is_causal: bool = False
+    total: Tensor | None = None  # of each query's weights in the source: 1, or NaN if every score is -inf
 
     def simplified(self) -> Mask:
         """Without its tensor, if that hides nothing or just the future. It waits for the device."""
+        if self.total is not None and not self.total.isnan().any().item():
+            return self._replace(total=None).simplified()
         mask = self.tensor
         assert mask is not None
         seen, hidden = (mask, ~mask) if mask.dtype is dtypes.bool else (mask == 0, mask.float() <= _HIDDEN)
@@ -35,6 +38,12 @@ class Mask(NamedTuple):
         if seen.where(past, hidden).all().item():
             return self._replace(tensor=None, filled=None, is_causal=True)
         return self if self.filled is None or self.filled.all(-1).any().item() else self._replace(filled=None)
+
+
+def spelled_mask(bias: Tensor, queries: int, keys: int, filled: Tensor | None, may_be_infinite: bool) -> Mask:
+    """A query that sees no key gets zeros from the kernel, but NaN from a softmax, and that must not be hidden."""
+    total = bias.detach().amax(-1, keepdim=True).softmax(-1) if may_be_infinite and bias.numel() else None
+    return Mask(bias, queries, keys, filled, total=total)
 
 
 def attention(
@@ -47,6 +56,9 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if isinstance(mask, Mask) and mask.total is not None:
+        result = attention(query, key, value, mask._replace(total=None), dropout_p, is_causal, scale, enable_gqa)
+        return result * mask.total.to(result.dtype)
     if isinstance(mask, Mask):
         if mask.filled is not None:  # a query whose every score was replaced, as padding's are, has no say
             query = query.masked_fill(mask.filled.all(-1, keepdim=True), 0)

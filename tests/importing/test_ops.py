@@ -120,6 +120,32 @@ def attending(function):
     return learned(function, HEADS, past=past, softmax=nn.Softmax(-1), dropout=nn.Dropout(0.5))
 
 
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda scores, hidden: scores.masked_fill(hidden, -math.inf),
+        lambda scores, hidden: scores + torch.zeros(hidden.shape).masked_fill(hidden, -math.inf),
+    ],
+)
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_query_that_sees_no_key_is_nan_as_in_the_source(hide, is_constant):
+    def attend(self, x, hidden):
+        weights = hide(x @ x.mT, self.hidden if is_constant else hidden).softmax(-1)
+        return weights @ x
+
+    x, hidden = torch.randn(2, 5, 8), torch.tensor([[[False] * 3 + [True] * 2], [[True] * 5]])
+    theirs = Function(attend, hidden=nn.Buffer(hidden))
+    ours = gl.from_torch(theirs, (x, hidden))
+    with recorded_steps() as steps:
+        found = torch.as_tensor(ours(x, hidden))
+    assert any("attention" in step.name for step in steps) and found[1].isnan().all()
+    torch.testing.assert_close(found, theirs(x, hidden), equal_nan=True, atol=1e-4, rtol=1e-4)
+    line = attend.__code__.co_firstlineno + 1
+    blame = rf"comes from test_ops.py:{line}" if is_constant else rf"softmax made NaN.*\s+test_ops.py:{line}"
+    with pytest.raises(gl.AnomalyError, match=blame), gl.detect_anomaly():
+        ours(x, hidden).sum().item()
+
+
 @pytest.mark.parametrize("function", [with_a_buffer_and_layers, with_einsum, with_batched_matmuls, with_repeated_heads])
 def test_causal_attention_is_one_causal_kernel_however_it_is_spelled(function, monkeypatch):
     ours, theirs = attending(function)
