@@ -34,3 +34,10 @@ def test_compare_pairs_a_port_by_hand_and_finds_a_wrong_gradient():
     assert not gl.compare(ours, theirs, x, names={"act": "1"}).unpaired
     with pytest.raises(TypeError, match="ours comes first"):
         gl.compare(theirs, ours, x)
+
+
+def test_a_nan_in_one_model_is_called_so():
+    theirs, x = torch.nn.Linear(3, 2), torch.ones(1, 3)
+    ours = gl.from_torch(theirs, (x,))
+    theirs.bias.data[0] = float("nan")
+    assert "output has NaN or infinities in other places" in gl.compare(ours, theirs, x).verdict()

@@ -83,13 +83,13 @@ class ModelComparison:
             return f"They part at {name}: it gives {list(first.shapes)}, and theirs {list(first.their_shapes)}."
         if self.departs(first.output):
             cause = "Its weights differ." if self.departs(first.weights) else "Look at it, and at the ops just before."
-            return f"They part at {name}, whose output differs by {first.output:.1e}. {cause}"
+            return f"They part at {name}, whose output {_differs(first.output)}. {cause}"
         if self.departs(first.gradient):
             return (
-                f"The outputs agree, but the gradient that reaches {name} differs by {first.gradient:.1e}. "
+                f"The outputs agree, but the gradient that reaches {name} {_differs(first.gradient)}. "
                 "Look at the backward of what takes its output."
             )
-        return f"The outputs agree, but the gradient of the weights of {name} differs by {first.weight_gradient:.1e}."
+        return f"The outputs agree, but the gradient of the weights of {name} {_differs(first.weight_gradient)}."
 
     def shown(self, most: int = _MOST_ROWS) -> list[LayerDifference]:
         """The layers around the first that departs, or else those that differ most, in order."""
@@ -177,6 +177,10 @@ def _notes(ours: Any, theirs: Any, unpaired: list[str]) -> list[str]:
         listed = ", ".join(unpaired[:4]) + (f" and {len(unpaired) - 4} more" if len(unpaired) > 4 else "")
         notes.append(f"Theirs has no match for {listed}; pair layers with names={{ours: theirs}}.")
     return notes
+
+
+def _differs(by: float | None) -> str:
+    return "has NaN or infinities in other places" if by == math.inf else f"differs by {by:.1e}"
 
 
 def _array(x: Any) -> np.ndarray:
