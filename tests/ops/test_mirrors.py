@@ -103,5 +103,7 @@ def test_cat_keeps_the_channels_last():
     y = image(gl, gl.tensor(VALUES))
     joined = gl.cat([y, y[:, :1]], 1)
     assert joined.is_contiguous(memory_format=gl.channels_last)
-    assert gl.cat([y, gl.tensor(VALUES)], 1).is_contiguous()
+    mixed = gl.cat([y, gl.tensor(VALUES)], 1)  # as at a U-Net's skip connection, on its way into a convolution
+    assert mixed.is_contiguous(memory_format=gl.channels_last)
+    assert_close(mixed, np.concatenate([VALUES, VALUES], 1))
     assert_close(joined, np.concatenate([VALUES, VALUES[:, :1]], 1))

@@ -43,7 +43,8 @@ def _group_first(by_pixel: Tensor) -> Tensor:
 
 
 def _launch(name: str, geometry: Geometry, gemm: Gemm, x: Tensor, dense: Tensor, *outs: Any) -> None:
-    arguments = geometry.im2col(blocks=False) | {"channels": x.shape[-1], "PADDED": geometry.is_padded}
+    arguments = geometry.im2col(blocks=False)
+    arguments |= {"channels": x.shape[-1], "PADDED": geometry.is_padded}
     del arguments["batches"], arguments["M"]  # the GEMM has them
     inner = gemm.m if not gemm.a_k_major else gemm.k if gemm.b_k_major else gemm.n
     arguments |= {"dense_outer": dense.numel() // (gemm.batches * inner), "dense_inner": inner}

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.graph import record
-from gpulab.ops.elementwise.operators import Operand, floating, of_one, of_two, operands, where
+from gpulab.ops.elementwise.operators import Operand, floating, log, of_one, of_two, operands, where
 from gpulab.tensors.mapping import apply
 from gpulab.tensors.tensor import Tensor
 
@@ -70,7 +70,7 @@ logaddexp = _binary(
 xlogy = _binary(
     "xlogy",
     "a * log(b), which is zero wherever a is.",
-    lambda a, b: where((a == 0) & (b <= 0), 1.0, b).log(),
+    lambda a, b: log(where((a == 0) & (b <= 0), 1.0, b)),
     lambda a, b: a / b,
 )
 

@@ -87,7 +87,7 @@ def _independent_parts(norm: _Norm, by_row: Operands, by_sample: Operands) -> It
         yield dict(zip(by_row, part, strict=False)), dict(zip(by_sample, part[len(by_row) :], strict=True))
 
 
-def _pieces(norm: _Norm, by_row: Operands) -> list[tuple[tuple[int, ...], Operands]]:
+def _pieces(norm: _Norm, by_row: Operands) -> list[tuple[tuple[int, int, int], Operands]]:
     """The grids and arguments that cover tensors of x's shape, each seen as [sample, row, channel]."""
     x, pieces = by_row["x"], []
     channels, order = x.shape[1], (0, *range(2, x.ndim), 1)
