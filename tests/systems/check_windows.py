@@ -14,6 +14,7 @@ import gpulab as gl
 from gpulab.bench.case import Library
 from gpulab.bench.cases import all_cases
 from gpulab.cli.lab import TUTORIALS
+from tests.course import classroom
 from tests.helpers import assert_close
 from tests.systems import table_values
 from tests.systems.wheels import assert_complete, assert_the_demo_learned, wheel_for
@@ -136,3 +137,17 @@ def test_a_record_is_replaced_while_it_is_read(windows):
 
 def test_the_lab_serves_the_tutorials(windows):
     assert str(sorted(path.name for path in TUTORIALS.glob("*.ipynb"))) in windows.run(windows.python, RUNS, "lab")
+
+
+def test_a_class_is_graded_though_a_notebook_crashes_and_hangs(windows):
+    classroom.write_lesson(windows.home)
+    (folder := windows.home / "class").mkdir()
+    double = classroom.answer("double", classroom.DOUBLE)
+    square = f"import gpulab as gl\nsquare = gl.Kernel({classroom.SQUARE!r})\n%gpulab exercise square"
+    for name, cells in {"Zoë": [double], "rough": ["import os; os._exit(3)", "while True: pass", square]}.items():
+        (folder / f"{name}.ipynb").write_text(classroom.notebook(*cells), "utf-8-sig", newline="\r\n")
+    windows.run(windows.gpulab, "course", "--copy-only")
+    windows.run(windows.gpulab, "grade", "class", "--lesson", "week 1.py", "--seconds", "30")
+    _, rough, zoe = (folder / "grades.csv").read_text("utf-8").splitlines()
+    assert zoe == '"Zoë",3,6,3,0,""'
+    assert rough.startswith('"rough",3,6,0,3,') and "crashed its process" in rough and "did not end" in rough

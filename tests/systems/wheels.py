@@ -30,6 +30,8 @@ def assert_complete(wheel):
     assert sum(bool(re.search(r"/_native.*\.(so|pyd)$", name)) for name in names) == 1
     for pattern in ("shaders_glsl/**/*.*", "notebooks/*.ipynb"):
         assert {f"gpulab/{path.relative_to(ROOT)}" for path in ROOT.glob(pattern)} <= set(names)
+    lessons = [path for path in ROOT.glob("gpulab/course/lessons/**/*.*") if path.suffix != ".pyc"]
+    assert {str(path.relative_to(ROOT)) for path in lessons} <= set(names)
     notices = {Path(name).stem for name in names if ".dist-info/licenses/notices/" in name}
     assert notices >= {"Kompute", "glslang", "Vulkan-Headers", "fmt", "nanobind", "robin-map"}
     for library in (Path(name).name for name in names if name.startswith(("gpulab.libs/", "gpulab/.dylibs/"))):
