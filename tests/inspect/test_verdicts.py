@@ -297,6 +297,21 @@ def test_a_small_batch_gives_the_right_verdict_or_none(examples, bias, dead):
     assert whole == ("failed" if dead else "passed") and part in (whole, "not made")
 
 
+def test_the_step_size_names_only_what_it_lacks():
+    def remark(*batch, optimizer=None):
+        checks = gl.gradient_report(model, *batch, optimizer=optimizer).not_made
+        return next((check.remark for check in checks if check.name == "step size"), None)
+
+    model = nn.Sequential(head())
+    sgd = optim.SGD(model.parameters(), 0.1)
+    assert remark(X, Y, optimizer=sgd) is None
+    assert remark(X) == "it needs targets and an optimiser"
+    assert remark(X, Y) == "it needs an optimiser"
+    assert remark(X, optimizer=sgd) == "it needs targets"
+    assert "LBFGS cannot" in remark(X, Y, optimizer=optim.LBFGS(model.parameters()))
+    assert remark(X, Y, optimizer=optim.SGD(head().parameters(), 0.1)) == "the optimiser does not hold layer 0"
+
+
 def test_what_could_not_be_tested_is_not_passed():
     def not_made(model, *batch, **options):
         report = gl.gradient_report(model, *batch, **options)

@@ -251,8 +251,8 @@ class _Case:
             if size := math.hypot(*map(_usual_norm, moved)):
                 ratios.setdefault(layer.name, []).append(math.hypot(*(p.update.norm for p in moved if p.update)) / size)
         left_out = [layer.name for layer in self.layers if layer.gradient_norm and not _is_updated(layer)]
-        if not any(map(_is_updated, self.layers)):
-            yield _NotMade("it needs targets, and an optimiser of gl.optim")
+        if self.now.step_needs:
+            yield _NotMade(f"it needs {_listed(self.now.step_needs)}")
         elif left_out:
             yield _NotMade(f"the optimiser does not hold {_layers(left_out)}")
         elif not ratios:

@@ -107,7 +107,8 @@ class LayerHealth:
 class Sample:
     """Every layer after `step` steps of training, if that is known. `loss` is None if there were no targets.
 
-    `baseline` is the loss of giving each of the batch's `examples` the same output.
+    `baseline` is the loss of giving each of the batch's `examples` the same output. `step_needs` names what was
+    missing for measuring the optimiser's step.
     """
 
     step: int | None
@@ -118,6 +119,7 @@ class Sample:
     examples: int = 0
     has_softmax_twice: bool = False
     batch: tuple[Statistics, ...] = ()
+    step_needs: tuple[str, ...] = ()
 
     @property
     def gradient_norm(self) -> float | None:
@@ -227,7 +229,9 @@ def measure(model: nn.Module, probe: ProbeStep, step: int | None) -> Sample:
     loss, baseline = (_value(found[key, ""]) if (key, "") in found else None for key in ("loss", "baseline"))
     batch = tuple(found["batch", i] for i in range(len(probe.batch)))
     layers = tuple(map(layer, rows.names))
-    return Sample(step, loss, layers, stages, baseline, probe.examples, probe.has_softmax_twice, batch)
+    return Sample(
+        step, loss, layers, stages, baseline, probe.examples, probe.has_softmax_twice, batch, probe.step_needs
+    )
 
 
 def _value(found: Statistics) -> float:

@@ -6,7 +6,7 @@ import copy as python_copy
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,7 @@ class ProbeStep:
 
     A `thorough` one fills in the rest. `baseline` is the loss if every example got the batch's mean output,
     `stages` has the gradients at the results of each op with weights, and `sites` are the activation functions.
+    `step_needs` names what was missing for the optimiser's step, if there are no `updates` for that reason.
     """
 
     loss: Tensor | None = None
@@ -65,6 +66,7 @@ class ProbeStep:
     has_softmax_twice: bool = False
     batch: list[Tensor] = field(default_factory=list)
     examples: int = 0
+    step_needs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,8 @@ def run_probe_step(
         if learned and objective.requires_grad:
             gradients = autograd.grad(objective, list(learned.values()), allow_unused=True)
             probe.gradients = dict(zip(learned, gradients, strict=True))
-        is_real = probe.loss is not None or recipe.output_gradients
-        if thorough and is_real and _can_be_twinned(recipe.optimizer):
+        probe.step_needs = tuple(_missing_for_step(probe, recipe))
+        if thorough and not probe.step_needs:
             state = recipe.optimizer.state_dict() if snapshot is None else snapshot.optimizer_state
             probe.updates = _updates(probe, {id(weight): name for name, weight in own.items()}, recipe, state)
     return probe
@@ -230,6 +232,15 @@ def _baseline(output: Any, recipe: Recipe) -> Tensor | None:
     if not any(x.ndim for x in tensors_of(output)):
         return None
     return _loss_on_target(map_tensors(averaged, output), recipe).detach()
+
+
+def _missing_for_step(probe: ProbeStep, recipe: Recipe) -> Iterator[str]:
+    if probe.loss is None and not recipe.output_gradients:
+        yield "targets"
+    if recipe.optimizer is None:
+        yield "an optimiser"
+    elif not _can_be_twinned(recipe.optimizer):
+        yield f"an optimiser that can step on copies, which {type_name(recipe.optimizer)} cannot"
 
 
 def _can_be_twinned(optimizer: Any) -> bool:
