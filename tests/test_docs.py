@@ -32,6 +32,21 @@ def test_links_lead_somewhere():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)}
+
+
+def test_links_to_sections_find_their_headings():
+    links = [
+        (page.parent / (file or page.name), anchor)
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text())
+    ]
+    assert len(links) > 20
+    assert [(target.name, anchor) for target, anchor in links if anchor not in anchors(target)] == []
+
+
 REFERENCE = {
     gl: "api",
     gl.nn: "api",
