@@ -29,7 +29,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise ValueError(f"cat: the shapes {[part.shape for part in parts]} must agree except in axis {dim}")
     sizes = [part.shape[axis] for part in parts]
     shape = (*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :])
-    keeps_order = any(has_channels_last(part) and not part.is_contiguous() for part in parts)
+    keeps_order = any(has_channels_last(part) and part.shape[1] > 1 and not part.is_contiguous() for part in parts)
     strides = dense_strides(shape, (len(shape), 1, *range(len(shape) - 1, 1, -1))) if keeps_order else None
     return concatenated(parts, sizes, axis, allocate(shape, dtype, strides))
 

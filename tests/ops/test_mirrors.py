@@ -99,6 +99,10 @@ def test_what_could_not_be_kept_in_step_is_refused():
             x.view(-1)
 
 
+def test_a_class_token_does_not_make_tokens_channels_last():
+    assert gl.cat([gl.zeros(1, 1, 6).expand(2, -1, -1), gl.zeros(2, 5, 6)], 1).strides == (36, 6, 1)
+
+
 def test_cat_keeps_the_channels_last():
     y = image(gl, gl.tensor(VALUES))
     joined = gl.cat([y, y[:, :1]], 1)
