@@ -24,6 +24,7 @@ from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index, narrowed,
 Dim = int | Sequence[int] | None
 
 _MOST_ITERATIONS = 256  # of one thread: it bounds rounding error, and old lavapipe ends loops after 65,535
+_SHORT_COLUMN = 2048  # rows, which one workgroup reduces sooner than two passes do
 
 
 class Extremes(NamedTuple):
@@ -86,6 +87,8 @@ def _reduce_whole(operation: str, x: Tensor, axes: Sequence[int], out: Tensor, n
         threads_y = builtins.min(power_of_two_above(ceil_div(size, 4)), 1 if info.is_software else 32)
         while threads_y > 1 and vectors * threads_y > info.cores * 4096:
             threads_y //= 2
+        if not info.is_software and size < _SHORT_COLUMN and vectors < info.cores:  # narrow, to reach more cores
+            threads_y = builtins.min(power_of_two_above(ceil_div(size, 4)), threads // 2)
         threads_x = builtins.min(threads // threads_y, power_of_two_above(vectors))
         shader, x, per_iteration = "reduce/columns", permuted(x, reduced + others), threads // threads_x
         groups, defines = ceil_div(vectors, threads_x), {"THREADS": threads, "THREADS_X": threads_x, "columns": count}

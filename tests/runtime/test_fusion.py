@@ -38,6 +38,16 @@ def test_neighbours_join_a_norm():
     assert names(lambda: F.rms_norm(x + skip, 9).relu() + skip) == ["rms_norm"]
 
 
+def test_a_norms_gradients_read_a_matmuls_half_result_as_it_is():
+    model, x = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 24)), gl.randn(40, 16, requires_grad=True)
+    with gl.autocast():
+        y = model(x)
+    with recorded_steps() as steps:
+        y.backward(gl.randn_like(y))
+    (product,) = (step for step in steps if step.name == "linear_grad_input")
+    assert [binding.view.dtype for binding in product.assembly.bindings if binding.writes] == [y.dtype]
+
+
 def test_a_value_that_is_held_is_still_stored():
     x = gl.arange(4.0)
     middle = x + 1

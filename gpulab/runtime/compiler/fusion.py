@@ -55,6 +55,7 @@ class _Scheduler:
         self.kept, self.on_host, self.max_views = kept, on_host, max_views
         self.hazards = Hazards()
         self.recent: deque[tuple[int, int]] = deque()  # the bytes and levels of large results that may be overtaken
+        self.widenings: set[int] = set()  # the positions of casts to a wider type that joined no store
         self.floor = self.recent_bytes = 0
         self.readers: dict[int, list[Port]] = defaultdict(list)
         for node in nodes:
@@ -74,12 +75,19 @@ class _Scheduler:
                 return False
             if node.is_elementwise and self._join_sibling(node):
                 return False
+            if node.is_elementwise and _widens(node):
+                self._note_widening(node)
             fold_norm(node, self.hazards, self.on_host, self.max_views)
         node.level = self._first_free_level(node)
         self._bound_memory(node)
         for port in node.ports:
             self.hazards.add(node, port, node.sources[0], port.reads(), port.stores)
         return True
+
+    def _note_widening(self, node: Node) -> None:
+        """Its readers will take the cast into their loads, and so will read its input."""
+        self.widenings.add(node.sources[0])
+        self.readers[node.reads()[0].buffer] += self.readers[node.writes()[0].buffer]
 
     def _bound_memory(self, node: Node) -> None:
         """Running everything as early as it can would keep the results of a whole loop alive at once."""
@@ -163,15 +171,18 @@ class _Scheduler:
         return True
 
     def _better_inlined(self, node: Node, host: Access) -> bool:
-        """Whether the one reader can take the formula, and an epilogue would add a store or make one wider."""
+        """Whether its readers can take the formula, and an epilogue would add a store or make one wider."""
         made, source = node.writes()[0].buffer, host.view.buffer
-        if made in self.kept or len(self.readers[made]) != 1 or len(node.sources) > 1:
+        readers = self.readers[made]
+        if made in self.kept or not readers or not all(map(_takes_formulas, readers)):
             return False
-        (reader,) = self.readers[made]
-        if not reader.fusible or "reused" in reader.slot.qualifiers:
+        if _widens(node):
+            return True
+        if len(readers) > 1 or not self.widenings.issuperset(node.sources[1:]):
             return False
         source_stays = source in self.kept or len(self.readers[source]) > 1
-        return _widens(node) or (reader.load is not None and source_stays and len(node.reads()) <= 3)
+        whole_reads = sum(not view.is_broadcast for view in node.reads())
+        return readers[0].load is not None and source_stays and whole_reads <= 3
 
     def _inline_inputs(self, node: Node, spare: Node | None) -> None:
         for port in node.ports:
@@ -215,8 +226,7 @@ class _Scheduler:
             return True
         if view.buffer not in self.kept and (cheap or view.count <= access.view.count):
             readers = self.readers[view.buffer]
-            takers = all(reader.fusible and "reused" not in reader.slot.qualifiers for reader in readers)
-            if takers and (len(readers) == 1 or (cheap and len(inputs) <= 2)):
+            if all(map(_takes_formulas, readers)) and (len(readers) == 1 or (cheap and len(inputs) <= 2)):
                 return True
         holds_up_node = access.node.level + 1 == self._first_free_level(node)
         if "reused" in port.slot.qualifiers and node.call.flops > _LONG_FLOPS:
@@ -227,6 +237,11 @@ class _Scheduler:
         others = {view for other in node.ports if other is not port for view in other.reads()}
         views = others | set(loads(expressions)) | set(node.writes())
         return len(terms(expressions)) <= _MAX_TERMS and len(views) + extra_views <= self.max_views
+
+
+def _takes_formulas(reader: Port) -> bool:
+    """Whether a formula in this port's loads would be computed only once for each element."""
+    return reader.fusible and "reused" not in reader.slot.qualifiers
 
 
 def _stores_vec4(host: Access, order: View | None) -> bool:

@@ -29,6 +29,10 @@ class View(NamedTuple):
         return math.prod(size for size, _ in self.dims)
 
     @property
+    def is_broadcast(self) -> bool:
+        return any(stride == 0 for _, stride in self.dims)
+
+    @property
     def is_contiguous(self) -> bool:
         return not self.dims or (len(self.dims) == 1 and self.dims[0][1] == 1)
 
