@@ -20,6 +20,7 @@ from gpulab.ops.attention.dot_product import attention_weights
 SHAPE, SOFTWARE_SHAPE = (8, 16, 2048, 64), (1, 2, 128, 32)  # batch, heads, tokens, dim
 # Vocabulary, width, layers, heads, key/value heads, hidden; then the prompt's tokens and the new ones.
 SMOLLM2, SOFTWARE_MODEL = (49152, 576, 30, 9, 3, 1536, 32, 128), (512, 64, 2, 4, 2, 128, 8, 16)
+LLAMA_1B = 128256, 2048, 16, 32, 8, 8192, 32, 128
 _CONFIG_NAMES = (
     *("vocab_size", "hidden_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "intermediate_size"),
@@ -59,9 +60,13 @@ def _by_formula(q: gl.Tensor, k: gl.Tensor, v: gl.Tensor) -> gl.Tensor:
     return attention_weights(q, k, q.shape[3] ** -0.5, places <= places.unsqueeze(1)) @ v
 
 
-def decoding(peer: ModuleType | None, sizes: tuple[int, ...] | None = None) -> Iterator[Row]:
-    """Whole greedy `generate` calls at batch 1 in float16, with random weights of SmolLM2-135M's shape."""
-    *config, prompt_tokens, new_tokens = sizes or (SOFTWARE_MODEL if gl.device_info().is_software else SMOLLM2)
+def decoding(peer: ModuleType | None) -> Iterator[Row]:
+    """Whole greedy `generate` calls at batch 1 in float16, with random weights of two real models' shapes."""
+    for *config, prompt_tokens, new_tokens in [SOFTWARE_MODEL] if gl.device_info().is_software else [SMOLLM2, LLAMA_1B]:
+        yield _decoding(peer, config, prompt_tokens, new_tokens)
+
+
+def _decoding(peer: ModuleType | None, config: list[int], prompt_tokens: int, new_tokens: int) -> Row:
     name = f"greedy decoding, {config[2]} layers of {config[1]}, float16"
     prompt = np.random.default_rng(0).integers(config[0], size=(1, prompt_tokens))
     model, reference = _twins(peer, config) if peer else (gl.models.Llama(*config).half(), None)  # type: ignore[arg-type]
@@ -84,7 +89,7 @@ def decoding(peer: ModuleType | None, sizes: tuple[int, ...] | None = None) -> I
         options: dict[str, Any] = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "pad_token_id": 0}
         options |= {"do_sample": False, "cache_implementation": "static"}  # with which it compiles the step, on CUDA
         peer_rate = new_tokens / _seconds(lambda: reference.generate(peer.on_device(prompt), **options).cpu())
-    yield Row(name, new_tokens / _seconds(ours), peer_rate, "tokens/s")
+    return Row(name, new_tokens / _seconds(ours), peer_rate, "tokens/s")
 
 
 def _twins(peer: ModuleType, config: list[int]) -> tuple[gl.models.LanguageModel, Any]:

@@ -3,7 +3,7 @@ import pytest
 
 import gpulab as gl
 import gpulab.nn.functional as F
-from tests.helpers import assert_close, recorded_steps
+from tests.helpers import assert_close, recorded_steps, weaker_device
 
 X, CHANGE, SCALE, WEIGHT = (
     np.random.default_rng(i).normal(size=s) for i, s in enumerate([(2, 22), (2, 22), 22, (7, 22)])
@@ -20,6 +20,16 @@ def test_the_norm_runs_inside_its_product():
         y = F.linear(F.rms_norm(x, 22, scale, 0.5), weight)
     assert [(step.name, step.fused) for step in steps] == [("linear", ("rms_norm",))]
     assert_close(y, normed(X) @ WEIGHT.T)
+
+
+def test_teams_take_four_columns_of_a_large_matrix():
+    weight = np.random.default_rng(0).normal(size=(3001, 22))
+    with weaker_device(kind="discrete", cores=1):
+        x, scale, large = map(gl.tensor, (X, SCALE, weight))
+        with recorded_steps() as steps:
+            y = F.linear(F.rms_norm(x, 22, scale, 0.5), large)
+        assert ["#define COLUMNS 4" in step.assembly.source for step in steps] == [True]
+        assert_close(y, normed(X) @ weight.T)
 
 
 def test_results_that_are_held_are_made_beside_the_product():

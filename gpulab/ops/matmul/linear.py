@@ -23,6 +23,7 @@ from gpulab.tensors.tensor import Tensor, allocate, expanded, narrowed, span_byt
 _FEW_ROWS = 4
 _FEW_ROWS_ON_A_CPU, _LARGE_MATRIX = 16, 1 << 18  # against so many elements, a mostly empty tile costs more
 _WORTH_ALIGNING = 1 << 28  # multiplications
+_WORTH_COLUMNS = 1 << 16  # elements of a matrix for each core, from which a team of gemv.comp takes four columns
 
 
 def swapped(x: Tensor) -> Tensor:
@@ -76,11 +77,12 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     elif not whole:
         _multiply_halves(a, b, out, name)
     elif few_rows:
-        _, defines = team_launch(batches * n, k)
         info = runtime.current().info
+        columns = 4 if n * k >= info.cores * _WORTH_COLUMNS and not (info.is_software or info.has_few_registers) else 1
+        _, defines = team_launch(batches * ceil_div(n, columns), k, each=16 * columns)
         unroll = 1 if info.is_software else min(4, ceil_div(k, 4 * defines["TEAM"]))
-        # Every column repeats a folded norm's work, which pays only while that costs less than a barrier.
-        defines["TAKES_NORM"] = out.numel() * k <= info.cores << 16
+        # Every team repeats a folded norm's work, which pays only while that costs less than a barrier.
+        defines |= {"COLUMNS": columns, "TAKES_NORM": out.numel() * k <= columns * info.cores << 16}
         sizes = {"batches": batches, "M": m, "N": n, "K": k}
         launch("matmul/gemv", name, grid=None, a=a, b=swapped(b), c=out, UNROLL=unroll, **sizes, **defines)
     elif few_columns:
