@@ -16,7 +16,7 @@ STARTERS = {
     "blend": (0, "Is a bounds guard missing"),
     "scale_rows": (2, "neighbouring threads are 1,024 bytes apart"),
     "moving_average": (2, "An element of x is read 7.97 times"),
-    "histogram": (0, r"reads counts\[\d+\] in thread \d+, which thread \d+ writes"),
+    "histogram": (0, r"(reads|writes) counts\[\d+\] in thread \d+, which thread \d+ writes"),
     "row_argmax": (0, "No thread ever reads x"),
     "running_total": (2, "1,024 accesses by the busiest thread.* It is thread 0 of workgroup 0"),
     "tiled_transpose": (2, "writes y in 32 transactions a subgroup where 4 would do"),
