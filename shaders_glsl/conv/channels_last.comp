@@ -7,6 +7,7 @@
 // An element of a patch is (tap, channel). Neighbouring elements are neighbours in memory, and are all on the image or
 // all on the padding, so one address and one load serve four floats or eight halves. The im2col matrix is never stored.
 #define PACKED_FETCH
+#define PREFETCHES
 #include "matmul/gemm.glsl"
 #include "conv/windows.glsl"
 
@@ -40,4 +41,5 @@ uvec4 fetch8_b(uint group, uint i, uint j) { return FOR_WEIGHTS != 0 ? im2col8(g
 #endif
 
 void emit(uint group, uint split, uint m, uint n, vec4 sums) { store4_c(split, group, m, n, sums); }
+float prefetch_emit(uint group, uint split, uint m, uint n) { return prefetch_c(split, group, m, n); }
 void emit_row_sum(uint group, uint split, uint m, float sum) { store_row_sums(split, group, m, sum); }

@@ -10,9 +10,9 @@ layout(local_size_x = THREADS) in;
 #include "conv/sizes.glsl"
 
 constant uint batches, M, period, tile_h, tile_w, pitch;
-input reused float x[images][batches * channels][height * width];
+input reused float x[images][height][width][batches][channels];
 
-const uint SUBGROUPS = THREADS / SUBGROUP_SIZE;
+const uint SUBGROUPS = THREADS / SUBGROUP_SIZE, PARTS = IN_PARTS + 1;
 
 // A negative dilation flips the filter.
 uint along(uint tap, uint kernel, int dilation) { return (dilation < 0 ? kernel - 1 - tap : tap) * abs(dilation); }
@@ -37,28 +37,3 @@ Pixel output_at(uint tile, uint dy, uint dx) {
   pixel.in_bounds = all(bvec3(pixel.in_bounds, dy < tile_h, dx < tile_w));
   return pixel;
 }
-
-// Two values that came from halves, which therefore need no rounding.
-uint pair(float low, float high) {
-  return IS_BFLOAT16 != 0 ? floatBitsToUint(low) >> 16 | floatBitsToUint(high) : packHalf2x16(vec2(low, high));
-}
-
-// Defines a function that brings COUNT places of a tile into `tiles`, each as PACKS packs of eight channels. With few
-// threads, each takes several packs of one place at once. An odd PITCH avoids bank conflicts.
-#define STAGING(name, load, count, line_width, pixel_at, COUNT, PACKS, START, PITCH)              \
-  void name(uint tile, uint first_channel) {                                                      \
-    const uint EACH = min(PACKS, COUNT * PACKS <= THREADS ? 1 : COUNT * PACKS <= 2 * THREADS ? 2 : 4); \
-    [[dont_unroll]] for (uint n = thread; n < COUNT * (PACKS / EACH); n += THREADS) {             \
-      uint place = n % COUNT, pack = n / COUNT * EACH, first = first_channel + 8 * pack;          \
-      Pixel pixel = pixel_at(tile, place);                                                        \
-      float v[8 * EACH];                                                                          \
-      [[unroll]] for (uint e = 0; e < 8 * EACH; e++) v[e] = 0;                                    \
-      if (pixel.in_bounds && first < count)                                                       \
-        [[unroll]] for (uint e = 0; e < 8 * EACH; e++)                                            \
-          if (count % (8 * EACH) == 0 || first + e < count)                                       \
-            v[e] = load(pixel.image, workgroup.z * count + first + e, pixel.y * line_width + pixel.x); \
-      [[unroll]] for (uint e = 0; e < 8 * EACH; e += 8)                                           \
-        tiles[START + place * PITCH + pack + e / 8] =                                             \
-            uvec4(pair(v[e], v[e + 1]), pair(v[e + 2], v[e + 3]), pair(v[e + 4], v[e + 5]), pair(v[e + 6], v[e + 7])); \
-    }                                                                                             \
-  }

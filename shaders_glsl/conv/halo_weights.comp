@@ -6,14 +6,14 @@
 #include "conv/halo.glsl"
 
 constant uint split_k, tiles_per_split, tile_count;
-input reused float g[images][batches * M][out_height * out_width];
+input reused float g[images][out_height][out_width][batches][M];
 output float c[split_k][batches][M][KERNEL_H * KERNEL_W][channels];
 output float row_sums[split_k][batches][M];
 
 const uint FRAGMENTS_M = SUBGROUP_M / MMA_M, FRAGMENTS_N = SUBGROUP_N / MMA_N;  // of one subgroup, for each tap
 
 // Memory holds packs of eight halves.
-const uint PITCH_A = TILE_M / 8 | 1, PITCH_B = TILE_N / 8 | 1, START_B = PLACES * PITCH_A;
+const uint PITCH_A = PARTS * TILE_M / 8 | 1, PITCH_B = PARTS * TILE_N / 8 | 1, START_B = PLACES * PITCH_A;
 // At the end each subgroup passes its sums through the same memory, a matrix at a time.
 const uint VECTORS = MMA_M * MMA_N / 4;
 shared uvec4 tiles[max(START_B + STAGED * PITCH_B, SUBGROUPS * VECTORS)];
@@ -25,24 +25,25 @@ uvec3 digits(uint n, uint first, uint second) { return uvec3(n % first, n / firs
 
 Pixel gradient_at(uint tile, uint place) { return output_at(tile, place / pitch, place % pitch); }
 
-STAGING(stage_gradients, load_g, M, out_width, gradient_at, PLACES, (TILE_M / 8), 0, PITCH_A)
-STAGING(stage_inputs, load_x, channels, width, input_at, STAGED, (TILE_N / 8), START_B, PITCH_B)
+#include "conv/halo_staging.glsl"
+STAGING(stage_gradients, load4_g, load8_g, M, gradient_at, G_LAST, PLACES, (TILE_M / 8), 0, PITCH_A)
+STAGING(stage_inputs, load4_x, load8_x, channels, input_at, X_LAST, STAGED, (TILE_N / 8), START_B, PITCH_B)
 
 void multiply() {
   [[dont_unroll]] for (uint place = 0; place < PLACES; place += MMA_K) {
-    MatrixA by_filter[FRAGMENTS_M];
-    [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
-      coopMatLoad(by_filter[i], tiles, place * PITCH_A + (own.x + i * MMA_M) / 8, PITCH_A, COLUMN_MAJOR);
-      if (has_row_sums) bias_sums[i] = coopMatMulAdd(by_filter[i], MatrixB(1.0), bias_sums[i]);
+    MatrixA by_filter[FRAGMENTS_M][PARTS];
+    [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) FOR_EACH_PART {
+      uint first = place * PITCH_A + (part * TILE_M + own.x + i * MMA_M) / 8;
+      coopMatLoad(by_filter[i][part], tiles, first, PITCH_A, COLUMN_MAJOR);
+      if (has_row_sums) bias_sums[i] = coopMatMulAdd(by_filter[i][part], MatrixB(1.0), bias_sums[i]);
     }
     [[unroll]] for (uint s = 0; s < SUBGROUP_TAPS * FRAGMENTS_N; s++) {
-      MatrixB values;
+      MatrixB values[PARTS];
       uint j = s % FRAGMENTS_N, tap = min(corner.z + own.z + s / FRAGMENTS_N, TAPS - 1);
-      uint offset = offset_of(tap / KERNEL_W, tap % KERNEL_W);
-      coopMatLoad(values, tiles, START_B + (place + offset) * PITCH_B + (own.y + j * MMA_N) / 8, PITCH_B, ROW_MAJOR);
+      uint line = START_B + (place + offset_of(tap / KERNEL_W, tap % KERNEL_W)) * PITCH_B;
+      FOR_EACH_PART coopMatLoad(values[part], tiles, line + (part * TILE_N + own.y + j * MMA_N) / 8, PITCH_B, ROW_MAJOR);
       [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++)
-        accumulators[s / FRAGMENTS_N][i][j] =
-            coopMatMulAdd(by_filter[i], values, accumulators[s / FRAGMENTS_N][i][j]);
+        MULTIPLY_ADD(by_filter[i], values, accumulators[s / FRAGMENTS_N][i][j]);
     }
   }
 }

@@ -20,6 +20,9 @@ void emit(uint batch, uint split, uint m, uint n, vec4 sums);
 // With ROW_SUMS, it takes the sum of a row of A, for which B gains a column of ones. This is a layer's bias gradient.
 void emit_row_sum(uint batch, uint split, uint m, float sum);
 
+// A shader that defines PREFETCHES also gives the `prefetch_` of the same store.
+float prefetch_emit(uint batch, uint split, uint m, uint n);
+
 #include "matmul/tiling.glsl"
 
 // Either kind of arithmetic supplies the five steps that the main loop calls.
@@ -35,6 +38,7 @@ void emit_row_sum(uint batch, uint split, uint m, float sum);
 void main_loop(uvec2 corner, uint k, uint last_k) {
   uint stage = 0;
   load_global(corner, k, true);  // into registers
+  prefetch_epilogue(corner);
   [[dont_unroll]] do {
     if (STAGES == 1) barrier();  // a single buffer must have been read before it is filled again
     store_shared(stage);

@@ -5,6 +5,7 @@
 // load the last tile again.
 void pipelined_main_loop(uvec2 corner, uint k, uint last_k) {
   load_global(corner, k, true);
+  prefetch_epilogue(corner);
   store_shared(0);
   load_global(corner, min(k + TILE_K, last_k), true);
   barrier();

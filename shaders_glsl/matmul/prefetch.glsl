@@ -1,4 +1,6 @@
-// How the main loop of gemm.glsl starts loading the K tile at `k`. In essence: if (k <= last_k) load_global(corner, k).
+// What gemm.glsl loads ahead of time.
+
+// How the main loop starts loading the K tile at `k`. In essence: if (k <= last_k) load_global(corner, k).
 void prefetch(uvec2 corner, uint k, uint last_k) {
 #if SINGLE_K_TILE
   // there is no next tile
@@ -10,5 +12,21 @@ void prefetch(uvec2 corner, uint k, uint last_k) {
   } else if (k <= last_k) {
     load_global(corner, k, true);  // the branch also keeps the compiler from moving the loads behind the arithmetic
   }
+#endif
+}
+
+#include "prefetching.glsl"
+
+// One element of each 32-byte sector is enough.
+void prefetch_epilogue(uvec2 corner) {
+#if defined(PREFETCHES) && !IS_SOFTWARE && !FEW_REGISTERS
+  const uint STEP = COOPERATIVE_MATRIX != 0 && IN_PARTS == 0 ? 16 : 8, WIDTH = TILE_N / STEP;
+  float sum = 0;
+  [[unroll]] for (uint i = 0; i < (TILE_M * WIDTH + THREADS - 1) / THREADS; i++) {
+    uvec2 at = copy_position(i, WIDTH);
+    uint m = corner.x + min(at.x, TILE_M - 1), n = corner.y + at.y * STEP;
+    sum += prefetch_emit(workgroup.z, workgroup.y, clamped(m, M, TILE_M, 1), min(n, (N - 1) / 4 * 4));
+  }
+  keep_loads(sum);
 #endif
 }

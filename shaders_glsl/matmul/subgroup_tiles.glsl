@@ -1,9 +1,5 @@
 // The half-precision arithmetic of gemm.glsl, on cooperative matrices (tensor cores). Each subgroup accumulates a
 // subgroup tile of SUBGROUP_M x SUBGROUP_N, in fragments of MMA_M x MMA_N.
-//
-// IN_PARTS, the operands are float32, and each number is the sum of two halves. That takes three multiplications:
-//
-//   a b = (a_high + a_low) (b_high + b_low) = a_high b_high + a_high b_low + a_low b_high + a term too small to count
 #include "matrix_types.glsl"
 
 const uint FRAGMENTS_M = SUBGROUP_M / MMA_M, FRAGMENTS_N = SUBGROUP_N / MMA_N, PARTS = IN_PARTS + 1;
@@ -23,31 +19,9 @@ MatrixA fragments_a[PARTS][FRAGMENTS_M];
 MatrixB fragments_b[PARTS][FRAGMENTS_N];
 MatrixSum accumulators[FRAGMENTS_M][FRAGMENTS_N];
 
-// A Pack is eight elements on their way from global to shared memory.
+#include "packs.glsl"
 #if IN_PARTS
 #undef PACKED_FETCH
-#define Pack mat2x4
-Pack as_pack(vec4 first, vec4 second) { return Pack(first, second); }
-
-// The high halves of four numbers, and then the low ones.
-uvec4 split(vec4 x) {
-#if IS_BFLOAT16  // on the bits, which is quicker. The low part is truncated, so an infinity or a NaN leaves a NaN there.
-  uvec4 high = (floatBitsToUint(x) + 0x8000u) & 0xFFFF0000u, low = floatBitsToUint(x - uintBitsToFloat(high));
-  return uvec4(high.xz >> 16 | high.yw, low.xz >> 16 | low.yw & 0xFFFF0000u);
-#else
-  vec4 high = EACH1(vec4, nearest_float16, x);
-  return uvec4(pack4_half(high), pack4_half(x - high));
-#endif
-}
-
-void store_pack(uint index, Pack pack) {
-  uvec4 first = split(pack[0]), second = split(pack[1]);
-  tiles[index] = uvec4(first.xy, second.xy), tiles[index + PART_SIZE] = uvec4(first.zw, second.zw);
-}
-#else
-#define Pack uvec4
-Pack as_pack(vec4 first, vec4 second) { return Pack(pack4_half(first), pack4_half(second)); }
-void store_pack(uint index, Pack pack) { tiles[index] = pack; }
 #endif
 Pack next_a[LOADS_A], next_b[LOADS_B];
 
@@ -111,11 +85,11 @@ void store_shared(uint stage) {
   uint a = stage * STAGE_SIZE, b = a + LINES_A * PITCH_A;
   [[unroll]] for (uint i = 0; i < LOADS_A; i++) {
     uvec2 at = pack_position(i, PACKS_A);
-    if (copy_in_bounds(i, LINES_A * PACKS_A)) store_pack(a + at.x * PITCH_A + at.y, next_a[i]);
+    if (copy_in_bounds(i, LINES_A * PACKS_A)) store_pack(a + at.x * PITCH_A + at.y, PART_SIZE, next_a[i]);
   }
   [[unroll]] for (uint i = 0; i < LOADS_B; i++) {
     uvec2 at = pack_position(i, PACKS_B);
-    if (copy_in_bounds(i, LINES_B * PACKS_B)) store_pack(b + at.x * PITCH_B + at.y, next_b[i]);
+    if (copy_in_bounds(i, LINES_B * PACKS_B)) store_pack(b + at.x * PITCH_B + at.y, PART_SIZE, next_b[i]);
   }
 }
 

@@ -2,6 +2,7 @@
 //
 // Each operand is indexed in the order in which it lies in memory, so a transposed view costs nothing.
 #define PACKED_FETCH
+#define PREFETCHES
 #include "matmul/gemm.glsl"
 
 constant uint a_outer, a_inner, b_outer, b_inner;
@@ -17,4 +18,5 @@ uvec4 fetch8_a(uint batch, uint outer, uint inner) { return load8_a(batch, outer
 uvec4 fetch8_b(uint batch, uint outer, uint inner) { return load8_b(batch, outer, inner); }
 #endif
 void emit(uint batch, uint split, uint m, uint n, vec4 sums) { store4_c(split, batch, m, n, sums); }
+float prefetch_emit(uint batch, uint split, uint m, uint n) { return prefetch_c(split, batch, m, n); }
 void emit_row_sum(uint batch, uint split, uint m, float sum) { store_row_sums(split, batch, m, sum); }

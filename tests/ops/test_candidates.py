@@ -20,12 +20,13 @@ from gpulab.runtime.vulkan import pipelines
 from gpulab.runtime.vulkan.pipelines import compile_glsl
 from gpulab.tensors.tensor import allocate
 from gpulab.tuning import chooser
-from tests.helpers import assert_close, questions_of, recorded_steps, weaker_device
+from tests.helpers import TOLERANCE, assert_close, questions_of, recorded_steps, weaker_device
 from tests.ops.test_table import check
 
 INFO = gl.device_info()
 ROLLED = "[[unroll]]", "[[dont_unroll]]"
 HAS_MATRICES = INFO.matrix_shape("float16") is not None
+PART = gl.bfloat16 if INFO.matrix_shape("bfloat16") else gl.float16
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -46,7 +47,7 @@ def test_gemm(number, whole, monkeypatch):
     dtype = gl.float16 if tile.subgroup and tile not in gemm.TILES_IN_PARTS else gl.float32
     if tile in gemm.TILES_IN_PARTS:
         monkeypatch.setitem(precision._precisions, "matmul", "high")
-        monkeypatch.setattr(precision, "PART", gl.bfloat16 if INFO.matrix_shape("bfloat16") else gl.float16)
+        monkeypatch.setattr(precision, "PART", PART)
     # lavapipe takes a second to compile a tile, so there the tiles share out the four layouts.
     for layout in [(number + whole) % 4] if INFO.is_software else range(4):
         m, n, k = (tile.m, 2 * tile.n, 4 * tile.k) if whole else (tile.m + 5, 2 * tile.n - 3, 3 * tile.k + 7)
@@ -64,6 +65,18 @@ def test_gemm(number, whole, monkeypatch):
         assert_close(product, exact @ b.numpy().astype(np.float64))
         if sums is not None:
             assert_close(sums, exact.sum(1))
+
+
+@pytest.mark.parametrize("dtype", [gl.float32, gl.float16], ids=repr)
+def test_a_gemm_prefetches_the_operands_of_its_epilogue_but_not_a_bias(dtype):
+    a, b, bias, residual = (gl.randn(shape, dtype=dtype) for shape in [(70, 24), (24, 37), 37, (70, 37)])
+    with recorded_steps() as steps:
+        y = (a @ b + bias).relu() + residual
+    (step,) = steps
+    body = step.assembly.source.split("float prefetch_c(")[1].split("}")[0]
+    assert body.count("float(") == 1
+    expected = np.maximum(a.numpy().astype(float) @ b.numpy() + bias.numpy(), 0) + residual.numpy()
+    assert_close(y, expected, TOLERANCE[dtype])
 
 
 def conv(images, weight, **options):
@@ -86,6 +99,8 @@ CASES = {
     "halo-deep": ("halo", HALF, conv((1, 200, 4, 4), (9, 200, 3, 3))),
     "halo-whole": ("halo", HALF, conv((2, 64, 16, 14), (64, 64, 3, 3))),
     "halo-ragged": ("halo", HALF, conv((3, 21, 7, 9), (37, 21, 3, 3))),
+    "halo-channels-last": ("halo", HALF, sliding("conv2d", [(3, 13, 7, 9), (15, 13, 3, 3)], padding=1)),
+    "halo-in-parts": ("halo", gl.float32, sliding("conv2d", [(3, 21, 7, 9), (28, 21, 3, 3)], padding=1)),
     "methods": ("convolution", gl.float32, conv((2, 13, 6, 6), (13, 13, 3, 3))),
     "recurrence-whole": ("recurrence", gl.float32, network("lstm", "lstm", (8, 3, 4, 64), None)),
     "recurrence-ragged": ("recurrence", gl.float32, network("rnn", "tanh", (3, 3, 7, 53), None)),
@@ -97,8 +112,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if HAS_MATRICES or not name.startswith("halo")])
-def test_other_kernels(name):
+def test_other_kernels(name, monkeypatch):
     wanted, dtype, case = CASES[name]
+    if name.endswith("in-parts"):
+        monkeypatch.setattr(precision, "PART", PART)
     with chooser.questions() as asked:
         check(case, dtype)
     options = {each: chooser.ranked(*each, gl.device_info()) for each in asked if each[0].name == wanted}

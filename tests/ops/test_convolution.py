@@ -12,6 +12,7 @@ from gpulab import nn
 from gpulab.bench.case import Case, normal
 from gpulab.bench.cases import all_cases
 from gpulab.bench.cases.windows import sliding
+from gpulab.ops.conv import channels_last as gemm_on_pixels
 from gpulab.ops.conv import direct, implicit, methods, winograd
 from gpulab.ops.matmul import precision
 from gpulab.runtime.compiler.views import extent
@@ -118,10 +119,32 @@ CHANNELS_LAST = {
 
 @pytest.mark.parametrize("dtype", [gl.float16, gl.float32], ids=repr)
 @pytest.mark.parametrize("name", CHANNELS_LAST)
-def test_channels_last_on_cooperative_matrices(name, dtype, in_parts):
+def test_channels_last_on_cooperative_matrices(name, dtype, in_parts, force):
+    if has_matrices := bool(gl.device_info().matrix_shape("float16")):
+        force(gemm_on_pixels)
     with recorded_steps() as steps:
         check(channels_last(CHANNELS_LAST[name]), dtype)
-    assert (convolutions_in(steps) == {"channels_last"}) == bool(gl.device_info().matrix_shape("float16"))
+    assert (convolutions_in(steps) == {"channels_last"}) == has_matrices
+
+
+@pytest.mark.parametrize("dtype", [gl.float16, gl.float32], ids=repr)
+@pytest.mark.parametrize(
+    ("case", "shaders"),
+    [
+        (
+            channels_last(conv((2, 22, 6, 7), (14, 11, 2, 3), dilation=(2, 1), padding=(2, 1), groups=2)),
+            {"halo_weights"},
+        ),
+        (channels_last(CHANNELS_LAST["strided"]), {"channels_last"}),
+        (sliding("conv2d", [(2, 3, 9, 8), (12, 3, 3, 3)], padding=1), {"halo_weights"}),
+    ],
+    ids=["odd", "strided", "first_layer_in_planes"],
+)
+def test_few_channels_last_are_staged_once_for_all_taps(case, shaders, dtype, in_parts):
+    with recorded_steps() as steps:
+        check(case, dtype)
+    has_matrices = bool(gl.device_info().matrix_shape("float16"))
+    assert (convolutions_in(steps) == {"halo", "halo_filters", *shaders}) == has_matrices
 
 
 @pytest.mark.parametrize(

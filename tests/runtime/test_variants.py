@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpulab.runtime.compiler.variants import Load, Variant, Variants, microseconds, pick
+from gpulab.runtime.compiler.variants import Load, Variant, Variants, microseconds, pick, with_epilogue
 
 TIME = st.floats(0, 50)
 LOADS = st.lists(st.builds(Load, st.integers(1, 40), TIME, TIME, TIME, TIME), min_size=1, max_size=4)
@@ -37,3 +37,9 @@ def test_dispatches_side_by_side_take_fewer_and_larger_workgroups():
     assert pick((offer,), cores=8) == (small,)
     assert pick((offer,) * 4, cores=8) == (large,) * 4
     assert pick((offer,) * 100, cores=8) == (large,) * 100
+
+
+def test_a_long_epilogue_takes_the_variant_with_more_threads():
+    few, many = (Variant((8, 1, 1), (("THREADS", n),), Load(8, 2, t, 1, 1), 4096 / n) for n, t in [(32, 1), (128, 1.5)])
+    offer = Variants((few, many))
+    assert [pick((with_epilogue(offer, terms),), cores=8)[0].defines for terms in (0, 5)] == [few.defines, many.defines]

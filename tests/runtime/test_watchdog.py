@@ -1,6 +1,7 @@
 """Long work is cut between dispatches and inside them, and gives the same bits."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 import gpulab as gl
 from gpulab.runtime import device as runtime
-from gpulab.runtime.compiler import watchdog
+from gpulab.runtime.compiler import plan, watchdog
 from gpulab.runtime.vulkan.queue import Queue
 from tests.helpers import assert_close, weaker_device
 
@@ -111,19 +112,37 @@ def test_the_profiler_shows_one_dispatch_for_all_its_pieces(budget):
     assert (product.numpy() == 130).all()
 
 
+def interrupt(self):
+    raise KeyboardInterrupt
+
+
 def test_an_interrupt_between_submissions_loses_nothing(budget, monkeypatch):
     x, shift = gl.eye(33), gl.tensor(np.roll(np.eye(33), 1, 0))
     budget(1e5)
     for _ in range(12):
         x = x @ shift
-
-    def interrupt(self):
-        raise KeyboardInterrupt
-
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Queue, "_finish_oldest", interrupt)
         gl.synchronize()
     assert_close(x, np.roll(np.eye(33), 12, 0))
+
+
+def test_an_interrupt_leaves_no_temporary_in_a_tensor(budget, monkeypatch):
+    lodgers, lodge = {}, plan.lodge
+    monkeypatch.setattr(plan, "lodge", lambda *arguments: lodgers.update(found := lodge(*arguments)) or found)
+    shift, tall, kept = gl.tensor(np.roll(np.eye(64), 1, 0)), gl.eye(256, 8), gl.zeros(256, 64)
+    budget(1e5)
+
+    @gl.capture
+    def step():
+        kept[:] = tall @ functools.reduce(gl.matmul, [shift] * 40 + [shift[:, :8]]).T
+
+    step(), step(), kept.zero_(), gl.synchronize()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Queue, "_finish_oldest", interrupt)
+        step()
+    assert lodgers
+    assert_close(kept, np.eye(256, 8) @ np.roll(np.eye(64), 41, 0)[:, :8].T)
 
 
 def test_steps_are_timed_apart_where_timestamps_cannot_lie_between_them():

@@ -6,9 +6,8 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.arithmetic import round_up
-from gpulab.ops.conv.geometry import Geometry, channels_inside
+from gpulab.ops.conv.geometry import Geometry, by_pixel, channels_inside, filters_for
 from gpulab.ops.matmul.gemm import CONVOLUTION, Gemm, launch_gemm
-from gpulab.ops.shapes import reshaped
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed, permuted
 
@@ -31,15 +30,8 @@ def _in_packs(x: Tensor, name: str) -> Tensor:
     return packed
 
 
-def _by_pixel(images: Tensor, groups: int) -> Tensor:
-    """[image, channel, ..., y, x] as [image, y, x, group, ..., channel]."""
-    count, channels, *rest = images.shape
-    grouped, last = reshaped(images, (count, groups, channels // groups, *rest)), images.ndim
-    return permuted(grouped, (0, last - 1, last, 1, *range(3, last - 1), 2))
-
-
-def _group_first(by_pixel: Tensor) -> Tensor:
-    return permuted(by_pixel, (3, 0, 1, 2, *range(4, by_pixel.ndim)))
+def _group_first(pixels: Tensor) -> Tensor:
+    return permuted(pixels, (3, 0, 1, 2, *range(4, pixels.ndim)))
 
 
 def _launch(name: str, geometry: Geometry, gemm: Gemm, x: Tensor, dense: Tensor, *outs: Any) -> None:
@@ -57,11 +49,9 @@ def _gemm(geometry: Geometry, m: int, n: int, k: int, a_k_major: bool, b_k_major
 
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
-    x, out = _in_packs(_by_pixel(x, geometry.groups), "channels_last"), _by_pixel(out, geometry.groups)
-    # As [group, ..., filter, y, x, channel], with the filters in the output's order.
-    weight = reshaped(weight, (geometry.groups, out.shape[-1], *out.shape[4:-1], *weight.shape[-3:]))
+    x, out = _in_packs(by_pixel(x, geometry.groups), "channels_last"), by_pixel(out, geometry.groups)
+    weight = filters_for(out, weight)
     last = weight.ndim - 1
-    weight = channels_inside(permuted(weight, (0, *range(2, last - 2), 1, last - 2, last - 1, last)))
     # The input's gradient exchanges channels and filters, so there the filters are the neighbours.
     by_filter = weight.strides[-4] == 1 and not (weight.shape[-4] % _PACK or weight.shape[-1] % _PACK)
     if by_filter:
@@ -73,7 +63,7 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
-    x, g = _in_packs(_by_pixel(x, geometry.groups), "channels_last"), _by_pixel(g, geometry.groups)
+    x, g = _in_packs(by_pixel(x, geometry.groups), "channels_last"), by_pixel(g, geometry.groups)
     g = g if g.strides[-1] == 1 else copy(g, name="channels_last")
     # The sums come out as [filter, y, x, channel]. Fusion joins the copy to them, if scattered stores cost less.
     sums = allocate((len(out), *out.shape[2:], x.shape[-1]), dtypes.float32)

@@ -12,6 +12,7 @@ from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.ops.matmul.precision import matrix_form
 from gpulab.ops.reductions import reduce
+from gpulab.ops.shapes import reshaped
 from gpulab.ops.windows import Axis, axis_defines, in_blocks
 from gpulab.runtime import device as runtime
 from gpulab.tensors.tensor import Tensor, allocate, permuted
@@ -137,6 +138,20 @@ def channels_inside(weight: Tensor) -> Tensor:
     """[filter..., channel, y, x] as [filter..., y, x, channel]."""
     last = weight.ndim - 1
     return permuted(weight, (*range(last - 2), last - 1, last, last - 2))
+
+
+def by_pixel(images: Tensor, groups: int) -> Tensor:
+    """[image, channel, ..., y, x] as [image, y, x, group, ..., channel]."""
+    count, channels, *rest = images.shape
+    grouped, last = reshaped(images, (count, groups, channels // groups, *rest)), images.ndim
+    return permuted(grouped, (0, last - 1, last, 1, *range(3, last - 1), 2))
+
+
+def filters_for(out: Tensor, weight: Tensor) -> Tensor:
+    """The weight as [group, ..., filter, y, x, channel], with its filters in the order of a result `by_pixel`."""
+    weight = reshaped(weight, (out.shape[3], out.shape[-1], *out.shape[4:-1], *weight.shape[-3:]))
+    last = weight.ndim - 1
+    return channels_inside(permuted(weight, (0, *range(2, last - 2), 1, last - 2, last - 1, last)))
 
 
 def split_evenly(k: int, wanted: int, step: int, result: Tensor) -> tuple[int, int]:

@@ -12,11 +12,14 @@ from gpulab.ops.conv.geometry import (
     Geometry,
     Problem,
     by_filter,
+    by_pixel,
     channels_inside,
+    filters_for,
     split_evenly,
     summed,
 )
-from gpulab.ops.matmul.gemm import matrix_defines
+from gpulab.ops.matmul.gemm import MOST_K_IN_PARTS, matrix_defines
+from gpulab.ops.windows import is_channels_last
 from gpulab.runtime import device as runtime
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import launch
@@ -50,15 +53,19 @@ TILES = {
     Tile(64, 256, 32, subgroup=(32, 32)): 1.1,
     Tile(64, 256, 16, subgroup=(32, 32)): 1.0,
     Tile(32, 256, 32, subgroup=(32, 32)): 0.8,
+    Tile(32, 256, 16, subgroup=(32, 32)): 0.75,
     Tile(64, 128, 16, subgroup=(32, 32)): 0.7,
     Tile(32, 128, 16, subgroup=(16, 32)): 0.5,
+    Tile(16, 256, 16, subgroup=(16, 32)): 0.4,
 }
-# For the weight's gradient N is channels and K places, and a subgroup takes so many of the filter's taps.
+# For the weight's gradient N is channels and K places, and a subgroup takes so many of the filter's taps. K is split
+# until each core has one workgroup, or PER_CORE.
 WEIGHT_TILES = {
     _weight_tile(64, 64, 128, (32, 32), 3): 1.0,
     _weight_tile(64, 32, 128, (16, 16), 3): 0.75,
     _weight_tile(32, 32, 128, (16, 16), 3): 0.6,
-    _weight_tile(32, 16, 128, (16, 16), 3): 0.4,
+    _weight_tile(32, 16, 128, (16, 16), 3).having(PER_CORE=2): 0.37,
+    _weight_tile(16, 16, 128, (16, 16), 1).having(PER_CORE=2): 0.22,
 }
 SOFTWARE_TILES = {Tile(16, 64, 8, subgroup=(8, 8)): 1.0}
 SOFTWARE_WEIGHT_TILES = {_weight_tile(16, 8, 64, (8, 8), 1): 1.0}
@@ -86,9 +93,13 @@ def _places_and_channels(tile: Tile, problem: Problem) -> tuple[int, int]:
     return (tile.k, tile.n) if problem.for_weights else (tile.n, tile.k)
 
 
+def _has_blocks(geometry: Geometry) -> bool:
+    return geometry.is_even and not geometry.channels_last
+
+
 def _layout_for(tile: Tile, problem: Problem) -> Layout | None:
     geometry, for_weights = problem
-    return _layout(geometry, _places_and_channels(tile, problem)[0], geometry.is_even and not for_weights)
+    return _layout(geometry, _places_and_channels(tile, problem)[0], _has_blocks(geometry) and not for_weights)
 
 
 def _tile_taps(geometry: Geometry, tile: Tile) -> tuple[int, int]:
@@ -117,13 +128,16 @@ class _HaloTiles(ConvolutionTunable[Tile]):
     def needs(self, tile: Tile, problem: Problem, info: DeviceInfo) -> Needs:
         (places, channels), layout = _places_and_channels(tile, problem), _layout_for(tile, problem)
         assert layout is not None
-        packs, accumulators = layout.staged * (channels // 8 | 1), math.prod(tile.inner) // info.subgroup_size
+        parts = 1 + problem.geometry.in_parts
+        packs, accumulators = layout.staged * (parts * channels // 8 | 1), math.prod(tile.inner) // info.subgroup_size
         if problem.for_weights:
             shared, each = _tile_taps(problem.geometry, tile)
-            packs += places * (tile.m // 8 | 1)
+            packs += places * (parts * tile.m // 8 | 1)
             return Needs(tile.threads(info) * (shared // each), 16 * packs, accumulators * each)
-        packs += tile.m * (problem.geometry.taps * channels // 8 | 1)
+        packs += tile.m * (parts * problem.geometry.taps * channels // 8 | 1)
         sums = 16 * (tile.m // tile.inner[0]) * (places // 4 + 2)
+        if problem.geometry.channels_last:
+            sums = 16 * tile.threads(info) // info.subgroup_size * (tile.inner[0] // 4 + 1)
         return Needs(tile.threads(info), 16 * max(packs, sums), accumulators)
 
     def estimate(self, tile: Tile, problem: Problem, info: DeviceInfo) -> float:
@@ -140,9 +154,16 @@ HALO = _HaloTiles("halo", "conv/halo", "conv/halo_weights")
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
     slides = geometry.taps > 1 and all(axis.stride == 1 for axis in geometry.axes)
-    if not slides or geometry.half is None:
+    if not slides or geometry.half is None or (geometry.channels_last and geometry.is_depthwise):
         return False
     return not chooser.least_spilled(HALO, Problem(geometry, for_weights), runtime.current().info)
+
+
+def beats_gemm(geometry: Geometry, for_weights: bool) -> bool:
+    """For channels-last images. With few channels, the GEMM is bound by loading each pixel again for every tap."""
+    if geometry.in_parts:
+        return geometry.channels <= 32
+    return geometry.channels <= 16 and (for_weights or geometry.filters <= 32)
 
 
 def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dict[str, Any]]:
@@ -154,6 +175,7 @@ def _plan(geometry: Geometry, for_weights: bool) -> tuple[Tile, Layout, int, dic
     arguments = geometry.sizes() | geometry.window_corner() | tile.defines(info) | matrix_defines(geometry.half, info)
     arguments |= {"period": layout.period, "tile_h": layout.tile_h, "tile_w": layout.tile_w, "pitch": layout.pitch}
     arguments |= {"THREADS": HALO.needs(tile, problem, info).threads, "STAGED": layout.staged}
+    arguments |= {"IN_PARTS": geometry.in_parts}
     return (
         tile,
         layout,
@@ -167,11 +189,17 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     k_tiles, padded_m = ceil_div(geometry.channels, tile.k), workgroups * tile.m
     filters = allocate((geometry.groups, k_tiles, padded_m * geometry.taps * tile.k), weight.dtype)
     arguments |= (sizes := {"k_tiles": k_tiles, "padded_m": padded_m, "TILE_K": tile.k})
+    if geometry.channels_last:
+        out = by_pixel(out, geometry.groups)
+        output, weight = "vectors", filters_for(out, weight)
+    else:
+        out = by_filter(out, geometry.is_even)
+        output, weight = "blocks" if geometry.is_even else "pixels", channels_inside(weight)
     launch(
         "conv/halo_filters",
         f"{name}_filters",
         (ceil_div(k_tiles * filters.shape[2], 256), geometry.groups),
-        w=channels_inside(weight),
+        w=weight,
         a=filters,
         batches=geometry.groups,
         M=geometry.filters,
@@ -182,17 +210,19 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     )
     idle = runtime.current().info.cores // (workgroups * layout.tiles * geometry.groups)
     split_k, tiles_per_split = split_evenly(k_tiles, min(idle, k_tiles // _FEWEST_K_TILES), 1, out)
-    with summed(name, split_k, by_filter(out, geometry.is_even)) as (terms,):
+    with summed(name, split_k, out) as (terms,):
         launch(
             "conv/halo",
             name,
             (workgroups * layout.tiles, split_k, geometry.groups),
             geometry.flops,
-            x=x,
+            x=by_pixel(x, geometry.groups),
+            X_LAST=is_channels_last(x),
+            CHANNELS_LAST=geometry.channels_last,
             a=filters,
             split_k=split_k,
             tiles_per_split=tiles_per_split,
-            **{"blocks" if geometry.is_even else "pixels": terms},
+            **{output: terms},
             **arguments,
         )
 
@@ -200,8 +230,8 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     tile, layout, workgroups, arguments = _plan(geometry, for_weights=True)
     wanted = max(
-        runtime.current().info.cores // (workgroups * geometry.groups),
-        ceil_div(layout.tiles, _MOST_TILES_PER_SPLIT),
+        tile.option("PER_CORE", 1) * runtime.current().info.cores // (workgroups * geometry.groups),
+        ceil_div(layout.tiles, MOST_K_IN_PARTS // tile.k if geometry.in_parts else _MOST_TILES_PER_SPLIT),
     )
     (split_k, tiles_per_split), (shared, each) = split_evenly(layout.tiles, wanted, 1, out), _tile_taps(geometry, tile)
     with summed(name, split_k, channels_inside(out), bias_out) as (terms, biases):
@@ -210,8 +240,10 @@ def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, 
             name,
             (workgroups, split_k, geometry.groups),
             geometry.flops,
-            x=x,
-            g=g,
+            x=by_pixel(x, geometry.groups),
+            g=by_pixel(g, geometry.groups),
+            X_LAST=is_channels_last(x),
+            G_LAST=is_channels_last(g),
             c=terms,
             row_sums=biases,
             split_k=split_k,

@@ -18,7 +18,7 @@ from gpulab.tuning import chooser
 
 # The methods for each layout of the images, by whether that is channels-last.
 METHODS = {
-    True: {"depthwise": depthwise, "channels_last": channels_last},
+    True: {"depthwise": depthwise, "channels_last": channels_last, "halo": halo},
     False: {"direct": direct, "pointwise": pointwise, "halo": halo, "winograd": winograd, "implicit": implicit},
 }
 
@@ -27,6 +27,9 @@ class _Methods(ConvolutionTunable[str]):
     def candidates(self, problem: Problem, info: DeviceInfo) -> list[str]:
         """As a rule, the first that suits is the fastest."""
         return [name for name, method in METHODS[problem.geometry.channels_last].items() if method.suits(*problem)]
+
+    def estimate(self, name: str, problem: Problem, info: DeviceInfo) -> float:
+        return -(name == "halo" and problem.geometry.channels_last and halo.beats_gemm(*problem))
 
 
 METHOD = _Methods("convolution", "conv/direct", "conv/halo", "conv/winograd", "conv/tiled")

@@ -24,14 +24,14 @@ from gpulab.tuning.tile import Tile
 
 _PARTIAL_SUMS = 1 << 15  # for each core: the most memory that split-K may take, and twice that for a convolution
 _MOST_K_IN_SOFTWARE = 4096  # of one split: old lavapipe ends a thread's loops after 65,535 turns
-_MOST_K_IN_PARTS = 8192  # of one split: tensor cores truncate their sums, so the error grows with it
+MOST_K_IN_PARTS = 8192  # of one split: tensor cores truncate their sums, so the error grows with it
 _WORTH_COMPILING = 1 << 22  # multiplications, below which a CPU takes the tile with the least code
 
 CONVOLUTION = "conv/channels_last"
 
 _ROLLED = (("ROLLED", True),)  # less code, for a dispatch that is over soon
 _PIPELINED = (("PIPELINED", True),)  # see matmul/pipelined.glsl
-_IN_PARTS = (("IN_PARTS", True),)  # see matmul/subgroup_tiles.glsl
+_IN_PARTS = (("IN_PARTS", True),)  # see include/packs.glsl
 
 THREAD_TILES = [
     Tile(128, 192, 32, thread=(8, 12)),
@@ -122,6 +122,11 @@ class Gemm(NamedTuple):
         dtype = self.half.name if self.half and not self.in_parts else "float32"
         return f"{self.shader} {sizes} {dtype}, {'/'.join(layout)}-major"
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether the lines of contiguous operands are whole vec4s."""
+        return not ((self.k if self.a_k_major else self.m) % 4 or (self.k if self.b_k_major else self.n) % 4)
+
     def takes(self, tile: Tile) -> bool:
         """Whether the tile's arithmetic is for such operands."""
         if tile.subgroup is None:
@@ -146,7 +151,7 @@ class _GemmTiles(Tunable[Gemm, Tile]):
         for tile in SOFTWARE_TILES if info.is_software else THREAD_TILES + SUBGROUP_TILES + narrow + TILES_IN_PARTS:
             if not gemm.takes(tile):
                 continue
-            counts = [ceil_div(gemm.k, _MOST_K_IN_PARTS) if gemm.can_split and tile.option("IN_PARTS") else 1]
+            counts = [ceil_div(gemm.k, MOST_K_IN_PARTS) if gemm.can_split and tile.option("IN_PARTS") else 1]
             if gemm.can_split and info.is_software:
                 counts = [ceil_div(gemm.k, _MOST_K_IN_SOFTWARE)]
             elif gemm.can_split:  # as many as fill the device up to four times
@@ -211,10 +216,16 @@ def _variants(gemm: Gemm, chosen: Tile, k_per_split: int, info: DeviceInfo) -> V
         for tile in others
         if (tile.slices, tile.thread is None) == (chosen.slices, chosen.thread is None)
         and (tile.split_k == 1 or k_per_split % tile.k == 0)
+        and (gemm.is_aligned or tile.option("ROLLED") or tile.subgroup)  # or single loads, unrolled, are too much code
     ]
     return Variants(
         tuple(
-            Variant(gemm.grid(tile), tuple(_defines(gemm, tile, k_per_split, info).items()), _load(gemm, tile))
+            Variant(
+                gemm.grid(tile),
+                tuple(_defines(gemm, tile, k_per_split, info).items()),
+                _load(gemm, tile),
+                tile.m * tile.n / tile.threads(info),
+            )
             for tile in dict.fromkeys([chosen, *alike])
         )
     )

@@ -50,6 +50,7 @@ def accessors(operand: Operand, usage: Usage) -> list[str]:
         "has_": f"const bool has_{name} = {str(is_there).lower()};",
         "address_": f"#define address_{name}({indices}) {place}",
         "data_": f"#define data_{name} {array}" * (array == name),
+        "prefetch_": f"#define prefetch_{name}({indices}) 0.0",
         "load_": f"#define load_{name}({indices}) {load(place)}",
         "store_": f"#define store_{name}({with_value}) ({store(place, 'value_')})",
     }

@@ -2,8 +2,9 @@
 
 For `input float x[rows][columns]` a shader may call `load_x(row, column)`; `load4_x`, for four neighbours from a column
 that is a multiple of four (zeros past the end); and `load8_x`, for eight as packed halves of type HALF. An output has
-`store_y` and `store4_y`, which skips what lies past the end. `has_x` says whether the operand is there at all. Strides,
-storage types and whatever fusion has plugged in all live in these functions, so no shader deals with them.
+`store_y` and `store4_y`, which skips what lies past the end, and `prefetch_y`, which brings into the cache what a
+fused store will load. `has_x` says whether the operand is there at all. Strides, storage types and whatever fusion has
+plugged in all live in these functions, so no shader deals with them.
 """
 
 from __future__ import annotations
@@ -316,7 +317,7 @@ class _PortWriter:
         for width, function in ((1, f"store_{name}"), (4, f"store4_{name}")):
             if function in used:
                 lines += self.store(width)
-        return lines
+        return lines + (self.prefetch() if f"prefetch_{name}" in used else [])
 
     def _guard(self, width: int, is_store: bool = False) -> list[str]:
         """In a checked shader a stray load is clamped, and a stray store is dropped."""
@@ -362,6 +363,16 @@ class _PortWriter:
         parameters = ", ".join([*self.parameters, f"{_type(self.port.kind, width)} result"])
         signature = f"void {self.prefix}store{'4' * (width == 4)}_{self.name}({parameters})"
         return _function(signature, [*self._guard(width, is_store=True), *lines])
+
+    def prefetch(self) -> list[str]:
+        """Loads what `store4_` will load at the same indices, and returns a sum that means nothing.
+
+        A broadcast is left out, since other threads keep it in the cache.
+        """
+        views = [view for view in self.port.reads() if not view.is_broadcast and view.dtype.kind != "int64"]
+        values = [f"float({self.accessors[view].read4(self.length)}.x)" for view in views]
+        body = [*self._guard(4), f"return {' + '.join(values) or '0.0'};"]
+        return _function(f"float prefetch_{self.name}({', '.join(self.parameters)})", body)
 
     def _evaluate(self, roots: list[Expression], width: int, lines: list[str]) -> list[str]:
         """Adds a line for each term, loads first, and returns the names of the roots."""

@@ -13,6 +13,7 @@ from gpulab.runtime import _native
 from gpulab.runtime.compiler import frame, fusion, variants, watchdog
 from gpulab.runtime.compiler.codegen import Assembly, assemble
 from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
+from gpulab.runtime.compiler.expressions import Apply, terms
 from gpulab.runtime.compiler.shaders import Shader
 from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
 from gpulab.runtime.memory.pool import ALIGNMENT, Buffer, align, format_bytes
@@ -93,10 +94,9 @@ class Plan:
         bindings = [binding for step in steps for binding in step.assembly.bindings]
         self.external = sorted({binding.view.buffer for binding in bindings} & kept)
         self.written = {binding.view.buffer for binding in bindings if binding.writes}
-        submissions, temporaries = list(watchdog.submissions(costs, info)), _lifetimes(steps, states)
-        # An interrupt between two submissions must not leave a temporary in a tensor.
-        lends = signature.specialise and len(submissions) == 1
-        lodged = lodge(temporaries, _vacancies(nodes, states)) if lends else {}
+        temporaries = _lifetimes(steps, states)
+        # An interrupt leaves no temporary in a tensor, since the queue first submits the rest of the plan.
+        lodged = lodge(temporaries, _vacancies(nodes, states)) if signature.specialise else {}
         homeless = {buffer: lifetime for buffer, lifetime in temporaries.items() if buffer not in lodged}
         self.scratch_bytes, places = place(homeless, info.allocation_bytes)
         places = {buffer: (len(self.external) + block, start) for buffer, (block, start) in places.items()}
@@ -104,7 +104,7 @@ class Plan:
         places |= {buffer: (places[lender][0], start) for buffer, (lender, start) in lodged.items()}
 
         self.parts = []
-        for first, end in submissions:
+        for first, end in watchdog.submissions(costs, info):
             recipe = []
             for i, step in enumerate(steps[first:end], first):
                 ranges = []
@@ -137,10 +137,21 @@ def _recipes(
 
 def _pick_variants(nodes: list[Node], cores: int) -> None:
     for _, level in itertools.groupby(nodes, lambda node: node.level):
-        offered = {node: node.call.variants for node in level if node.call.variants}
+        offered = {
+            node: variants.with_epilogue(node.call.variants, _epilogue_terms(node))
+            for node in level
+            if node.call.variants
+        }
         for node, variant in zip(offered, variants.pick(tuple(offered.values()), cores), strict=True):
             values = dict(node.call.values + variant.defines)
             node.call = node.call._replace(grid=variant.grid, values=tuple(values.items()))
+
+
+def _epilogue_terms(node: Node) -> int:
+    """The loads, functions and stores that fusion has added to the first output. Broadcasts cost next to nothing."""
+    port = next(port for port in node.ports if port.stores)
+    functions = sum(isinstance(term, Apply) for term in terms(port.expressions()))
+    return sum(not view.is_broadcast for view in port.reads()) + functions + len(port.stores) - 1
 
 
 def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpulab.runtime.compiler import scanning
 from gpulab.runtime.compiler.declarations import Declarations, Operand
 
-ACCESSORS = ("load_", "load4_", "load8_", "store_", "store4_", "has_", "data_", "address_")
+ACCESSORS = ("load_", "load4_", "load8_", "store_", "store4_", "prefetch_", "has_", "data_", "address_")
 _TYPE = r"\b(?:void|float|u?int|int64|bool|[iub]?vec\d|mat\d\w*|\w+_t|(?<!#define )[A-Z]\w*)(?:\[\w*\])?"
 _LOOP = re.compile(r"\b(for|while|do)\b")
 _UNPARSED = re.compile(r"\b(if|else|for|while|do|switch)\b")  # inside a statement, as after a macro

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _MOST_TOGETHER = 8  # dispatches, above which changing one at a time takes too long
+_MICROSECONDS_A_TERM = 0.012  # of an epilogue, for each result of a thread
 
 
 class Load(NamedTuple):
@@ -29,6 +30,7 @@ class Variant(NamedTuple):
     grid: tuple[int, int, int]
     defines: tuple[tuple[str, Any], ...]
     load: Load
+    results_each: float = 0  # of one thread
 
 
 @dataclass(frozen=True, eq=False)  # by identity, because a plain loop hashes its calls at every step
@@ -36,6 +38,20 @@ class Variants:
     """The first is the best one to run alone."""
 
     options: tuple[Variant, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def with_epilogue(offer: Variants, terms: int) -> Variants:
+    """The offer once a formula of so many loads, functions and stores has been fused into its store.
+
+    A thread works through its results one after another, so a long formula wants more threads than a plain store does.
+    """
+
+    def slowed(variant: Variant) -> Variant:
+        latency = variant.load.latency + _MICROSECONDS_A_TERM * terms * variant.results_each
+        return variant._replace(load=variant.load._replace(latency=latency))
+
+    return Variants(tuple(map(slowed, offer.options)))
 
 
 def microseconds(loads: Sequence[Load], cores: int) -> float:
@@ -61,7 +77,7 @@ def pick(level: tuple[Variants, ...], cores: int) -> tuple[Variant, ...]:
         return microseconds([variant.load for variant in picks], cores)
 
     best = tuple(each.options[0] for each in level)
-    for share in range(2, min(len(level), _MOST_TOGETHER) + 1):
+    for share in range(1, min(len(level), _MOST_TOGETHER) + 1):
         best = min(best, tuple(_best_of_equals(each, share, cores) for each in level), key=time)
     if 1 < len(level) <= _MOST_TOGETHER:
         for i, each in [*enumerate(level)] * 2:
