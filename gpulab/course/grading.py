@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import math
 import os
-import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from gpulab.course.examiner import Examiner, Mark
 from gpulab.course.exercise import Exercise
 from gpulab.course.grades import NOT_ATTEMPTED, Grades, Student
 from gpulab.course.lesson import exercises_of, open_lessons
+from gpulab.course.submissions import Submission, find_submissions
 
 SECONDS = 60.0
 
@@ -33,50 +34,35 @@ def grade(
     """
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a number above zero, not {seconds}")
-    students = _students(Path(folder).expanduser())
+    submissions = find_submissions(Path(folder).expanduser())
     opened = open_lessons([lessons] if isinstance(lessons, (str, os.PathLike)) else lessons)
     exercises = exercises_of(opened)
     grades = Grades(list(exercises))
     with contextlib.closing(Examiner(opened, seconds, device)) as examiner:
         examiner.start()
-        for name, notebooks in students:
-            answers, remarks = _collect(notebooks, exercises, seconds, device)
+        for submission in submissions:
+            answers, remarks = _collect(submission, exercises, seconds, device)
             marks = {
                 key: examiner.mark(answers[key]) if key in answers else Mark(0, NOT_ATTEMPTED) for key in exercises
             }
-            grades.students.append(Student(name, marks, remarks))
+            grades.students.append(Student(submission.student, marks, remarks))
             watch(grades)
     return grades
 
 
-def _students(folder: Path) -> list[tuple[str, list[Path]]]:
-    if not folder.is_dir():
-        raise FileNotFoundError(f"there is no folder {folder}")
-
-    def is_meant(path: Path) -> bool:
-        return not any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
-
-    found = []
-    for entry in filter(is_meant, folder.iterdir()):
-        paths = sorted(filter(is_meant, entry.rglob("*"))) if entry.is_dir() else [entry]
-        notebooks = [path for path in paths if path.suffix.lower() == ".ipynb" and path.is_file()]
-        if notebooks or entry.is_dir():  # a student whose folder has none still gets a row
-            name = os.fsencode(entry.name if entry.is_dir() else entry.stem).decode(errors="replace")
-            found.append((unicodedata.normalize("NFC", name), notebooks))  # macOS keeps accents apart from letters
-    if not any(notebooks for _, notebooks in found):
-        raise FileNotFoundError(f"{folder} has no notebooks; it needs one, or a folder of them, for each student")
-    return sorted(found, key=lambda each: (unicodedata.normalize("NFD", each[0]).casefold(), each[1]))
-
-
 def _collect(
-    notebooks: list[Path], exercises: Mapping[str, Exercise], seconds: float, device: str | int | None
+    submission: Submission, exercises: Mapping[str, Exercise], seconds: float, device: str | int | None
 ) -> tuple[dict[str, Answer], list[str]]:
     """The last answer to each exercise that is more than its starter, and remarks."""
+    if not submission.notebooks:
+        others = ", ".join(path.name for path in submission.others)
+        return {}, ["no notebook" + f", only {others}" * bool(others)]
     answers: dict[str, Answer] = {}
-    remarks, unknown = ["no notebook"] * (not notebooks), dict[str, None]()
-    for path in notebooks:
+    remarks, unknown, misplaced = list[str](), dict[str, None](), dict[str, str]()
+    for path in submission.notebooks:
         script = read_script(path, seconds, device)
         remarks += [f"{path.name}: {remark}" for remark in script.remarks]
+        misplaced |= {name: f"{path.name}: {name} {why}" for name, why in script.misplaced.items()}
         unknown |= {each.exercise: None for each in script.answers if each.exercise not in exercises}
         own = {
             each.exercise: each
@@ -86,6 +72,11 @@ def _collect(
         if again := [name for name, answer in own.items() if answers.get(name, answer) != answer]:
             remarks.append(f"{path.name}: its {', '.join(again)} counted, and not an earlier notebook's")
         answers |= own
-    if unknown and not answers:
+    # Work that earns nothing through a slip is named, so that the teacher can step in.
+    missing = [name for name in exercises if name not in answers]
+    remarks += [misplaced[name] for name in missing if name in misplaced]
+    slips = {name: close[0] for name in unknown if (close := difflib.get_close_matches(name, missing, 1, 0.8))}
+    remarks += [f"there is no exercise {name}; was {meant} meant?" for name, meant in slips.items()]
+    if unknown and not answers and not slips:
         remarks.append(f"has only exercises of lessons that were not named: {', '.join(unknown)}")
-    return answers, remarks
+    return answers, remarks or ["has no answer, or only starters"] * (not answers)

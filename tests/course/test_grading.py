@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpulab.cli import main
 from gpulab.course import open_lessons
-from gpulab.course.answers import Answer, read_script
+from gpulab.course.answers import Answer, Script, read_script
 from gpulab.course.examiner import Examiner, Mark
 from gpulab.course.grades import Grades, Student
 from tests.course.classroom import DOUBLE, HEAD, LESSON, SQUARE, WASTEFUL_SQUARE, answer, notebook, write_lesson
@@ -44,6 +44,11 @@ double, other = map(gl.Kernel, {sources!a})
         "forger/week 1.py": LESSON.replace("2 * x", "0 * x"),
         "lost/notes.txt": "",
         "wrong week.ipynb": notebook(answer("blend", DOUBLE)),
+        "folder.zip": "",
+        "packed.tar.gz": "",
+        "saved.ipynb.txt": BOTH,
+        "slips.ipynb": notebook(answer("duoble", DOUBLE), f"%%gpulab kernel square\n{SQUARE}"),
+        "untouched.ipynb": notebook(answer("double", HEAD + "y[i] = 0;")),
     }
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -53,12 +58,16 @@ double, other = map(gl.Kernel, {sources!a})
     assert {name: row["double"] + row["square"] + row["total"] for name, row in rows.items()} == {
         **{"'=1+1": "022", "cut short": "303", "empty": "000", "endless": "336", "folder": "336", "forger": "033"},
         **{"lost": "000", "wrong week": "000", "Zoë": "336"},
+        **{"packed": "000", "saved": "336", "slips": "000", "untouched": "000"},
     }
     notes = {name: row["notes"] for name, row in rows.items()}
     assert "double: does not compile" in notes["'=1+1"] and "square: over budget: 128 reads" in notes["'=1+1"]
-    assert "is damaged" in notes["cut short"] and "is damaged" in notes["empty"]
+    assert "is damaged" in notes["cut short"] and notes["empty"] == "empty.ipynb: is empty"
     assert "code cell 1 raised ZeroDivisionError" in notes["forger"] and "ever reads x" in notes["forger"]
-    assert notes["lost"] == "no notebook" and "not named: blend" in notes["wrong week"] and not notes["Zoë"]
+    assert (notes["lost"], notes["packed"]) == ("no notebook, only notes.txt", "no notebook, only packed.tar.gz")
+    assert "square is a %%gpulab kernel cell" in notes["slips"] and "duoble; was double meant?" in notes["slips"]
+    assert notes["untouched"] == "has no answer, or only starters"
+    assert "not named: blend" in notes["wrong week"] and not notes["Zoë"]
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["Zoë", "3", "3", "6"] in lines and ["cut", "short", "3", "-", "3"] in lines
 
@@ -116,7 +125,25 @@ def test_markdown_is_no_answer(tmp_path):
     content["cells"][0]["cell_type"] = "markdown"
     for text in (json.dumps(content), json.dumps(content)[:-5]):
         (path := tmp_path / "a.ipynb").write_text(text)
-        assert read_script(path, PATIENT).answers == [Answer("square", SQUARE)]
+        script = read_script(path, PATIENT)
+        assert script.answers == [Answer("square", SQUARE)]
+        assert script.misplaced == {"double": "is in a cell of text, not of code"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "start",
+    ['%%gpulab exercise "double"', "# Zoë\n\n// week 1\n%%gpulab exercise double", "%%time\n%%gpulab exercise double"],
+)
+def test_an_answer_counts_however_its_cell_starts(start, encoding, tmp_path):
+    (path := tmp_path / "a.ipynb").write_text(notebook(f"{start}\n{DOUBLE}", answer("double", "\n")), encoding)
+    assert read_script(path, PATIENT) == Script([Answer("double", DOUBLE)])
+
+
+@pytest.mark.parametrize("before", ["import gpulab", answer("double", DOUBLE)])
+def test_an_answer_in_the_middle_of_a_cell_is_pointed_out(before, tmp_path):
+    (path := tmp_path / "a.ipynb").write_text(notebook(f"{before}\n{answer('square', SQUARE)}"), "utf-8")
+    assert read_script(path, PATIENT).misplaced == {"square": "does not start its cell"}
 
 
 def test_names_stay_text(tmp_path):
