@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import inspect
 import keyword
+import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from gpulab.course.measures import MEASURES
 from gpulab.kernels.listing import Listing, normalised
 from gpulab.runtime.compiler.formulas import Formula
+
+_DECIMAL = re.compile(r"\d*\.\d+")
 
 
 class Budget:
@@ -21,15 +25,15 @@ class Budget:
     `transactions`, bank `conflicts`, and `per_thread` for the accesses of the busiest thread.
     """
 
-    def __init__(self, at: Mapping[str, int], **limits: int | str) -> None:
+    def __init__(self, at: Mapping[str, int], **limits: float | str) -> None:
         if not limits or not limits.keys() <= MEASURES.keys():
             raise ValueError(f"a budget limits some of {', '.join(MEASURES)}, not {', '.join(limits) or 'nothing'}")
         self.at, self.limits = dict(at), dict[str, int]()
         for measure, limit in limits.items():
-            formula = Formula(str(limit))
-            if unknown := sorted(formula.names - self.at.keys()):
+            formula, decimals = _formula(str(limit))
+            if unknown := sorted(formula.names - self.at.keys() - decimals.keys()):
                 raise ValueError(f"the budget for {measure} uses {unknown[0]}, which is not among its sizes {self.at}")
-            self.limits[measure] = formula(self.at)
+            self.limits[measure] = formula(self.at | decimals)
 
     @property
     def label(self) -> str:
@@ -38,6 +42,16 @@ class Budget:
     def __str__(self) -> str:
         limits = (f"{limit:,} {MEASURES[measure].label}" for measure, limit in self.limits.items())
         return f"at {self.label}, at most {'; '.join(limits)}"
+
+
+def _formula(limit: str) -> tuple[Formula, dict[str, Fraction]]:
+    """A kernel's formulas have neither Python's `//` nor decimals, so each decimal becomes a name with a value."""
+    names = {decimal: f"decimal_{decimal.replace('.', '_')}" for decimal in _DECIMAL.findall(limit)}
+    try:
+        formula = Formula(_DECIMAL.sub(lambda found: names[found[0]], limit.replace("//", "/")))
+    except ValueError:
+        raise ValueError(f"a limit is arithmetic with + - * / %, ceil_div, min and max, not {limit!r}") from None
+    return formula, {name: Fraction(decimal) for decimal, name in names.items()}
 
 
 @dataclass

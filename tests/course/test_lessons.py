@@ -2,7 +2,7 @@ import nbformat
 import pytest
 
 from gpulab.cli import main
-from gpulab.course import open_lessons
+from gpulab.course import Budget, open_lessons
 from gpulab.course.answers import read_script
 from tests.course.classroom import DOUBLE, LESSON, SQUARE, WASTEFUL_SQUARE, write_lesson
 
@@ -41,10 +41,16 @@ def test_a_teacher_verifies_a_lesson_and_hands_it_out_without_its_solutions(tmp_
     assert [each.source for each in read_script(tmp_path / "out/week 1_solved.ipynb", 1).answers] == [DOUBLE, SQUARE]
 
 
+def test_a_limit_may_be_written_as_in_python():
+    budget = Budget({"n": 100}, reads="1.15 * n", writes="n // 8", transactions=1.5 * 5, conflicts="n / 3 * 3")
+    assert budget.limits == {"reads": 115, "writes": 12, "transactions": 7, "conflicts": 99}
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ('reads="n"', 'loads="n"', "line 11: ValueError: a budget limits some of reads, writes"),
+        ('reads="n"', 'reads="0.5 * n ** 2"', r"a limit is arithmetic .* not '0.5 \* n"),
         ('reads="n"', 'reads="m"', "uses m, which is not among its sizes"),
         ('{"n": 64}, reads="n"', '{"k": 64}, reads=1', "the budget needs a number for each of n"),
         ('("square",', '("double",', "two exercises are called double"),
