@@ -47,10 +47,13 @@ def _verify(lesson: Lesson) -> int:
     """Prints what each solution spends, which is what a teacher sets a budget by, and returns the number of faults."""
     faults = 0
     for exercise in lesson.exercises:
+        part = "starter"
         try:
-            starter, solution = mark(exercise, exercise.starter), mark(exercise, lesson.solution(exercise))
-        except (ShaderError, FileNotFoundError) as error:
-            print(error, flush=True)
+            starter, part = mark(exercise, exercise.starter), "solution"
+            solution = mark(exercise, lesson.solution(exercise))
+        except (ShaderError, FileNotFoundError, ValueError) as error:  # the last, as from a faulty reference
+            reason = str(error).removeprefix(f"{exercise.name}: ")
+            print(f"The {part} of {exercise.name} cannot be marked: {reason}", flush=True)
             faults += 1
             continue
         verdict = "passes already, so there is nothing to do" if starter else f"gets {starter.headline}"

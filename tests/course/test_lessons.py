@@ -41,6 +41,17 @@ def test_a_teacher_verifies_a_lesson_and_hands_it_out_without_its_solutions(tmp_
     assert [each.source for each in read_script(tmp_path / "out/week 1_solved.ipynb", 1).answers] == [DOUBLE, SQUARE]
 
 
+def test_verifying_names_each_faulty_exercise_and_goes_on(tmp_path, capsys):
+    path = write_lesson(tmp_path)
+    path.write_text(LESSON.replace("2 * x", "x[:1]"), encoding="utf-8")
+    (tmp_path / "solutions").mkdir()
+    (tmp_path / "solutions/square.comp").write_text(SQUARE + "oops")
+    assert main(["course", "--lesson", str(path), "--verify"]) == 1
+    said = capsys.readouterr().out
+    assert "starter of double cannot be marked: the kernel's y has shape" in said
+    assert "solution of square cannot be marked: line 4" in said
+
+
 def test_a_limit_may_be_written_as_in_python():
     budget = Budget({"n": 100}, reads="1.15 * n", writes="n // 8", transactions=1.5 * 5, conflicts="n / 3 * 3")
     assert budget.limits == {"reads": 115, "writes": 12, "transactions": 7, "conflicts": 99}
