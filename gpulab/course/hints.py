@@ -94,7 +94,7 @@ def for_budget(
             message = f"{spent[measure]:,} {MEASURES[measure].label}, where {limit:,} are allowed. {finding} {advice}"
             return Problem("over budget", message.rstrip(), _excerpt(kernel, line))
     if not seen.complete:
-        return Problem("not counted", f"At {example.label}, not every access could be counted. {seen.left_out[0]}")
+        return Problem("not counted", f"At {example.label}, there are more threads or accesses than a trace can count.")
     return None
 
 
@@ -112,7 +112,9 @@ def _culprit(measure: str, seen: Trace) -> tuple[Line, str]:
     if measure == "per_thread":
         made, (threads, counts) = seen.accesses, accesses_by_thread(seen)
         own = threads == counts.argmax()
-        by_line, first = np.bincount(made.line[own]), own.argmax()
+        places = [line.place for line in seen.lines]  # one line of code has an entry for each array and kind of access
+        firsts = np.array([places.index(place) for place in places])
+        by_line, first = np.bincount(firsts[made.line[own]]), own.argmax()
         line = seen.lines[by_line.argmax()]
         who = f"thread {made.thread[first]} of workgroup {made.workgroup[first]}"
         average = counts.sum() / (len(seen.workgroups) * np.prod(seen.workgroup_size))

@@ -83,6 +83,11 @@ SLOW = {
         "float top = LOWEST, sum = 0;\nfor (uint c = t; c < d; c += THREADS) top = max(top, x(r, c));",
         "x is read 3 times",
     ),
+    "one thread joins all pairs": (
+        *("online_softmax", "if (t < gap) {\n      join(top, sum, tops[t + gap], sums[t + gap]);"),
+        "if (t == 0) {\n for (uint j = gap; j < 2 * gap; j++) join(top, sum, tops[j], sums[j]);",
+        "with 254 of them on line",
+    ),
     "atomics on global memory": (
         *("histogram", "atomicAdd(votes[labels[i]], 1)", "atomicAdd(counts[labels[i]], 1)"),
         "counts is written 136 times",
@@ -133,6 +138,65 @@ def test_results_that_were_seen_once_cannot_be_written_into_an_answer():
 def test_other_tensors_are_refused(declarations):
     result = mark(EXERCISES["soft_sign"], f"{declarations} float v = x[0];")
     assert (result.marks, result.hint.excerpt) == (0, "input float x[n];\noutput float y[n];")
+
+
+def test_a_work_efficient_scan_fits_the_budget():
+    main = """
+        void main() {
+          uint r = workgroup.x, t = thread;
+          float carry = 0;
+          for (uint first = 0; first < d; first += THREADS) {
+            float value = first + t < d ? x(r, first + t) : 0;
+            chunk[t] = value;
+            for (uint k = 1; k < THREADS; k *= 2) {
+              barrier();
+              uint j = 2 * k * (t + 1) - 1;
+              if (j < THREADS) chunk[j] += chunk[j - k];
+            }
+            barrier();
+            float total = chunk[THREADS - 1];
+            barrier();
+            if (t == 0) chunk[THREADS - 1] = 0;
+            for (uint k = THREADS / 2; k > 0; k /= 2) {
+              barrier();
+              uint j = 2 * k * (t + 1) - 1;
+              if (j < THREADS) { float left = chunk[j - k]; chunk[j - k] = chunk[j]; chunk[j] += left; }
+            }
+            barrier();
+            if (first + t < d) y(r, first + t) = carry + chunk[t] + value;
+            carry += total;
+          }
+        }
+    """
+    exercise = EXERCISES["running_total"]
+    assert (result := mark(exercise, exercise.starter.partition("void main")[0] + main)), result
+
+
+def test_a_softmax_may_keep_its_pairs_in_shared_memory():
+    main = """
+        void main() {
+          uint r = workgroup.x, t = thread;
+          tops[t] = LOWEST;
+          sums[t] = 0;
+          for (uint c = t; c < d; c += THREADS) {
+            float value = x(r, c), top = max(value, tops[t]);
+            sums[t] = sums[t] * exp(tops[t] - top) + exp(value - top);
+            tops[t] = top;
+          }
+          for (uint gap = THREADS / 2; gap > 0; gap /= 2) {
+            barrier();
+            if (t < gap) {
+              float top = max(tops[t], tops[t + gap]);
+              sums[t] = sums[t] * exp(tops[t] - top) + sums[t + gap] * exp(tops[t + gap] - top);
+              tops[t] = top;
+            }
+          }
+          barrier();
+          for (uint c = t; c < d; c += THREADS) y(r, c) = exp(x(r, c) - tops[0]) / sums[0];
+        }
+    """
+    exercise = EXERCISES["online_softmax"]
+    assert (result := mark(exercise, exercise.starter.partition("void main")[0] + main)), result
 
 
 def test_another_way_to_the_answer_passes():

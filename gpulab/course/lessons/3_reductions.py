@@ -98,6 +98,6 @@ running_total = Exercise(
     }
     """,
     reference=lambda x: x.cumsum(-1),
-    budget=Budget({"rows": 2, "d": 512}, reads="rows * d", writes="rows * d", per_thread=192),
+    budget=Budget({"rows": 2, "d": 512}, reads="rows * d", writes="rows * d", per_thread=320),
     advice="Give each thread one element of a chunk, and double the distance that it reaches back in each round.",
 )

@@ -68,8 +68,8 @@ online_softmax = Exercise(
     """,
     reference=softmax,
     inputs=far_from_zero,
-    budget=Budget({"rows": 3, "d": 1024}, reads="2 * rows * d", writes="rows * d", per_thread=128),
-    advice="Find the maximum and the sum in the same pass, reading each element into a variable.",
+    budget=Budget({"rows": 3, "d": 1024}, reads="2 * rows * d", writes="rows * d", per_thread=192),
+    advice="Find the maximum and the sum in the same pass, keep them in variables, and join the pairs in a tree.",
 )
 
 gated_norm = Exercise(
