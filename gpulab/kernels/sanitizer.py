@@ -84,7 +84,8 @@ class Sanitizer:
                     site,
                 )
         # Threads that are out of step seem to race, and leave cells unset.
-        if uneven := _uneven_barrier(self.watching.stops, buffers[PREFIX + "arrivals"].numpy(), listing):
+        stops, arrivals = self.watching.stops, buffers[PREFIX + "arrivals"].numpy()
+        if uneven := _uneven_barrier(stops, arrivals, listing):
             return [*found.values(), uneven]
         for site, row in zip(sites, rows, strict=True):
             if row.has_race:
@@ -93,6 +94,8 @@ class Sanitizer:
                 (first, who), (second, rival) = sorted(pair, key=lambda each: (each[0].kind != "read", -each[0].line))
                 where = "on the same line" if first[:2] == second[:2] else f"at {listing.place(*second[:2])}"
                 cure = ", with no barrier() between them" if site.is_shared else ". The result depends on their order"
+                if site.is_shared and _has_looped_barrier(first, second, stops, arrivals):
+                    cure += ". One stands between these lines, but a loop needs another before its next turn"
                 unit = self._unit(site)
                 add(
                     "race",
@@ -119,6 +122,13 @@ def _problem(kind: str, message: str, listing: Listing, *places: Site | Stop) ->
     lines = sorted({(place.file, place.line) for place in places})
     excerpt = "\n".join(listing.excerpt(*line) for line in lines)
     return Problem(kind, f"{listing.place(places[0].file, places[0].line)} {message}", excerpt)
+
+
+def _has_looped_barrier(first: Site, second: Site, stops: list[Stop], arrivals: np.ndarray) -> bool:
+    """Whether a barrier that was passed again and again stands between the two in the text."""
+    low, high = sorted([first[:2], second[:2]])
+    between = [i for i, stop in enumerate(stops) if stop.kind == "barrier" and low < stop[:2] < high]
+    return bool((arrivals[:, :, between] > 1).any())
 
 
 def _uneven_barrier(stops: list[Stop], arrivals: np.ndarray, listing: Listing) -> Problem | None:

@@ -72,6 +72,7 @@ def test_no_bounds_guard():
 def test_no_barrier(barrier):
     found = faults(check(gl.Kernel(TILED.replace(barrier, "")), np.matmul, m=9, n=9, k=20))
     assert "with no barrier() between them" in found["race"] and ">  14 |     for (uint j" in found["race"]
+    assert ("a loop needs another before its next turn" in found["race"]) == ("used" in barrier)
 
 
 @pytest.mark.skipif(not gl.device_info().is_software, reason="a barrier that some threads miss may hang a GPU")
