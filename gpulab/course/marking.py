@@ -7,6 +7,7 @@ import textwrap
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from gpulab.errors import LimitError, ShaderError
 from gpulab.graph import no_grad
 from gpulab.kernels import Kernel
 from gpulab.kernels.checking import judge_all, suited
-from gpulab.kernels.examples import Example, Examples
+from gpulab.kernels.examples import Example, Examples, Inputs
 from gpulab.kernels.sanitizer import Problem
 from gpulab.kernels.verdicts import Case
 from gpulab.ops.creation import tensor
@@ -88,6 +89,13 @@ def stages(exercise: Exercise, kernel: Kernel) -> Iterator[Result]:
     yield result
 
 
+def as_counted(exercise: Exercise, kernel: Kernel) -> dict[str, Any]:
+    """The arguments with which `trace` sees an answer as its budget does; none, if it has other tensors."""
+    if _changed_declaration(exercise, kernel):
+        return {}
+    return {"inputs": _inputs(exercise, _random(kernel)), **exercise.budget.at}
+
+
 def _judged(exercise: Exercise, kernel: Kernel, examples: list[Example]) -> Result:
     with no_grad():
         cases = judge_all(kernel, examples, exercise.reference, exercise.rtol)
@@ -126,12 +134,9 @@ def _changed_declaration(exercise: Exercise, kernel: Kernel) -> Problem | None:
 
 
 def _examples(exercise: Exercise, kernel: Kernel) -> tuple[list[Example], Example]:
-    """Calls at awkward sizes and at the budget's, smallest first; and that at the budget's.
-
-    The answer's own text seeds the inputs. So it always gets the same marks, and no results can be written into it.
-    """
-    random = np.random.default_rng(zlib.crc32("".join(kernel.source.split()).encode()))
-    inputs = exercise.inputs and functools.partial(exercise.inputs, random)
+    """Calls at awkward sizes and at the budget's, smallest first; and that at the budget's."""
+    random = _random(kernel)
+    inputs = _inputs(exercise, random)
     starter = Kernel(exercise.starter, exercise.name)  # the answer has no say in the sizes
     made = [
         *Examples(starter, inputs, exercise.sizes).awkward(),
@@ -141,6 +146,15 @@ def _examples(exercise: Exercise, kernel: Kernel) -> tuple[list[Example], Exampl
     examples = [_drawn_again(example, ranges, random) for example in examples]
     by_label = {example.label: example for example in examples}
     return sorted(by_label.values(), key=lambda example: np.prod(list(example.sizes.values()))), examples[-1]
+
+
+def _random(kernel: Kernel) -> np.random.Generator:
+    """The answer's own text is the seed. So it always gets the same marks, and no results can be written into it."""
+    return np.random.default_rng(zlib.crc32("".join(kernel.source.split()).encode()))
+
+
+def _inputs(exercise: Exercise, random: np.random.Generator) -> Inputs | None:
+    return functools.partial(exercise.inputs, random) if exercise.inputs else None
 
 
 def _drawn_again(example: Example, ranges: dict[str, tuple[float, float]], random: np.random.Generator) -> Example:

@@ -1,4 +1,5 @@
 import nbformat
+import numpy as np
 import pytest
 from IPython.core.error import UsageError
 from playwright.sync_api import expect
@@ -32,6 +33,23 @@ def test_a_cell_is_marked_and_its_kernel_stays(shell, tmp_path, monkeypatch, cap
         shell.run("%gpulab exercise softsign")
     with pytest.raises(UsageError, match="not a float"):
         shell.run("%gpulab exercise soft_sign 1.0")
+
+
+def test_an_answer_is_traced_with_its_exercises_sizes_and_inputs(shell):
+    (lesson,) = open_lessons(["memory"])
+    shell.run(f"%%gpulab exercise histogram\n{lesson.exercises[-1].starter}")
+
+    def traced(settings=""):
+        shell.run(f"%gpulab trace histogram {settings} --into found")
+        found = shell.user_ns["found"]
+        counts = [i for i, line in enumerate(found.lines) if line.array == "counts"]
+        return found.loads["labels"], found.accesses.element[np.isin(found.accesses.line, counts)].max()
+
+    assert (traced(), traced("n=500")) == ((2048, 15), (500, 15))
+    assert traced("labels=gl.tensor([1,2])") == (2, 2)
+    shell.run(f"%%gpulab kernel histogram\n{DOUBLE.replace('[n]', '[m]')}")
+    shell.run("%gpulab trace histogram --into found")
+    assert shell.user_ns["found"].label.startswith("m=")
 
 
 def test_the_last_lesson_ends_with_a_layer_that_learns(shell, tmp_path, monkeypatch, capsys):

@@ -13,7 +13,7 @@ from gpulab.errors import type_name
 from gpulab.kernels import Kernel
 from gpulab.kernels.pairing import forward_of
 from gpulab.notebook.html import theme
-from gpulab.notebook.magics import kernel_cells, session
+from gpulab.notebook.magics import answered, kernel_cells, session
 from gpulab.notebook.magics.commands import Command
 from gpulab.notebook.views.exercise_view import result_parts
 
@@ -49,6 +49,7 @@ def _exercise(arguments: argparse.Namespace, cell: str | None, shell: Any) -> No
     if exercise is None:
         handing_in.hand_in(name, kernel)
     else:
+        answered.exercises[kernel] = exercise
         result = mark(exercise, kernel)
         theme.show(*result_parts(result), text=repr(result))
 

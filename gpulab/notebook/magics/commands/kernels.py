@@ -23,7 +23,7 @@ from gpulab.kernels.pairing import forward_of
 from gpulab.kernels.tracing import MemoryModel
 from gpulab.nn.module import Module
 from gpulab.notebook.html import theme
-from gpulab.notebook.magics import kernel_cells, kernel_formulas, session
+from gpulab.notebook.magics import answered, kernel_cells, kernel_formulas, session
 from gpulab.notebook.magics.commands import Command
 from gpulab.notebook.views import kernel_views
 from gpulab.notebook.views.trace_view import trace_panel
@@ -97,6 +97,7 @@ def _trace(arguments: argparse.Namespace, cell: str | None, shell: Any) -> None:
     first, *others = map(str, arguments.words)
     if (not others and _KERNEL.fullmatch(first)) or any(map(_SETTING.fullmatch, arguments.words)):
         (subject,), settings = _read(arguments, shell, most=1)
+        settings = answered.with_defaults(forward_of(subject), settings)
     else:
         _refuse_replacing(arguments, shell)
         subject, settings = functools.partial(session.evaluate, " ".join([first, *others]), shell), {}
