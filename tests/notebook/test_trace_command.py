@@ -9,6 +9,7 @@ from IPython.core.error import UsageError
 from playwright.sync_api import expect
 
 import gpulab as gl
+from gpulab.course import open_lessons
 from gpulab.notebook.views.trace_view import trace_panel
 from tests.kernels.sources import TILED, TRANSPOSE
 from tests.notebook.jupyterlab import assert_readable
@@ -43,9 +44,17 @@ def test_the_magic_takes_an_expression_of_built_in_ops(shell):
 
 def test_many_steps_stray_indices_and_odd_names_are_drawn():
     html = trace_panel(gl.kernels.trace(gl.Kernel(TILED, "<i>"), m=8, n=8, k=80))
-    assert ("<i>" in html, "Step 5" in html, "Step 6" in html, "steps 0 to 20" in html) == (False, True, False, True)
+    assert ("<i>" in html, "Step 7" in html, "Step 8" in html, "steps 0 to 20" in html) == (False, True, False, True)
     stray = gl.kernels.trace(gl.Kernel("input float x[n]; output float y[n]; y[i] = x[1000 * i - 1];"), n=256)
     assert "more not drawn" in trace_panel(stray)
+
+
+def test_a_tree_is_drawn_to_its_root_in_pictures_that_line_up():
+    (lesson,) = open_lessons(["reductions"])
+    html = trace_panel(gl.kernels.trace(gl.Kernel(lesson.solution(lesson.exercises[0])), rows=1, d=1024))
+    partial = [each for each in pictures(html) if each.get("name") == "partial"]
+    assert {(len(each["rows"]), len(each["columns"])) for each in partial} == {(4, 32)}
+    assert "writes energy" in html and "--step" not in html
 
 
 @pytest.mark.xdist_group("browser")

@@ -35,21 +35,29 @@ def key_map(colors: np.ndarray, subgroup_size: int) -> Markup:
     return _picture(cells, colors, "threads", "a subgroup to a row", {})
 
 
-def element_map(title: str, array: Array, element: np.ndarray, thread: np.ndarray, colors: np.ndarray) -> Markup:
-    """The part of the array that is touched. An element that several threads touch has the first one's colour."""
+def element_map(
+    title: str, array: Array, element: np.ndarray, thread: np.ndarray, colors: np.ndarray, frame: np.ndarray
+) -> Markup:
+    """The part of the array that is touched. An element that several threads touch has the first one's colour.
+
+    It takes in the elements of `frame` too, if there is room, so that the pictures of several steps line up.
+    """
     element, thread = np.divmod(np.unique(element * len(colors) + thread), len(colors))
     element, first, sharers = np.unique(element, return_index=True, return_counts=True)
     has_rows = array.columns > 1 and (array.columns <= _MOST_COLUMNS or np.ptp(element // array.columns) > 0)
     width = array.columns if has_rows else min(_WRAP, array.elements)
     row, column = np.divmod(element, width)
-    rows, columns = _shown(row, _MOST_ROWS), _shown(column, _MOST_COLUMNS)
+    frame_row, frame_column = np.divmod(frame, width)
+    rows, columns = _shown(row, frame_row, _MOST_ROWS), _shown(column, frame_column, _MOST_COLUMNS)
+    if not has_rows and rows.size > 1:
+        columns = np.arange(width)
     inside = np.isin(row, rows) & np.isin(column, columns)
     cells, counts = np.full((2, rows.size, columns.size), -1)
     places = np.searchsorted(rows, row[inside]), np.searchsorted(columns, column[inside])
     cells[places], counts[places] = thread[first][inside], sharers[inside]
 
-    extent = f"rows {_span(rows)}, columns {_span(columns)}"
-    facts = [extent if has_rows else f"elements {element[inside][0]}–{element[inside][-1]}, {width} to a row"]
+    extent = f"{_span('row', rows)}, {_span('column', columns)}"
+    facts = [extent if has_rows else f"{_span('element', element[inside])}, {width} to a row"]
     facts += ["without the gaps"] * any(np.ptp(axis) >= axis.size for axis in (rows, columns))
     facts += [f"up to {sharers.max()} threads each"] * bool(sharers.max() > 1)
     facts += [f"{(~inside).sum():,} more not drawn"] * (not inside.all())
@@ -59,13 +67,16 @@ def element_map(title: str, array: Array, element: np.ndarray, thread: np.ndarra
     )
 
 
-def _shown(touched: np.ndarray, most: int) -> np.ndarray:
-    """All rows or columns from the first that is touched to the last, if they fit; or else only those touched."""
-    return np.arange(touched.min(), touched.max() + 1) if np.ptp(touched) < most else np.unique(touched)[:most]
+def _shown(touched: np.ndarray, frame: np.ndarray, most: int) -> np.ndarray:
+    """All rows or columns from the first to the last, with the frame's or without, if they fit; or those touched."""
+    for ends in (np.concatenate([touched, frame]), touched):
+        if np.ptp(ends) < most:
+            return np.arange(ends.min(), ends.max() + 1)
+    return np.unique(touched)[:most]
 
 
-def _span(axis: np.ndarray) -> str:
-    return f"{axis[0]}–{axis[-1]}" if axis.size > 1 else str(axis[0])
+def _span(noun: str, axis: np.ndarray) -> str:
+    return f"{noun}s {axis[0]}–{axis[-1]}" if axis.size > 1 else f"{noun} {axis[0]}"
 
 
 def _picture(cells: np.ndarray, colors: np.ndarray, title: str, caption: str, about: dict[str, object]) -> Markup:

@@ -11,11 +11,13 @@ import numpy as np
 from gpulab.inspect.text import ABSENT, counted
 from gpulab.kernels.rewriting import VERBS
 from gpulab.kernels.tracing import Line, Trace
+from gpulab.kernels.tracing.report import Array
 from gpulab.notebook.html import theme, thread_maps
 from gpulab.notebook.html.theme import Markup, tag
 
 _STYLE = theme.style_sheet("trace.css")
-_MOST_STEPS = 6
+_STEPS, _MOST_STEPS, _FEW_ACCESSES = 6, 16, 4096  # more steps are drawn while they are small, as a tree's are
+_TERMS = "A request is what one subgroup asks for with one instruction. In shared memory, its cost is in passes."
 _MOST_PASSES, _MOST_TRANSACTIONS = 8, 32  # that are drawn of one request
 _MOST_CELLS = 64  # of a row of banks, or of one transaction
 _EMPTY = "rgba(128,128,128,0.14)"
@@ -27,7 +29,7 @@ def trace_panel(trace: Trace, first_step: int = 0) -> Markup:
         theme.heading(trace.name, trace.label),
         theme.note(trace.verdict, kind="warning" if trace.worst else "good"),
     ]
-    parts += [_line_table(trace), _totals(trace)] if trace.lines else []
+    parts += [_line_table(trace), theme.note(_TERMS), _totals(trace)] if trace.lines else []
     parts += [theme.note(trace.scope), *map(theme.note, [*trace.left_out, *trace.remarks])]
     parts += _worst_request(trace, trace.worst, colors) if trace.worst else []
     parts += _steps(trace, first_step, colors) if trace.lines else []
@@ -122,7 +124,10 @@ def _steps(trace: Trace, first_step: int, colors: np.ndarray) -> list[Markup]:
     about = "a thread's hue is its lane, and its shade its subgroup"
     parts = [theme.heading(f"Workgroup {workgroup}", about), thread_maps.key_map(colors, trace.model.subgroup_size)]
     arrays = {(array.name, array.is_shared): array for array in trace.arrays}
-    for step in later[:_MOST_STEPS]:
+    frames = {key: _frame(trace, array, own) for key, array in arrays.items()}
+    sizes = np.bincount(made.step[own])[later]
+    drawn = later[: np.clip(np.count_nonzero(np.cumsum(sizes) - sizes <= _FEW_ACCESSES), _STEPS, _MOST_STEPS)]
+    for step in drawn:
         during, maps = own[made.step[own] == step], []
         uses = defaultdict(list)  # in the order of their first accesses
         for number in dict.fromkeys(made.line[during].tolist()):
@@ -131,10 +136,22 @@ def _steps(trace: Trace, first_step: int, colors: np.ndarray) -> list[Markup]:
         for (kind, name, is_shared), numbers in uses.items():
             chosen, array = during[np.isin(made.line[during], numbers)], arrays[name, is_shared]
             element, thread = made.touched(chosen)
-            maps.append(thread_maps.element_map(f"{VERBS[kind]} {name}", array, element, thread, colors))
+            maps.append(
+                thread_maps.element_map(
+                    f"{VERBS[kind]} {name}", array, element, thread, colors, frames[name, is_shared]
+                )
+            )
         when = f"after {counted(int(step), 'barrier')}" if step else "before any barrier" * bool(trace.barriers)
         parts.append(tag("div", theme.heading(f"Step {step}", when), *maps, class_="gl-step"))
-    if later.size > _MOST_STEPS or later.size < steps.size:
+    if drawn.size < steps.size:
         advice = "%gpulab trace --step N starts at another."
         parts.append(theme.note(f"Its accesses are in steps {steps[0]} to {steps[-1]}. {advice}"))
     return parts
+
+
+def _frame(trace: Trace, array: Array, accesses: np.ndarray) -> np.ndarray:
+    """The elements that these touch, of a shared array. A buffer has none, since steps tend to move along it."""
+    numbers = [
+        i for i, line in enumerate(trace.lines) if array.is_shared and line.is_shared and line.array == array.name
+    ]
+    return np.unique(trace.accesses.touched(accesses[np.isin(trace.accesses.line[accesses], numbers)])[0])
