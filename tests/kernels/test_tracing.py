@@ -119,6 +119,12 @@ def test_bank_conflicts(shared, value, passes, ideal, ways):
     assert (line.transactions, line.ideal, line.ways) == (passes, ideal, ways)
 
 
+@pytest.mark.parametrize(("index", "strays"), [("t", False), ("t + 1", True), ("t - 1", True)])
+def test_an_access_outside_its_array_is_pointed_out(index, strays):
+    found = trace(workgroup_of(f"y[t] = x[{index}];"), n=32)
+    assert ("Some accesses lie outside x" in repr(found)) == strays
+
+
 def test_atomics_on_one_word_take_turns():
     found = trace(workgroup_of("y[t] = atomicAdd(s[t / 8], 1);", "shared uint s[4];"), n=32)
     assert (found.worst.ways, found.shared_atomics) == (8, {"s": 32})

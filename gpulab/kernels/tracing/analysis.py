@@ -54,7 +54,7 @@ def analyse(recorder: Recorder, log: Log, model: MemoryModel) -> Trace:
     columns = np.array(log.workgroups)[log.thread // size], log.thread % size, log.step, line_of, element, count
     accesses = Accesses(*(column[kept] for column in columns))
     layout = subject.grid, recorder.interface.workgroup, log.workgroups, log.barriers
-    notes = _left_out(recorder, log), _remarks(subject, model)
+    notes = _left_out(recorder, log), _strays(arrays, lines, accesses) + _remarks(subject, model)
     return Trace(subject.name, subject.label, model, *layout, list(arrays.values()), lines, accesses, *notes)
 
 
@@ -121,6 +121,16 @@ def _left_out(recorder: Recorder, log: Log) -> list[str]:
         names = ", ".join(sorted(unseen))
         notes.append(f"Cooperative-matrix accesses to {names} are left out: the driver chooses their threads.")
     return notes
+
+
+def _strays(arrays: dict[tuple[str, bool], Array], lines: list[Line], accesses: Accesses) -> list[str]:
+    """A kernel that leaves its arrays is wrong, whatever its costs are."""
+    lengths = np.array([arrays[line.array, line.is_shared].elements for line in lines], np.int64)
+    strays = accesses.line[(accesses.element < 0) | (accesses.element >= lengths[accesses.line])]
+    if not strays.size:
+        return []
+    line = lines[strays[0]]
+    return [f"Some accesses lie outside {line.array}, as on {line.place}; `check` finds them all."]
 
 
 def _remarks(subject: Subject, model: MemoryModel) -> list[str]:
