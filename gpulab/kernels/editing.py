@@ -73,7 +73,9 @@ def _files_of_op(name: str) -> list[str]:
 
 
 def find_file(name: str) -> str:
-    first, *others = files = matching_files(name)
+    files = matching_files(name)
+    shader = [file for file in files if f"/{file}".endswith(f"/{name}.comp")]  # before an include of the same name
+    first, *others = shader or files
     if others:
         raise ShaderError(f"{name!r} could be any of {', '.join(files)}")
     return first

@@ -24,6 +24,10 @@ _HINTS = [
         r"unexpected (IN|OUT|INOUT|BUFFER|SHARED|SAMPLE|FLAT|SMOOTH|PATCH)\b.*IDENTIFIER|Reserved word",
         "that word is GLSL's own",
     ),
+    (
+        r"structure\{[^}]*uint x,[^},]*uint y\}",
+        "an int64 has no operators: write op_add(a, op_to_int64(1)), op_lt(a, b)",
+    ),
     (r"unexpected STAR|no operation '\^'.*float", "a power is pow(x, y), or x * x"),
     (r"no operation '%'.*float", "for floats it is mod(x, y)"),
     (r"explicit typecast", "a conversion is written float(x)"),

@@ -10,6 +10,6 @@ input int64 x[count];
 void main() {
   uint i = workgroup.x * THREADS + thread;
   if (i >= count) return;
-  uvec2 words = uvec2(load_x(i));
+  int64 words = load_x(i);
   if (words.y != 0 || words.x > highest) report_fault(int(words.x), int(words.y));
 }

@@ -1,14 +1,14 @@
 // What a reduction, a scan or a scatter computes over values of type VALUE. OPERATION is 0 for the sum, 1 the maximum,
 // 2 the minimum, 3 the product and 4 the logarithm of the sum of exponentials.
 #if IS_FLOAT
-const float LOWEST = -1.0 / 0.0, HIGHEST = 1.0 / 0.0, ONE = 1;
+const float LOWEST = -1.0 / 0.0, HIGHEST = 1.0 / 0.0, ZERO = 0, ONE = 1;
 #elif IS_INT64
-const int64 LOWEST = int64(0, 0x80000000u), HIGHEST = ~LOWEST, ONE = int64(1, 0);
+const int64 LOWEST = int64(0, 0x80000000u), HIGHEST = int64(~0u, 0x7FFFFFFF), ZERO = ZERO64, ONE = int64(1, 0);
 #else
-const int LOWEST = int(0x80000000u), HIGHEST = 0x7FFFFFFF, ONE = 1;
+const int LOWEST = int(0x80000000u), HIGHEST = 0x7FFFFFFF, ZERO = 0, ONE = 1;
 #endif
 
-const VALUE IDENTITY = OPERATION == 0 ? VALUE(0) : OPERATION == 2 ? HIGHEST : OPERATION == 3 ? ONE : LOWEST;
+const VALUE IDENTITY = OPERATION == 0 ? ZERO : OPERATION == 2 ? HIGHEST : OPERATION == 3 ? ONE : LOWEST;
 const VALUE4 IDENTITY4 = FOUR(VALUE4, IDENTITY);
 
 VALUE combine(VALUE a, VALUE b) {

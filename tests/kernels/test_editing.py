@@ -108,3 +108,8 @@ def test_work_that_waits_for_a_broken_shader_runs_once_it_is_mended(monkeypatch,
     waiting = gl.zeros(1, 4).softmax(-1)
     mend()
     assert "tip" not in shader_source("softmax") and waiting.tolist() == [[0.25] * 4]
+
+
+@pytest.mark.parametrize("name", ["halo", "conv/halo"])
+def test_a_name_means_the_shader_before_its_include(name):
+    assert shader_source(name) == shader_source("conv/halo.comp") != shader_source("conv/halo.glsl")

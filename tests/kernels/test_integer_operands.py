@@ -92,3 +92,13 @@ def test_an_op_takes_indices_in_both_directions():
     x = gl.tensor([[1.0, 5], [7, 2]], requires_grad=True)
     pick(x, x.argmax(1)).sum().backward()
     assert x.grad.tolist() == [[0, 1], [1, 0]]
+
+
+def test_an_int64_refuses_operators_that_would_act_on_each_word():
+    declarations = "input int64 x[n]; output int64 y[n]; "
+    for body in ("y[i] = x[i] + 1;", "y[i] = x[i] & 1;", "y[i] = 5;"):
+        with pytest.raises(gl.ShaderError, match="an int64 has no operators"):
+            gl.Kernel(declarations + body)
+    next_one = gl.Kernel(declarations + "y[i] = op_add(x[i], op_to_int64(1));")
+    assert next_one(gl.tensor([2**40, 2**32 - 1, -1])).tolist() == [2**40 + 1, 2**32, 0]
+    assert gl.kernels.trace(next_one, n=32).transactions == 2 * 32 * 8 // 32

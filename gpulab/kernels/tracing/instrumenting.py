@@ -110,7 +110,7 @@ class Tracer(Rewriter):
             return
         value = module.pointee(pointer)
         size, alignment = module.padded(value)
-        width = min(size, alignment, _WIDEST)
+        width = size if module.names.get(value) == "int64" else min(size, alignment, _WIDEST)
         site, byte = self._site(variable, kind), self._position(chains, module.stride, module.offset)
         self.reaches.append(Reach(variable, width, self.function in self._accessors))
         if size == width:

@@ -23,6 +23,15 @@ def splat(kind: str, value: str) -> str:
     return f"FOUR(int64x4, {value})" if kind == "int64" else f"{VECTOR[kind]}({value})"
 
 
+def zero(kind: str) -> str:
+    return "ZERO64" if kind == "int64" else f"{kind}(0)"
+
+
+def converter(kind: str) -> str:
+    """What stands before a bracket to convert it. An int64 is a struct, which nothing else converts to by itself."""
+    return "" if kind == "int64" else kind
+
+
 @dataclass
 class Binding:
     """A view's place among a dispatch's descriptors."""
@@ -153,7 +162,9 @@ class Accessor:
         address, dtype = address or self.address(), self.view.dtype
         if self.view.buffer == POSITIONS:
             return f"int({address})"
-        if dtype.itemsize >= 4:
+        if dtype.itemsize == 8:
+            return f"as_int64({self.binding.at('data', address)})"
+        if dtype.itemsize == 4:
             return self.binding.at("data", address)
         if self.is_addressable:
             return f"element_{dtype.name}(uint({self.binding.at('data', address)}), 0)"
@@ -178,7 +189,7 @@ class Accessor:
     def write(self, value: str, address: str | None = None) -> str:
         address, dtype = address or self.address(), self.view.dtype
         if dtype.itemsize >= 4:
-            return f"{self.binding.at('data', address)} = {value};"
+            return f"{self.binding.at('data', address)} = {f'words_of({value})' if dtype.itemsize == 8 else value};"
         bits = 8 * dtype.itemsize
         if self.is_addressable:
             return f"{self.binding.at('data', address)} = uint{bits}_t(bits_{dtype.name}({value}));"
@@ -197,7 +208,7 @@ class Accessor:
             pairs = {
                 2: (f"{packed}.x", f"{packed}.y"),
                 4: (f"{value}.xy", f"{value}.zw"),
-                8: (f"uvec4({value}.x, {value}.y)", f"uvec4({value}.z, {value}.w)"),
+                8: tuple(f"uvec4(words_of({value}.{a}), words_of({value}.{b}))" for a, b in ("xy", "zw")),
             }[dtype.itemsize]
             return [
                 f"{self.binding.at('data2', at)} = {pair};" for at, pair in zip(self._lanes[::2], pairs, strict=True)

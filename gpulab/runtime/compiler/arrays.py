@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpulab.runtime.compiler.accessors import converter, zero
 from gpulab.runtime.compiler.declarations import Operand
 from gpulab.runtime.compiler.usage import Usage
 
@@ -41,10 +42,10 @@ def accessors(operand: Operand, usage: Usage) -> list[str]:
     typed = ", ".join(f"uint i{axis}_" for axis in range(len(operand.dims)))
 
     def load(at: str) -> str:
-        return f"{kind}({array}[{at}])" if is_there else f"{kind}(0)"
+        return f"{converter(kind)}({array}[{at}])" if is_there else zero(kind)
 
     def store(at: str, value: str) -> str:
-        return f"{array}[{at}] = {operand.type}({value})" if is_there else value
+        return f"{array}[{at}] = {converter(operand.type)}({value})" if is_there else value
 
     definitions = {
         "has_": f"const bool has_{name} = {str(is_there).lower()};",
@@ -58,7 +59,7 @@ def accessors(operand: Operand, usage: Usage) -> list[str]:
         size = _size(operand, len(operand.dims) - 1)
         start, inside = f"{last} &= ~3u; uint at_ = {place};", [f"{last} + {lane} < {size}" for lane in range(4)]
         inside[0] = "true"
-        loads = ", ".join(f"{inside[lane]} ? {load(f'at_ + {lane}')} : {kind}(0)" for lane in range(4))
+        loads = ", ".join(f"{inside[lane]} ? {load(f'at_ + {lane}')} : {zero(kind)}" for lane in range(4))
         stores = " ".join(f"if ({inside[n]}) {store(f'at_ + {n}', f'value_.{c}')};" for n, c in enumerate("xyzw"))
         definitions["load4_"] = f"{vector} load4_{name}({typed}) {{ {start} return {vector}({loads}); }}"
         definitions["store4_"] = f"void store4_{name}({typed}, {vector} value_) {{ {start} {stores} }}"

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from gpulab.errors import ShaderError
 from gpulab.runtime.compiler import frame
-from gpulab.runtime.compiler.accessors import VECTOR, Accessor, Binding, splat
+from gpulab.runtime.compiler.accessors import VECTOR, Accessor, Binding, splat, zero
 from gpulab.runtime.compiler.dispatch import Node, Port
 from gpulab.runtime.compiler.expressions import (
     Apply,
@@ -331,11 +331,11 @@ class _PortWriter:
         kind = self.port.kind
         result = _type(kind, width)
         lines: list[str] = []
-        value = zero = _splat(kind, width, f"{kind}(0)")
+        value = zeros = _splat(kind, width, zero(kind))
         if self.port.load is not None:
             (value,) = self._evaluate([as_operand(self.port.load, kind)], width, lines)
             if width == 4 and self.count % 4:
-                value = f"mix({zero}, {value}, inside({self.indices[-1]}, {self.length}))"
+                value = f"mix({zeros}, {value}, inside({self.indices[-1]}, {self.length}))"
         signature = f"{result} {self.prefix}load{'4' * (width == 4)}_{self.name}({', '.join(self.parameters)})"
         return _function(signature, [*self._guard(width), *lines, f"return {value};"])
 

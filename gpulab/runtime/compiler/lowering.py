@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpulab.runtime.compiler import arrays, scanning
+from gpulab.runtime.compiler.accessors import converter
 from gpulab.runtime.compiler.declarations import THREAD_COUNT, Declarations, Operand
 from gpulab.runtime.compiler.formulas import Formula
 from gpulab.runtime.compiler.scanning import Edit
@@ -124,12 +125,15 @@ class _Lowering:
             element = f"element_of_{name}"
             self.before.append(f"{operand.type} {element};")
             self.edits += [(use.start, use.closing + 1, element) for use in uses]
-            self.stores.append(f"{_FLAT}store_{name}(gl_GlobalInvocationID.x, {slot.kind}({element}));")
+            self.stores.append(f"{_FLAT}store_{name}(gl_GlobalInvocationID.x, {converter(slot.kind)}({element}));")
             return flat
         return None
 
     def _load_at(self, operand: Operand, uses: list[Use]) -> None:
-        call, (indices, place) = f"{operand.type}({_FLAT}load_{operand.name}(uint(", arrays.flat_index(operand)
+        call, (indices, place) = (
+            f"{converter(operand.type)}({_FLAT}load_{operand.name}(uint(",
+            arrays.flat_index(operand),
+        )
         self.before.append(f"#define {operand.name}({indices}) {call}{place})))")
         for start, opening, closing in uses:
             if self.declared.code[opening] == "[":
