@@ -10,10 +10,8 @@ int64 as_int64(uvec2 words) { return int64(words.x, words.y); }
 int64x4 unpack4_int64(uvec4 first, uvec4 second) {
   return int64x4(as_int64(first.xy), as_int64(first.zw), as_int64(second.xy), as_int64(second.zw));
 }
-#if SUBGROUP_SIZE
-int64 subgroupShuffleXor(int64 a, uint mask) { return as_int64(subgroupShuffleXor(words_of(a), mask)); }
-#endif
-int64x4 mix(int64x4 a, int64x4 b, bvec4 take_b) {
+// Not named `mix`: an overload would hide the conversions of GLSL's own, as in mix(0, x, 0.5).
+int64x4 mix64(int64x4 a, int64x4 b, bvec4 take_b) {
   return int64x4(take_b.x ? b.x : a.x, take_b.y ? b.y : a.y, take_b.z ? b.z : a.z, take_b.w ? b.w : a.w);
 }
 

@@ -24,7 +24,7 @@ VALUE4 sum_sources(uint line, uint first, uint end, uint column) {
   for (; first < end; first += THREADS_Y * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint i = first + ahead * THREADS_Y;
-      total = combine(total, mix(IDENTITY4, load4_source(line, load_order(line, min(i, end - 1)), column), bvec4(i < end)));
+      total = combine(total, or_identity(load4_source(line, load_order(line, min(i, end - 1)), column), bvec4(i < end)));
     }
   }
   return total;

@@ -20,7 +20,7 @@ void main() {
   for (uint first = part * part_size + thread_y; first < end; first += THREADS_Y * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint row = first + THREADS_Y * ahead;
-      total = combine(total, mix(IDENTITY4, load4_x(min(row, end - 1), column), bvec4(row < end)));
+      total = combine(total, or_identity(load4_x(min(row, end - 1), column), bvec4(row < end)));
     }
   }
   [[unroll]] for (uint gap = THREADS_Y / 2; gap > 0; gap /= 2) {

@@ -11,6 +11,16 @@ const int LOWEST = int(0x80000000u), HIGHEST = 0x7FFFFFFF, ZERO = 0, ONE = 1;
 const VALUE IDENTITY = OPERATION == 0 ? ZERO : OPERATION == 2 ? HIGHEST : OPERATION == 3 ? ONE : LOWEST;
 const VALUE4 IDENTITY4 = FOUR(VALUE4, IDENTITY);
 
+#if IS_INT64
+VALUE4 or_identity(VALUE4 values, bvec4 counts) { return mix64(IDENTITY4, values, counts); }
+#else
+VALUE4 or_identity(VALUE4 values, bvec4 counts) { return mix(IDENTITY4, values, counts); }
+#endif
+
+#if IS_INT64 && SUBGROUP_SIZE
+int64 subgroupShuffleXor(int64 a, uint mask) { return as_int64(subgroupShuffleXor(words_of(a), mask)); }
+#endif
+
 VALUE combine(VALUE a, VALUE b) {
 #if OPERATION == 4
   float larger = op_maximum(a, b);

@@ -19,7 +19,7 @@ void main() {
   for (uint first = part * part_size + 4 * lane; first < end; first += 4 * TEAM * UNROLL) {
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {  // several loads in flight hide their latency
       uint i = first + 4 * TEAM * ahead;
-      total = combine(total, mix(IDENTITY4, load4_x(row, i < end ? i : first), inside(i, end)));
+      total = combine(total, or_identity(load4_x(row, i < end ? i : first), inside(i, end)));
     }
   }
   VALUE result = team_combine(combine(combine(total.x, total.y), combine(total.z, total.w)));

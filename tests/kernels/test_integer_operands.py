@@ -102,3 +102,8 @@ def test_an_int64_refuses_operators_that_would_act_on_each_word():
     next_one = gl.Kernel(declarations + "y[i] = op_add(x[i], op_to_int64(1));")
     assert next_one(gl.tensor([2**40, 2**32 - 1, -1])).tolist() == [2**40 + 1, 2**32, 0]
     assert gl.kernels.trace(next_one, n=32).transactions == 2 * 32 * 8 // 32
+
+
+def test_an_int64_operand_leaves_glsls_own_functions_as_they_are():
+    kernel = gl.Kernel("input int64 x[n]; output float y[n]; y[i] = mix(0, op_to_float(x[i]), 0.5);")
+    assert kernel(gl.tensor([2, 6])).tolist() == [1, 3]

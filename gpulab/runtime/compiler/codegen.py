@@ -335,7 +335,8 @@ class _PortWriter:
         if self.port.load is not None:
             (value,) = self._evaluate([as_operand(self.port.load, kind)], width, lines)
             if width == 4 and self.count % 4:
-                value = f"mix({zeros}, {value}, inside({self.indices[-1]}, {self.length}))"
+                mix = "mix64" if kind == "int64" else "mix"
+                value = f"{mix}({zeros}, {value}, inside({self.indices[-1]}, {self.length}))"
         signature = f"{result} {self.prefix}load{'4' * (width == 4)}_{self.name}({', '.join(self.parameters)})"
         return _function(signature, [*self._guard(width), *lines, f"return {value};"])
 

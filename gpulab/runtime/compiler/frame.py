@@ -22,7 +22,6 @@ _FEATURE_DEFINES = ("float16", "storage16", "storage8", "preserve_nan", "round_f
 _SUBGROUP_FAMILIES = ("basic", "vote", "arithmetic", "ballot", "shuffle", "shuffle_relative")
 _PRELUDE_MACROS = ("thread", "workgroup", "SUBGROUP_SIZE", "INFINITY", "NAN")
 _GLOBAL_NAME = re.compile(r"^(?:#define|struct|(?:const )?\w+) (\w+)", re.MULTILINE)
-_OVERLOADED = {"mix"}  # GLSL's own, to which the library adds a form
 
 
 def default_threads(limit: int) -> int:
@@ -64,7 +63,7 @@ def own_library(shader: Shader, declared: Declarations, info: DeviceInfo, seen: 
 
 def hiding(library: str, own: str, taken: frozenset[str]) -> Callable[[str], str]:
     """Renames what the `library` of fused functions defines and a kernel has too, such as its own `sigmoid`."""
-    clashes = (_global_names(library) - _global_names(own) - _OVERLOADED) & taken
+    clashes = (_global_names(library) - _global_names(own)) & taken
     if not clashes:
         return str
     return functools.partial(re.compile(rf"(?<![\w./])({'|'.join(sorted(clashes))})\b").sub, r"fused_\1")
