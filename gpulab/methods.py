@@ -63,8 +63,8 @@ def _operators(op: Callable[..., Tensor]) -> tuple[Operator, Operator, Operator]
 
 
 def _cast(dtype: DType) -> Callable[..., Tensor]:
-    def cast(self: Tensor) -> Tensor:
-        return operators.to(self, dtype)
+    def cast(self: Tensor, *, memory_format: Any = None) -> Tensor:
+        return operators.to(self, dtype) if memory_format is None else self.to(dtype, memory_format=memory_format)
 
     cast.__doc__ = f"The tensor as {dtype.name}."
     return cast

@@ -73,12 +73,16 @@ from gpulab.nn.padding import (
 from gpulab.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
     AdaptiveMaxPool1d,
     AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
     AvgPool1d,
     AvgPool2d,
+    AvgPool3d,
     MaxPool1d,
     MaxPool2d,
+    MaxPool3d,
 )
 from gpulab.nn.recurrent import GRU, LSTM, RNN
 from gpulab.nn.resizing import (

@@ -53,12 +53,16 @@ from gpulab.ops.pointwise_losses import (
 from gpulab.ops.pool.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
     adaptive_max_pool1d,
     adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool1d,
     avg_pool2d,
+    avg_pool3d,
     max_pool1d,
     max_pool2d,
+    max_pool3d,
 )
 from gpulab.ops.rope import rope
 from gpulab.ops.similarity import (

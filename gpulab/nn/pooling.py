@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from gpulab.nn.module import Module
@@ -49,6 +48,13 @@ class MaxPool2d(_MaxPool):
         return self._pool(pooling.max_pool2d, input, dilation=self.dilation, return_indices=self.return_indices)
 
 
+class MaxPool3d(_MaxPool):
+    """`MaxPool2d` for [batch, channels, depth, height, width]."""
+
+    def forward(self, input: Tensor) -> Any:
+        return self._pool(pooling.max_pool3d, input, dilation=self.dilation, return_indices=self.return_indices)
+
+
 class AvgPool1d(_Pool):
     """The mean of each window of [batch, channels, length]. By default windows do not overlap."""
 
@@ -67,9 +73,7 @@ class AvgPool1d(_Pool):
         return self._pool(pooling.avg_pool1d, input, count_include_pad=self.count_include_pad)
 
 
-class AvgPool2d(_Pool):
-    """The mean of each window of [batch, channels, height, width]. By default windows do not overlap."""
-
+class _AvgPool(_Pool):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -82,32 +86,49 @@ class AvgPool2d(_Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
+    def _average(self, function: Any, x: Tensor) -> Tensor:
+        return self._pool(function, x, count_include_pad=self.count_include_pad, divisor_override=self.divisor_override)
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window of [batch, channels, height, width]. By default windows do not overlap."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return self._pool(
-            pooling.avg_pool2d, input, count_include_pad=self.count_include_pad, divisor_override=self.divisor_override
-        )
+        return self._average(pooling.avg_pool2d, input)
 
 
-class AdaptiveAvgPool1d(Module):
-    """Averages [batch, channels, length] down to `output_size`, whatever the length."""
+class AvgPool3d(_AvgPool):
+    """`AvgPool2d` for [batch, channels, depth, height, width]."""
 
-    def __init__(self, output_size: Sizes) -> None:
+    def forward(self, input: Tensor) -> Tensor:
+        return self._average(pooling.avg_pool3d, input)
+
+
+class _AdaptiveAvgPool(Module):
+    def __init__(self, output_size: Any) -> None:
         super().__init__()
         self.output_size = output_size
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """Averages [batch, channels, length] down to `output_size`, whatever the length."""
 
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool1d(input, self.output_size)
 
 
-class AdaptiveAvgPool2d(Module):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     """Averages images of any size down to `output_size`. With 1 it is global average pooling."""
-
-    def __init__(self, output_size: int | Sequence[int | None]) -> None:
-        super().__init__()
-        self.output_size = output_size
 
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool2d(input, self.output_size)
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """`AdaptiveAvgPool2d` for [batch, channels, depth, height, width]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.adaptive_avg_pool3d(input, self.output_size)
 
 
 class _AdaptiveMaxPool(Module):
@@ -128,3 +149,10 @@ class AdaptiveMaxPool2d(_AdaptiveMaxPool):
 
     def forward(self, input: Tensor) -> Any:
         return pooling.adaptive_max_pool2d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """`AdaptiveMaxPool2d` for [batch, channels, depth, height, width]."""
+
+    def forward(self, input: Tensor) -> Any:
+        return pooling.adaptive_max_pool3d(input, self.output_size, self.return_indices)

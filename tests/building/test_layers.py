@@ -68,6 +68,7 @@ CASES = [
         for line in ("Upsample(scale_factor=2)", "UpsamplingNearest2d(9)", "UpsamplingBilinear2d(9)")
     ),
     *((line, IMAGE, line) for line in ("AdaptiveMaxPool2d(2)", "Unfold(2), AdaptiveMaxPool1d(4), Fold(3, 2)")),
+    *((line := f"{kind}Pool3d(2)", VOLUME, line) for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")),
     ("PixelUnshuffle(2)\nPixelShuffle(2)", IMAGE, "PixelUnshuffle(2), PixelShuffle(2)"),
     ("GRU(7, bidirectional=True)", SEQUENCE, "GRU(16, 7, batch_first=True, bidirectional=True)"),
     ("RNNCell(4)\nGRUCell(5)\nLSTMCell(3)", ROWS, "RNNCell(6, 4), GRUCell(4, 5), LSTMCell(5, 3)"),

@@ -46,6 +46,7 @@ LINES = {
 for rank, shape in enumerate([SEQUENCE, IMAGE, VOLUME], 1):
     LINES[shape] += [f"{kind}Pad{rank}d(1)" for kind in ("Zero", "Reflection", "Replication", "Circular")]
     LINES[shape].append(f"ConstantPad{rank}d(1, 0.5)")
+LINES[VOLUME] += [f"{kind}Pool3d(2)" for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")]
 CASES = [(shape, line) for shape, lines in LINES.items() for line in lines]
 
 

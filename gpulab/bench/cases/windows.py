@@ -16,6 +16,7 @@ def sliding(name: str, small: Any, large: Any = None, half: bool = False, **opti
 
 IMAGES = [(64, 64, 112, 112)]
 SEQUENCES = [(64, 256, 2048)]
+VOLUMES = [(8, 32, 32, 64, 64)]
 
 CASES = [
     sliding(
@@ -97,4 +98,8 @@ CASES = [
     sliding("adaptive_avg_pool2d", [(3, 5, 11, 4)], IMAGES, output_size=(4, 7)),
     sliding("adaptive_avg_pool2d/global", [(3, 5, 7, 7)], [(256, 2048, 7, 7)], output_size=1),
     sliding("adaptive_avg_pool1d", [(3, 5, 613)], SEQUENCES, output_size=7),
+    sliding("max_pool3d", [(2, 3, 5, 4, 7)], VOLUMES, kernel_size=(3, 2, 2), padding=(1, 0, 0), return_indices=True),
+    sliding("avg_pool3d", [(2, 3, 5, 4, 7)], VOLUMES, kernel_size=3, stride=2, padding=1, count_include_pad=False),
+    sliding("adaptive_avg_pool3d", [(3, 5, 4, 7)], VOLUMES, output_size=(2, 3, 4)),
+    sliding("adaptive_max_pool3d", [(2, 3, 5, 4, 7)], VOLUMES, output_size=(2, None, 3)),
 ]
