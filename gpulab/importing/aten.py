@@ -40,7 +40,7 @@ METHODS = """
 FUNCTIONS = """
     linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d rms_norm gelu silu mish leaky_relu
     hardtanh relu6 hardswish hardsigmoid softplus prelu glu selu dropout pad one_hot pixel_shuffle pixel_unshuffle
-    adaptive_avg_pool1d adaptive_avg_pool2d cosine_similarity
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d cosine_similarity
 """.split()  # noqa: SIM905
 
 
@@ -82,27 +82,6 @@ def _pooling(function: Op, **options: Any) -> Op:
     return lambda x, size, stride, *others: function(
         x, _per_axis(size), _per_axis(stride), *map(_per_axis, others), **options
     )
-
-
-def _volume_pooling(function: Op) -> Op:
-    """Each slice is pooled, and then the depth: a maximum and a mean both allow it."""
-
-    def pool(x: Tensor, size: list[int], stride: list[int], *others: Any) -> Tensor:
-        settings = [
-            each * (3 // len(each)) if isinstance(each, list) else each for each in (size, stride or size, *others)
-        ]
-        neutral = 1, 1, 0, 1  # a size, a stride, a padding and a dilation that leave an axis alone
-        flat = function(x.flatten(0, -3), *(each[1:] if isinstance(each, list) else each for each in settings))
-        deep = [[each[0], neutral[i]] if isinstance(each, list) else each for i, each in enumerate(settings)]
-        out = function(flat.reshape(-1, x.shape[-3], math.prod(flat.shape[1:])), *deep)
-        return out.reshape(*x.shape[:-3], -1, *flat.shape[1:])
-
-    return pool
-
-
-def _average_volume(x: Tensor, *settings: Any) -> Tensor:
-    *settings, divisor = settings  # type: ignore[assignment]
-    return _volume_pooling(F.avg_pool2d)(x, *settings, divisor and 1) / (divisor or 1)
 
 
 def _per_axis(sizes: Any) -> Any:
@@ -317,18 +296,17 @@ OPS: dict[str, Op] = {
     "_weight_norm": _weight_norm,
     "max_pool1d": _pooling(F.max_pool1d),
     "max_pool2d": _pooling(F.max_pool2d),
+    "max_pool3d": _pooling(F.max_pool3d),
     "max_pool1d_with_indices": _pooling(F.max_pool1d, return_indices=True),
     "max_pool2d_with_indices": _pooling(F.max_pool2d, return_indices=True),
+    "max_pool3d_with_indices": _pooling(F.max_pool3d, return_indices=True),
     "avg_pool1d": _pooling(F.avg_pool1d),
     "avg_pool2d": _pooling(F.avg_pool2d),
-    "max_pool3d": _volume_pooling(F.max_pool2d),
-    "avg_pool3d": _average_volume,
-    "adaptive_avg_pool3d": lambda x, size: F.interpolate(x.flatten(0, -4)[None], size, mode="area").reshape(
-        *x.shape[:-3], *size
-    ),
+    "avg_pool3d": _pooling(F.avg_pool3d),
     "bilinear": lambda a, b, weight, bias: einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias),
     "adaptive_max_pool1d": functools.partial(F.adaptive_max_pool1d, return_indices=True),
     "adaptive_max_pool2d": functools.partial(F.adaptive_max_pool2d, return_indices=True),
+    "adaptive_max_pool3d": functools.partial(F.adaptive_max_pool3d, return_indices=True),
     **{f"upsample_nearest{rank}d.vec": _resizing("nearest") for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d.vec": _resizing("nearest-exact") for rank in (1, 2, 3)},
     "upsample_linear1d.vec": _resizing("linear"),

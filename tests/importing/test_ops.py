@@ -51,6 +51,8 @@ OPS = {
     "scalars": (lambda _, x: (2**x, 1 - x, torch.where(x > 0, 1.0, x), (x * 9).long() // 2 % 3, F.elu(x, 0.5)), ROWS),
     "losses": (lambda _, x: (F.smooth_l1_loss(x, -x, beta=0.5), F.cross_entropy(x, LABELS, label_smoothing=0.1)), ROWS),
     "volumes": (lambda _, x: (F.max_pool3d(x, (2, 3, 2), 2, 1), F.avg_pool3d(x, 3, 2, 1, True, False)), IMAGE),
+    "volumes' places": (lambda _, x: F.max_pool3d(x, 2, return_indices=True), IMAGE),
+    "volumes to a size": (lambda _, x: (F.adaptive_max_pool3d(x, 2), F.adaptive_avg_pool3d(x, (2, 3, 2))), IMAGE),
     "experts": (
         lambda _, x, w: torch.ops.transformers.grouped_mm_fallback(x, w, torch.tensor([1, 1, 3])),
         [(3, 4), (3, 4, 4)],
