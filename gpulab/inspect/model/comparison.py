@@ -3,37 +3,26 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpulab import autograd
-from gpulab.capturing import trees
-from gpulab.capturing.arguments import is_host_data
 from gpulab.errors import type_name
-from gpulab.graph import enable_grad
-from gpulab.inspect.model.restore_state import without_side_effects
+from gpulab.inspect.model.recorded_pass import INPUT, LayerCall, host_array, record_pass
 from gpulab.inspect.text import ABSENT, counted, text_table
 from gpulab.nn.module import Module
-from gpulab.ops.creation import as_tensor
-from gpulab.ops.matmul.precision import get_float32_convolution_precision, set_float32_convolution_precision
-from gpulab.tensors.tensor import Shape, Tensor
-from gpulab.tensors.transfer import as_array
-from gpulab.training import named_inputs
-from gpulab.training.foreign import is_from_pytorch
+from gpulab.tensors.tensor import Shape
 
 COLUMNS = ("layer", "kind", "output", "gradient", "weights", "weight gradient")
 _MOST_ROWS = 40
 # A gradient that is zero in theory, such as a key bias's, is all rounding. It is measured against this share of the
 # largest gradient.
 _LEAST_SHARE = 1e-3
-# At a ReLU's kink or a tie in pooling, rounding decides where a gradient goes. This share of elements may differ.
+# At a ReLU's kink or a tie in pooling, rounding decides where a gradient goes. This share of elements may differ,
+# unless they do so again once the values have been nudged off the kinks.
 _AT_KINKS = 1e-3
 
 
@@ -49,6 +38,7 @@ class LayerDifference(NamedTuple):
     weight_gradient: float | None
     shapes: tuple[Shape, ...]
     their_shapes: tuple[Shape, ...]
+    spot: str = ""  # which elements of the gradient depart
 
     @property
     def figures(self) -> tuple[float | None, ...]:
@@ -78,7 +68,7 @@ class ModelComparison:
         if (first := self.first) is None:
             worst = max((x for each in self.layers for x in each.figures if x is not None), default=0.0)
             return f"They agree in {counted(len(self.layers), 'layer')}: the largest difference is {worst:.1e}."
-        name = f"{first.name} ({first.kind})"
+        name = first.name if first.name == INPUT else f"{first.name} ({first.kind})"
         if first.shapes != first.their_shapes:
             return f"They part at {name}: it gives {list(first.shapes)}, and theirs {list(first.their_shapes)}."
         if self.departs(first.output):
@@ -86,8 +76,8 @@ class ModelComparison:
             return f"They part at {name}, whose output {_differs(first.output)}. {cause}"
         if self.departs(first.gradient):
             return (
-                f"The outputs agree, but the gradient that reaches {name} {_differs(first.gradient)}. "
-                "Look at the backward of what takes its output."
+                f"The outputs agree, but the gradient that reaches {name} {_differs(first.gradient)}{first.spot}. "
+                f"Look at the backward of what takes {'it' if first.name == INPUT else 'its output'}."
             )
         return f"The outputs agree, but the gradient of the weights of {name} {_differs(first.weight_gradient)}."
 
@@ -107,14 +97,6 @@ class ModelComparison:
         rows = [[">" * (each is self.first), *self.cells(each)] for each in self.shown()]
         more = [f"{len(self.layers) - len(rows):,} more are in .layers"] * (len(rows) < len(self.layers))
         return "\n".join([self.verdict(), *self.notes, text_table(("", *COLUMNS), rows, COLUMNS[2:]), *more])
-
-
-@dataclass
-class _Call:
-    name: str
-    layer: Any
-    outputs: list[np.ndarray]
-    gradients: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 def compare(
@@ -141,30 +123,102 @@ def compare(
     for model, given in ((ours, (names or {}).keys()), (theirs, (names or {}).values())):
         if unknown := sorted(set(given) - {name for name, _ in model.named_modules()}):
             raise ValueError(f"compare: {type(model).__name__} has no layer {unknown[0]!r}")
-    (our_calls, our_gradients), (their_calls, their_gradients) = (_run(x, inputs, gradients) for x in (ours, theirs))
-    largest = max((np.abs(x).max(initial=0) for x in their_gradients.values()), default=0.0)
-    pairs, rows = _paired(our_calls, their_calls, names or {}), []
-    for a, b in pairs:
-        own, other = (dict(call.layer.named_parameters(recurse=False)) for call in (a, b))
-        weights = [(x, other[name]) for name, x in own.items() if name in other and x.shape == other[name].shape]
-        learned = [(our_gradients.get(id(x)), their_gradients.get(id(y))) for x, y in weights]
-        reached = [(a.gradients[i], b.gradients[i]) for i in a.gradients.keys() & b.gradients.keys()]
-        count = min(len(a.outputs), len(b.outputs))
-        rows.append(
-            LayerDifference(
-                a.name or "the model",
-                b.name or "the model",
-                type(a.layer).__name__,
-                _difference(list(zip(a.outputs, b.outputs, strict=False))),
-                _difference(reached, spared=_AT_KINKS),
-                _difference([(_array(x), _array(y)) for x, y in weights]),
-                _difference([pair for pair in learned if all(x is not None for x in pair)], _LEAST_SHARE * largest),
-                *(tuple(x.shape for x in call.outputs[:count]) for call in (a, b)),
-            )
+    notes = []
+    for of_inputs in (True, False) if gradients else (False,):
+        try:
+            own, other = (record_pass(model, inputs, gradients, of_inputs) for model in (ours, theirs))
+            break
+        except (RuntimeError, TypeError) as error:  # the inputs' own gradient is more than training asks for
+            if not of_inputs:
+                raise
+            notes.append(f"The gradient of the input is left out: {error}")
+    pairs = [(own.calls[0], other.calls[0]), *_paired(own.calls[1:], other.calls[1:], names or {})]
+    largest = max((np.abs(x).max(initial=0) for x in other.learned.values()), default=0.0)
+    rows = [_row(a, b, own.learned, other.learned, _LEAST_SHARE * largest, tolerance) for a, b in pairs]
+    spared = [i for i, pair in enumerate(pairs) if (rows[i].gradient or 0) <= tolerance < _gradient_gap(*pair)]
+    if spared and not any((row.output or 0) > tolerance for row in rows):
+        seeds = ({pair[side].name: seed for seed, pair in enumerate(pairs) if _are_alike(*pair)} for side in (0, 1))
+        ours_again, theirs_again = (
+            {call.name: call for call in record_pass(model, inputs, gradients, of_inputs, nudged).calls}
+            for model, nudged in zip((ours, theirs), seeds, strict=True)
         )
+        for i in spared:
+            a, b = pairs[i]
+            if _comes_again(a, b, ours_again.get(a.name), theirs_again.get(b.name), tolerance):
+                rows[i] = rows[i]._replace(gradient=_gradient_gap(a, b))
     paired = {a.name for a, _ in pairs}
-    unpaired = [call.name for call in our_calls if call.name not in paired]
-    return ModelComparison(rows, tolerance, unpaired, _notes(ours, theirs, unpaired))
+    unpaired = [call.name for call in own.calls if call.name not in paired]
+    rows = rows if (rows[0].gradient or 0) > tolerance else rows[1:]
+    return ModelComparison(rows, tolerance, unpaired, _notes(ours, theirs, unpaired) + notes)
+
+
+def _row(
+    a: LayerCall,
+    b: LayerCall,
+    ours: dict[int, np.ndarray],
+    theirs: dict[int, np.ndarray],
+    floor: float,
+    tolerance: float,
+) -> LayerDifference:
+    own, other = ({} if call.layer is None else dict(call.layer.named_parameters(recurse=False)) for call in (a, b))
+    weights = [(x, other[name]) for name, x in own.items() if name in other and x.shape == other[name].shape]
+    count = min(len(a.outputs), len(b.outputs))
+    off_kinks = _difference(list(_reached(a, b).values()), spared=_AT_KINKS)
+    return LayerDifference(
+        a.name or "the model",
+        b.name or "the model",
+        "" if a.layer is None else type(a.layer).__name__,
+        _difference(list(zip(a.outputs, b.outputs, strict=False))),
+        _gradient_gap(a, b) if (off_kinks or 0) > tolerance else off_kinks,
+        _difference([(host_array(x), host_array(y)) for x, y in weights]),
+        _difference([(ours[id(x)], theirs[id(y)]) for x, y in weights if id(x) in ours and id(y) in theirs], floor),
+        tuple(x.shape for x in a.outputs[:count]),
+        tuple(x.shape for x in b.outputs[:count]),
+        _spot(a, b, tolerance),
+    )
+
+
+def _are_alike(a: LayerCall, b: LayerCall) -> bool:
+    """Whether both are innermost layers, or the inputs, and so can be nudged in the same way."""
+    has_layers = any(call.layer is not None and list(call.layer.children()) for call in (a, b))
+    return not has_layers and len(a.outputs) == len(b.outputs)
+
+
+def _reached(a: LayerCall, b: LayerCall) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    return {i: (a.gradients[i], b.gradients[i]) for i in a.gradients.keys() & b.gradients.keys()}
+
+
+def _gradient_gap(a: LayerCall, b: LayerCall) -> float:
+    return _difference(list(_reached(a, b).values())) or 0.0
+
+
+def _departures(a: LayerCall, b: LayerCall, tolerance: float) -> dict[int, np.ndarray]:
+    """For each output whose gradient departs: ours less theirs, with zeros where that is within the tolerance."""
+    found = {}
+    for i, (x, y) in _reached(a, b).items():
+        if x.shape == y.shape and np.isfinite(x).all() and np.isfinite(y).all():
+            gaps = x.astype(np.float64) - y
+            found[i] = np.where(np.abs(gaps) > tolerance * (np.abs(y).max(initial=0) or 1), gaps, 0)
+    return {i: gaps for i, gaps in found.items() if gaps.any()}
+
+
+def _spot(a: LayerCall, b: LayerCall, tolerance: float) -> str:
+    for gaps in _departures(a, b, tolerance).values():
+        worst = list(map(int, np.unravel_index(np.abs(gaps).argmax(), gaps.shape)))
+        return f", in {np.count_nonzero(gaps):,} of {counted(gaps.size, 'element')} and most at {worst}"
+    return ""
+
+
+def _comes_again(
+    a: LayerCall, b: LayerCall, a_again: LayerCall | None, b_again: LayerCall | None, tolerance: float
+) -> bool:
+    """A wrong backward makes the same mistake on nearly the same values. Rounding at a kink does not."""
+    later = _departures(a_again, b_again, 0) if a_again and b_again else {}
+    return any(
+        np.linalg.norm((later[i] - gaps)[gaps != 0]) < np.linalg.norm(gaps) / 2
+        for i, gaps in _departures(a, b, tolerance).items()
+        if i in later and later[i].shape == gaps.shape
+    )
 
 
 def _notes(ours: Any, theirs: Any, unpaired: list[str]) -> list[str]:
@@ -183,10 +237,6 @@ def _differs(by: float | None) -> str:
     return "has NaN or infinities in other places" if by == math.inf else f"differs by {by:.1e}"
 
 
-def _array(x: Any) -> np.ndarray:
-    return np.array(as_array(x)[0])
-
-
 def _difference(pairs: list[tuple[Any, Any]], floor: float = 0.0, spared: float = 0.0) -> float | None:
     found = []
     for a, b in pairs:
@@ -203,93 +253,15 @@ def _difference(pairs: list[tuple[Any, Any]], floor: float = 0.0, spared: float 
     return max(found, default=None)
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or hasattr(type(value), "__torch_function__")
-
-
-def _tensors(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    trees.flatten(value, leaves)
-    return list(filter(_is_tensor, leaves))
-
-
-def _run(model: Any, inputs: tuple[Any, ...], with_gradients: bool) -> tuple[list[_Call], dict[int, np.ndarray]]:
-    """Each call, and the gradient of each parameter by its id."""
-    calls: list[_Call] = []
-    counts = Counter[str]()
-
-    def keep(name: str, layer: Any, args: Any, result: Any) -> None:
-        if "" in counts:  # the model has finished, and a checkpointed block runs again for backward
-            return
-        counts[name] += 1
-        outputs = _tensors(result)
-        calls.append(call := _Call(name + f"#{counts[name]}" * (counts[name] > 1), layer, list(map(_array, outputs))))
-        for number, x in enumerate(outputs):
-            if x.requires_grad and not x.is_leaf:
-                x.register_hook(functools.partial(lambda key, g: call.gradients.update({key: _array(g)}), number))
-
-    is_ours = isinstance(model, Module)
-    with _ours_aside(model) if is_ours else _theirs_aside(model) as (convert, grad), ExitStack() as hooks:
-        for name, layer in model.named_modules():
-            hooks.enter_context(layer.register_forward_hook(functools.partial(keep, name)))
-        leaves: list[Any] = []
-        structure = trees.flatten(inputs, leaves)
-        leaves = [convert(_array(x)) if _is_tensor(x) or is_host_data(x) else x for x in leaves]
-        run = functools.wraps(model.forward, updated=())(functools.partial(model))  # with the names of its parameters
-        outputs = _tensors(named_inputs.call(run, trees.rebuild(structure, iter(leaves))))
-        learned = [x for x in model.parameters() if x.requires_grad]
-        terms = [
-            (x.float() * convert(np.random.default_rng(number).standard_normal(tuple(x.shape), np.float32))).sum()
-            for number, x in enumerate(outputs)
-            if x.requires_grad and with_gradients
-        ]
-        found = grad(sum(terms), learned, allow_unused=True) if terms and learned else ()
-        return calls, {id(x): _array(g) for x, g in zip(learned, found, strict=False) if g is not None}
-
-
-@contextmanager
-def _ours_aside(model: Module) -> Iterator[tuple[Any, Any]]:
-    """Convolutions run in true float32, so that a layer departs for a reason of its own."""
-    before = get_float32_convolution_precision()
-    set_float32_convolution_precision("highest")
-    try:
-        with without_side_effects(model), enable_grad():
-            yield as_tensor, autograd.grad
-    finally:
-        set_float32_convolution_precision(before)
-
-
-@contextmanager
-def _theirs_aside(model: Any) -> Iterator[tuple[Any, Any]]:
-    """What makes its inputs and its gradients. Its buffers and PyTorch's random state are put back afterwards."""
-    if not is_from_pytorch(model):
-        raise TypeError(f"compare: expected a PyTorch or gpulab module to compare with, got {type_name(model)}")
-    import torch
-
-    like = next((x for x in model.parameters() if x.is_floating_point()), torch.zeros(()))
-
-    def convert(array: np.ndarray) -> Any:
-        x = torch.as_tensor(array, device=like.device)
-        return x.to(like.dtype) if x.is_floating_point() else x
-
-    buffers = [(layer, dict(layer._buffers)) for layer in model.modules()]
-    try:
-        for layer, own in buffers:
-            layer._buffers.update({name: x.clone() for name, x in own.items() if x is not None})
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            yield convert, torch.autograd.grad
-    finally:
-        for layer, own in buffers:
-            layer._buffers.update(own)
-
-
-def _paired(ours: list[_Call], theirs: list[_Call], names: Mapping[str, str]) -> list[tuple[_Call, _Call]]:
+def _paired(
+    ours: list[LayerCall], theirs: list[LayerCall], names: Mapping[str, str]
+) -> list[tuple[LayerCall, LayerCall]]:
     def renamed(name: str) -> str:
         path, mark, count = name.partition("#")
         prefix = max((each for each in names if f"{path}.".startswith(f"{each}.")), key=len, default=None)
         return name if prefix is None else names[prefix] + path[len(prefix) :] + mark + count
 
-    def outline(call: _Call) -> tuple[str, tuple[Shape, ...]]:
+    def outline(call: LayerCall) -> tuple[str, tuple[Shape, ...]]:
         return type(call.layer).__name__, tuple(x.shape for x in call.outputs[:1])
 
     left, partners = {call.name: call for call in theirs}, {}
