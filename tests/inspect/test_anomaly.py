@@ -336,3 +336,66 @@ def test_a_loop_of_ones_own_leaves_the_batch_that_failed():
     batches[1, 2, 3] = INF
     caught(lambda: loop(5))
     assert gl.Inspection(model).key == ("activation", "input")
+
+
+class Squaring(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @gl.no_grad()
+    def step(self):
+        for x in self.param_groups[0]["params"]:
+            x.sub_(1e-3 * x.grad * x.grad)
+
+
+def in_place(parameters):
+    with gl.no_grad():
+        for x in parameters:
+            x -= 1e-3 * x.grad * x.grad
+
+
+def by_assignment(parameters):
+    for x in parameters:
+        x.data = x.data - 1e-3 * x.grad * x.grad
+
+
+@pytest.mark.parametrize("update", [in_place, by_assignment, lambda parameters: Squaring(parameters).step()])
+def test_an_update_of_ones_own_is_counted_and_taken_back_whole(update):
+    model, before = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 3)), []
+
+    def loop():
+        for step in range(1, 5):
+            model.zero_grad()
+            for _ in range(2):
+                (model(gl.randn(2, 6)).sum() + (step == 3) * 1e30 * model[1].weight[2, 1]).backward()
+            before.append(state(model))
+            update(model.parameters())
+
+    report = caught(loop)
+    assert (report.phase, report.step, report.output.worst.index) == ("optimizer", 3, (2, 1))
+    np.testing.assert_equal(state(model), before[2])
+    assert all(x.grad is None for x in model.parameters())
+
+
+def test_passes_that_accumulate_or_prepare_a_penalty_are_no_steps():
+    model = nn.Linear(3, 1, bias=False)
+
+    def penalties():
+        for scale in (1, 1, 0):
+            x = gl.ones(2, 3, requires_grad=True)
+            (slope,) = gl.autograd.grad(model(x).sum(), x, create_graph=True)
+            (slope * scale).square().sum().sqrt().backward()
+
+    assert caught(penalties).step == 3
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    assert caught(lambda: (penalties(), optimizer.step())).step == 1
+
+
+def test_a_gradient_hook_is_blamed_on_its_own_line():
+    def hook(gradient):
+        return (gradient - 2).sqrt()
+
+    y = gl.ones(3, requires_grad=True) * 2
+    y.register_hook(hook)
+    report = caught(lambda: y.sum().backward())
+    assert (report.phase, report.code) == ("backward", "return (gradient - 2).sqrt()")

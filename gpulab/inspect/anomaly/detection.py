@@ -6,27 +6,31 @@ together, at the last moment that is safe: before an update, a read, or anything
 
 from __future__ import annotations
 
-import gc
 import math
 import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from gpulab import dtypes
-from gpulab.autograd import scaling
+from gpulab import dtypes, graph
+from gpulab.autograd import engine, scaling
 from gpulab.inspect.anomaly.failed_step import CallLog, keep_failed_call
+from gpulab.inspect.anomaly.known_shapes import KnownShapes
 from gpulab.inspect.anomaly.operands import access, operand_name, tensor_over, views
-from gpulab.inspect.anomaly.provenance import provenance_of
+from gpulab.inspect.anomaly.own_update import OwnUpdate
+from gpulab.inspect.anomaly.owners import all_of
 from gpulab.inspect.anomaly.report import AnomalyError, make_report
-from gpulab.inspect.anomaly.stack import arguments_of, outermost_call
+from gpulab.inspect.anomaly.shaping import Work
+from gpulab.inspect.anomaly.stack import arguments_of, line_called_from, outermost_call
 from gpulab.inspect.anomaly.step_count import StepCount
 from gpulab.inspect.model import restore_state
 from gpulab.inspect.profiler import observing
+from gpulab.inspect.values.observing import looking_on
 from gpulab.inspect.values.statistics import PHASE, Statistics, describe_all, pieces, sweep
+from gpulab.optim.optimizer import Optimizer
 from gpulab.runtime import device as runtime
 from gpulab.runtime import origin
 from gpulab.runtime.compiler.dispatch import Call, Dispatch
@@ -48,12 +52,16 @@ _NAN = 1  # as in flags.comp
 
 
 class _Suspect(NamedTuple):
-    dispatch: Dispatch
+    work: Work
     step: int
     backward_pass: int  # the one that it is part of, or else the next
     scaled: bool  # part of a backward pass from a scaled loss
     slots: dict[int, int]  # for the position of each float result, where its flags are
     before: dict[int, Tensor]  # copies of the operands that it changes in place
+
+    @property
+    def dispatch(self) -> Dispatch:
+        return self.work.dispatch
 
 
 @contextmanager
@@ -80,7 +88,7 @@ def detect_anomaly(infinities: bool = True, start: int = 1) -> Iterator[None]:
             yield
             return
     watcher = _Watcher(device, infinities, start)
-    with runtime.fusion(stream.fuse):  # which puts the switch back afterwards
+    with runtime.fusion(stream.fuse), watcher.closing:  # the first puts the switch back afterwards
         try:
             watcher.listen() if start == 1 else observing.attach(device.queue, watcher)
             yield
@@ -91,6 +99,7 @@ def detect_anomaly(infinities: bool = True, start: int = 1) -> Iterator[None]:
             stream.listeners = tuple(each for each in stream.listeners if each is not watcher)
             watcher.forget()
             watcher.log.clear()
+            watcher.own_update.clear()
     if not watcher.phase and start > 1:
         made = watcher.steps.begun
         warnings.warn(
@@ -105,9 +114,12 @@ class _Watcher:
         self.device, self.infinities, self.start, self.thread = device, infinities, start, threading.get_ident()
         self.busy = False  # whether the dispatches that arrive are its own
         self.steps, self.log = StepCount(), CallLog()
+        self.own_update, self.closing = OwnUpdate(), ExitStack()
+        self.shapes = KnownShapes(self._before_backward)
         self.backward_passes = self.overflowed_step = 0
+        self.recorded_passes = 0  # those with `create_graph`, which only prepare a loss
         self.made_in_pass: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
-        self.updating = self.scaled = False
+        self.updating = self.was_own_update = self.scaled = self.pass_is_recorded = False
         self.phase = ""
         self.forget()
 
@@ -134,6 +146,11 @@ class _Watcher:
         observing.detach(self.device.queue, self)
         self.device.stream.fuse = False
         self.device.stream.listeners += (self,)
+        self.closing.enter_context(looking_on(self.shapes))
+
+    def _before_backward(self, node: graph.Node) -> None:
+        if not restore_state.state.active:
+            self.own_update.before_backward(node)
 
     def forget(self) -> None:
         self.suspects: list[_Suspect] = []
@@ -168,6 +185,7 @@ class _Watcher:
         call, buffers, _ = dispatch
         stream, was_updating, last_phase = self.device.stream, self.updating, self.phase
         self._follow_steps(dispatch, fresh)
+        work, is_own_update = self._work(dispatch)
         written = {i: view for i, view in views(call).items() if access(call, i) != "input"}
         floats = {i: view for i, view in written.items() if view.dtype.is_floating_point}
         if self.updating:
@@ -175,6 +193,9 @@ class _Watcher:
         else:
             must_settle = self.kept_bytes > _MOST_BYTES or any(buffers[v.buffer].pool.host for v in written.values())
         must_settle |= self.phase == "optimizer" != last_phase  # before the gradients move, which cannot be undone
+        # The next backward pass forgets how to take an update of the user's own back.
+        must_settle |= self.was_own_update and not is_own_update and self.own_update.has_changed_weights
+        self.was_own_update = is_own_update
         is_full = max(len(stream.pending), len(self.suspects)) > _MOST_PENDING or self.used_slots + len(floats) > _SLOTS
         overwritten = self.evidence.intersection(buffers[view.buffer] for view in floats.values())
         if must_settle or is_full:
@@ -187,6 +208,8 @@ class _Watcher:
             buffer = buffers[view.buffer]
             if buffer not in fresh and not buffer.pool.host and (i in floats or self.updating):
                 before[i] = copy(tensor_over(buffer, view))
+                if is_own_update:
+                    self.own_update.keep(tensor_over(buffer, view), before[i])
             elif i in floats and access(call, i) == "inout":  # it may be written in part; the rest must not be garbage
                 fill(tensor_over(buffer, view._replace(offset=0, dims=((buffer.nbytes // view.dtype.itemsize, 1),))), 0)
         stream.pending.append(dispatch)
@@ -194,8 +217,19 @@ class _Watcher:
             checked = {} if _only_moves(call) else floats
             slots = {i: self._flag(tensor_over(buffers[view.buffer], view)) for i, view in checked.items()}
             is_backward = self.phase == "backward"
-            turn = self._step(), self.backward_passes + (not is_backward)
-            self._keep(_Suspect(dispatch, *turn, self.scaled and is_backward, slots, before), fresh)
+            turn = self._step(is_own_update), self.backward_passes + (not is_backward)
+            self._keep(_Suspect(work, *turn, self.scaled and is_backward, slots, before), fresh)
+
+    def _work(self, dispatch: Dispatch) -> tuple[Work, bool]:
+        """The dispatch with the origin that a report should give, and whether it is part of the user's own update."""
+        op, place = self.shapes.current, dispatch.origin
+        is_in_network = place.phase == "forward" and (self.log.is_in_module or bool(op and op.outermost.is_recorded))
+        is_own_update = not self.steps.begun and self.own_update.includes(dispatch, is_in_network)
+        if is_own_update:
+            place = place._replace(phase="optimizer")
+        elif place.phase == "backward" and (line := line_called_from(engine)):  # a hook, or a Function's backward
+            place = place._replace(file=line[0], line=line[1])
+        return Work(dispatch._replace(origin=place), op), is_own_update
 
     def _settle_before_overwriting(self, overwritten: set[Buffer]) -> None:
         """The other suspects are kept, cleared, so that a later provenance can still lead through them."""
@@ -227,27 +261,39 @@ class _Watcher:
         if phase == "forward":
             self.log.notice()
         elif phase == "backward":
-            self.backward_passes += self.phase != "backward"
+            if self.phase != "backward":
+                self.backward_passes, self.pass_is_recorded = self.backward_passes + 1, graph.mode.recording
+                self.recorded_passes += self.pass_is_recorded
             self.made_in_pass.update(dict.fromkeys(fresh, self.backward_passes))
             scaler = scaling.loss_scale.if_made()
             self.scaled |= scaler is not None and scaler.scale.storage.buffer in buffers
         self.phase = phase
 
-    def _step(self) -> int:
-        """Counted in updates; a loop that has shown no optimiser is counted in backward passes."""
-        if self.updating:
-            return self.steps.begun
-        if self.steps.begun == 1 and self._awaits_first_update():
+    def _step(self, is_own_update: bool) -> int:
+        """Counted in updates; a loop that has shown none is counted in backward passes."""
+        steps = self.steps if self.steps.begun else self.own_update.steps
+        if self.updating or (is_own_update and self.own_update.has_changed_weights):
+            return steps.begun
+        if steps.begun == 1 and self._awaits_first_update(steps):
             return 1
-        if self.steps.begun:
-            return self.steps.finished + 1
-        return max(self.backward_passes + (self.phase not in ("backward", "optimizer")), 1)
+        if steps.begun:
+            return steps.finished + 1
+        has_passed = is_own_update or (self.phase == "backward" and not self.pass_is_recorded)
+        return max(self.backward_passes - self.recorded_passes + (not has_passed), 1)
 
-    def _awaits_first_update(self) -> bool:
+    def _reported_step(self, suspect: _Suspect) -> int:
+        """An optimiser that has yet to step shows that the passes so far were all of the first step."""
+        if not (self.steps.begun or self.own_update.steps.begun):
+            held = {x for each in all_of(Optimizer) for group in each.param_groups for x in group["params"]}
+            if not held.isdisjoint(self.own_update.weights):
+                return 1
+        return suspect.step
+
+    def _awaits_first_update(self, steps: StepCount) -> bool:
         """The first round has none before it to say how many optimisers there are. A network without one does."""
         for model, calls in self.log.calls.items():
-            learned = {x.storage.buffer.address for x in model.parameters() if x.requires_grad}
-            if learned and calls[-1].records and learned.isdisjoint(self.steps.round):
+            learned = {key for x in model.parameters() if x.requires_grad for key in (x.storage.buffer.address, id(x))}
+            if learned and calls[-1].records and learned.isdisjoint(steps.round):
                 return True
         return False
 
@@ -288,10 +334,8 @@ class _Watcher:
                 output, *seen = describe_all([operands[position], *inputs.values()])
                 if self._is_excused(suspect, position, output, dict(zip(inputs, seen, strict=True))):
                     continue
-                earlier = provenance_of([each.dispatch for each in suspects[: number + 1]])
-                report = make_report(
-                    suspect.dispatch, suspect.step, self.start, inputs, position, operands[position], earlier
-                )
+                works, step = [each.work for each in suspects], self._reported_step(suspect)
+                report = make_report(works, suspect.work, step, self.start, inputs, position)
                 culprits = self.log.culprits()  # before a batch that was filled in place is taken back
                 self._take_back(suspects, number)
                 for model, culprit in culprits.items():
@@ -358,13 +402,15 @@ class _Watcher:
         spoiled = {buffer for buffer, number in self.made_in_pass.items() if number >= culprit.backward_pass}
         if phase == "optimizer":  # the same gradients would overflow again
             spoiled.update(buffer for each in undone for buffer in each.dispatch.buffers)
+            if not self.steps.begun:
+                self.own_update.take_back()
         _drop_gradients(spoiled)
 
 
 def _drop_gradients(spoiled: set[Buffer]) -> None:
     """Any tensor may have a gradient, not only a network's parameters, and nothing lists those that do."""
-    for x in gc.get_objects() if spoiled else ():
-        if issubclass(type(x), Tensor) and x.is_leaf and x.grad is not None and x.grad.storage.buffer in spoiled:
+    for x in all_of(Tensor) if spoiled else ():
+        if x.is_leaf and x.grad is not None and x.grad.storage.buffer in spoiled:
             x.grad = None
 
 

@@ -65,6 +65,11 @@ class CallLog:
         self._frame: FrameType | None = None
         self._hook: Any = None
 
+    @property
+    def is_in_module(self) -> bool:
+        """Whether the dispatch that it noticed last was."""
+        return self._frame is not None
+
     def notice(self) -> None:
         """For each forward dispatch, before it is added. The first that a network makes begins a call."""
         frame = outermost_call(Module.__call__)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from gpulab.inspect.text import place_label
 from gpulab.inspect.values.heatmaps import Element, HeatMap, element, heat_map, worst_index
-from gpulab.inspect.values.statistics import Statistics, describe, distinct
+from gpulab.inspect.values.statistics import Statistics, describe
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.dispatch import Call, Dispatch
@@ -22,10 +21,11 @@ _ROWS = _COLUMNS = 64
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor as the dispatch saw it. `made_at` says where its memory was first written.
+    """A tensor that the dispatch read or wrote, in the shape that the user's code has.
 
-    `worst` is its first NaN or infinity, or else its value furthest from zero. The heat map has the first axis down
-    its rows, which is usually the example, and all the others across.
+    `name` is the shader's, and `owner` the network's, as `head.weight`. `made_at` says where its memory was first
+    written. `worst` is its first NaN or infinity, or else its value furthest from zero. The heat map has the first axis
+    down its rows, which is usually the example, and all the others across.
     """
 
     name: str
@@ -33,10 +33,10 @@ class Operand:
     worst: Element
     heat_map: HeatMap
     made_at: str
+    owner: str
 
     @classmethod
-    def of(cls, dispatch: Dispatch, position: int, x: Tensor) -> Operand:
-        x = in_own_shape(dispatch, position, x)
+    def of(cls, dispatch: Dispatch, position: int, x: Tensor, owner: str) -> Operand:
         flat = reshaped(x, (x.shape[0], x.numel() // x.shape[0])) if x.ndim > 2 else x
         made = dispatch.buffers[views(dispatch.call)[position].buffer].origin
         return cls(
@@ -45,10 +45,15 @@ class Operand:
             element(x, worst_index(x)),
             heat_map(flat, _ROWS, _COLUMNS),
             "" if made is None else place_of(made),
+            owner,
         )
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} [{self.owner}]" if self.owner else self.name
+
     def __str__(self) -> str:
-        return f"{self.name} {self.statistics.shape} {self.statistics.dtype.name}: {self.statistics}"
+        return f"{self.label} {self.statistics.shape} {self.statistics.dtype.name}: {self.statistics}"
 
 
 def place_of(origin: Origin) -> str:
@@ -78,18 +83,3 @@ def access(call: Call, position: int) -> str:
 def tensor_over(buffer: Buffer, view: View) -> Tensor:
     shape, strides = zip(*view.dims, strict=True) if view.dims else ((), ())
     return Tensor(Storage(runtime.current(), buffer, 0, buffer.nbytes), view.dtype, shape, strides, view.offset)
-
-
-def in_own_shape(dispatch: Dispatch, position: int, x: Tensor) -> Tensor:
-    """A dispatch joins what axes it can. This is the shape that the buffer was made for, or that the shader names."""
-    call, layout = dispatch.call, x.storage.buffer.layout
-    whole = distinct(x).nbytes == x.storage.buffer.nbytes
-    if layout is not None and whole and math.prod(layout[0]) == distinct(x).numel():
-        shape, strides = layout
-        while shape[-2:] == (1, 1):  # an op's own padding of the rank
-            shape, strides = shape[:-1], strides[:-1]
-        return Tensor(x.storage, x.dtype, shape, strides)
-    if call.function is None and call.shader.has_accessors:
-        sizes = call.shader.slots[position].sizes(dict(call.values))
-        return reshaped(x, tuple(size for size in sizes if size != 1))
-    return x

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpulab import dtypes
 from gpulab.inspect.anomaly.operands import Operand
-from gpulab.inspect.anomaly.provenance import Link
+from gpulab.inspect.anomaly.owners import all_owners, owner_at
+from gpulab.inspect.anomaly.provenance import Link, provenance_of
+from gpulab.inspect.anomaly.shaping import Work, earlier_in_known_shape, for_one_weight, in_known_shape
 from gpulab.inspect.text import code_at, place_label
 from gpulab.inspect.values.heatmaps import element, worst_index
 from gpulab.inspect.values.statistics import number
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler import shaders
 from gpulab.runtime.compiler.codegen import assemble
-from gpulab.runtime.compiler.dispatch import Call, Dispatch, make_node
+from gpulab.runtime.compiler.dispatch import Call, make_node
 from gpulab.runtime.compiler.expressions import Scalar, number_of
 from gpulab.runtime.origin import Origin
 from gpulab.tensors.tensor import Tensor
@@ -27,7 +31,6 @@ _HINTS = {
     ("div", "reciprocal", "divisor_grad", "log_grad"): "A divisor is zero, or nearly. Add a small epsilon to it.",
     ("exp", "expm1"): "exp overflows above 88.7, and above 11.1 in float16. Subtract the largest value first.",
     ("pow", "base_grad"): "A fractional power needs a base above zero.",
-    ("cast",): "float16 ends at 65,504; bfloat16 reaches as far as float32.",
 }
 _PARTS = {"forward": "forward pass", "backward": "backward pass", "optimizer": "update", "transfer": "batch's loading"}
 _HUGE = 1e15
@@ -37,12 +40,14 @@ _HUGE = 1e15
 class Anomaly:
     """The first dispatch that made a NaN or an infinity.
 
+    `op` is what the user called, of which it may be one part.
     `step` counts from 1, and `start` is the first that was watched. `glsl` is the code that computed the value, and
     `source` the complete shader. `example` is one bad element with its arguments, for an element-wise op. `trail`
     leads back from the inputs to what they were computed from.
     """
 
     name: str
+    op: str
     step: int
     start: int
     origin: Origin
@@ -67,11 +72,15 @@ class Anomaly:
         return place_label(self.origin.file, self.origin.line)
 
     @property
+    def label(self) -> str:
+        return self.name if self.name.startswith(self.op) else f"{self.name} in {self.op}"
+
+    @property
     def headline(self) -> str:
         made = " and ".join(self.output.statistics.alarms())
         verb = "passed on" if any(operand.statistics.nans for operand in self.inputs) else "made"
         where = f" of layer {self.layer}" if self.layer else ""
-        return f"{self.name} {verb} {made} at step {self.step:,}, in the {_PARTS.get(self.phase, self.phase)}{where}"
+        return f"{self.label} {verb} {made} at step {self.step:,}, in the {_PARTS.get(self.phase, self.phase)}{where}"
 
     @property
     def hint(self) -> str:
@@ -79,13 +88,15 @@ class Anomaly:
         for operand in self.inputs:
             if operand.statistics.non_finite:
                 kinds, place = " and ".join(operand.statistics.alarms()), operand.made_at
-                held = f"Its {operand.name} already held {kinds}, first at {list(operand.worst.index)}"
+                held = f"Its operand {operand.label} already held {kinds}, first at {list(operand.worst.index)}"
                 late = f" It may have been made before step {self.start:,}, where watching began: start earlier."
                 return (
                     f"{held}{f'; that tensor comes from {place}' * bool(place)}.{late * (self.step == self.start > 1)}"
                 )
         if hint := next((hint for names, hint in _HINTS.items() if self.name in names), None):
             return hint
+        if self.output.statistics.dtype is dtypes.float16 and not self.output.statistics.nans:
+            return "float16 ends at 65,504; bfloat16 reaches as far as float32."
         if any(max(-operand.statistics.minimum, operand.statistics.maximum) > _HUGE for operand in self.inputs):
             return "Its inputs had grown huge, as when training diverges. Lower the learning rate or clip gradients."
         return ""
@@ -109,30 +120,47 @@ class AnomalyError(FloatingPointError):
 
 
 def make_report(
-    dispatch: Dispatch,
-    step: int,
-    start: int,
-    inputs: dict[int, Tensor],
-    position: int,
-    output: Tensor,
-    trail: tuple[Link, ...],
+    works: Sequence[Work], work: Work, step: int, start: int, inputs: dict[int, Tensor], position: int
 ) -> Anomaly:
-    """`inputs` are by their position among the call's operands, and so is the `output` that went wrong."""
-    call = dispatch.call
-    node = make_node(0, call, tuple(range(len(dispatch.buffers))))
+    """`inputs` are by their position among the call's operands. The result that went wrong is at `position`."""
+    call, buffers, origin = work.dispatch
+    node = make_node(0, call, tuple(range(len(buffers))))
+    *read, written = _operands(works, work, inputs, position)
     return Anomaly(
         call.name,
+        "" if work.users_op is None else work.users_op.name,
         step,
         start,
-        dispatch.origin,
-        code_at(*dispatch.origin[:2]),
-        tuple(Operand.of(dispatch, *pair) for pair in inputs.items()),
-        Operand.of(dispatch, position, output),
-        trail,
-        _example(call, inputs, output),
+        origin,
+        code_at(*origin[:2]),
+        tuple(read),
+        written,
+        provenance_of(works, work),
+        _example(call, inputs, work.tensor(position)),
         _glsl(call),
         assemble(node, runtime.current().info, False).source,
     )
+
+
+def _operands(works: Sequence[Work], work: Work, inputs: dict[int, Tensor], position: int) -> list[Operand]:
+    """The inputs, and lastly the result."""
+    owners, positions = all_owners(), [*inputs, position]
+    tensors = [
+        in_known_shape(works, work, i)
+        if x.storage.buffer is work.tensor(i).storage.buffer
+        else earlier_in_known_shape(works, work, i, x)
+        for i, x in inputs.items()
+    ]
+    tensors.append(in_known_shape(works, work, position))
+    found = [owner_at(owners, x) for x in tensors]
+    names = [each.name if each and each.tensor.shape == x.shape else "" for each, x in zip(found, tensors, strict=True)]
+    if work.dispatch.origin.phase == "optimizer" and (cut := for_one_weight(tensors, tensors[-1], owners)):
+        parts, owner = cut
+        weight = owner.name.removesuffix(".grad")  # the optimiser's state goes by its weight's name
+        found = [owner_at(owners, part) for part in parts]
+        names = [(own.name if own else weight) * (a is not b) for own, a, b in zip(found, parts, tensors, strict=True)]
+        tensors = parts
+    return [Operand.of(work.dispatch, *each) for each in zip(positions, tensors, names, strict=True)]
 
 
 def _example(call: Call, inputs: dict[int, Tensor], output: Tensor) -> str:

@@ -6,12 +6,13 @@ import functools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
+from gpulab.autograd import engine
 from gpulab.capturing.arguments import tensors_of
-from gpulab.graph import mode
+from gpulab.graph import Node, mode
 from gpulab.importing.running import Run
 from gpulab.inspect.model.calls import map_tensors
 from gpulab.inspect.values.diverting import Diversion
@@ -127,8 +128,7 @@ class Observer:
     def op(self, original: Function, args: Arguments, kwargs: dict[str, Any], name: str | Function) -> Any:
         if self._is_in_op:
             return original(*args, **kwargs)
-        name = name if isinstance(name, str) else name(args[0])
-        return self._shown(name, [*args, *kwargs.values()], lambda: original(*args, **kwargs))
+        return self._shown(_name_of(name, args), [*args, *kwargs.values()], lambda: original(*args, **kwargs))
 
     def imported_step(self, original: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
         if self._is_in_op:
@@ -163,7 +163,7 @@ class Observer:
         if self._modules:
             module, caller = self._modules[-1]
             site = Site(weakref.ref(module), None if site.place == caller else site.place, name)
-        inputs = {x: x.storage.version for argument in arguments for x in _tensors(argument)}
+        inputs = {x: x.storage.version for argument in arguments for x in tensors_in(argument)}
         return Call(site, origin, [module for module, _ in self._modules], inputs)
 
     def _shown(self, name: str, arguments: Sequence[Any], compute: Callable[[], Any]) -> Any:
@@ -173,7 +173,7 @@ class Observer:
             result = compute()
         finally:
             self._is_in_op = was_in_op
-        made = shown = _tensors(arguments[0] if name == "set_item" else result)
+        made = shown = tensors_in(arguments[0] if name == "set_item" else result)
         with self._muted():
             for watcher in self.watchers if made else ():
                 shown = watcher.see(call, shown)
@@ -191,25 +191,64 @@ class Observer:
             self.is_muted = before
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _name_of(name: str | Function, args: Arguments) -> str:
+    return name if isinstance(name, str) else name(args[0])
+
+
+def tensors_in(value: Any) -> list[Tensor]:
     """It does not go through a list of numbers, which may be long."""
     if isinstance(value, (tuple, list)) and value and isinstance(value[0], Tensor):
         return tensors_of(value)
     return [value] if isinstance(value, Tensor) else []
 
 
+class Onlooker(Protocol):
+    """Unlike a watcher it changes nothing about what runs, and it sees backward and the insides of ops too."""
+
+    def op(self, name: str, compute: Callable[[], Any], arguments: Iterable[Any]) -> Any: ...
+
+    def backward(self, compute: Callable[[], Sequence[Any]], node: Node, gradients: Iterable[Any]) -> Sequence[Any]: ...
+
+
+_onlookers: dict[int, Onlooker] = {}  # by thread
+
+
+@contextmanager
+def looking_on(onlooker: Onlooker) -> Iterator[None]:
+    """Inside it, this thread's ops and their backwards are called through the onlooker."""
+    thread = threading.get_ident()
+    _diversions.hold()
+    _onlookers[thread] = onlooker
+    try:
+        yield
+    finally:
+        del _onlookers[thread]
+        _diversions.release()
+
+
+def _node_backward(original: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    onlooker = _onlookers.get(threading.get_ident())
+    return original(*args) if onlooker is None else onlooker.backward(lambda: original(*args), *args[:2])
+
+
 def _diverted(function: Function, method: Function, *extra: Any) -> Diversion:
-    def handle(original: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    def observed(original: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
         observer = mode.observer
         if observer is None or observer.is_muted or scope.phase != "forward":
             return original(*args, **kwargs)
         return method(observer, original, args, kwargs, *extra)
 
-    return Diversion(function, handle)
+    def looked_on(original: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        if (onlooker := _onlookers.get(threading.get_ident())) is None:
+            return observed(original, args, kwargs)
+        name = _name_of(extra[0], args) if method is Observer.op else "attention"
+        return onlooker.op(name, lambda: observed(original, args, kwargs), (*args, *kwargs.values()))
+
+    return Diversion(function, looked_on if method in (Observer.op, Observer.attention) else observed)
 
 
 class _Diversions:
-    """They last for as long as any thread has a watcher."""
+    """They last for as long as any thread has a watcher or an onlooker."""
 
     def __init__(self) -> None:
         self._lock, self._holders = threading.Lock(), 0
@@ -223,6 +262,7 @@ class _Diversions:
             _diverted(Module.__call__, Observer.layer),
             _diverted(Run.compute, Observer.imported_step),
             _diverted(Run._fold, Observer.unseen),  # a constant is made only in the first pass
+            Diversion(engine._input_gradients, _node_backward),
         ]
 
     def hold(self) -> None:

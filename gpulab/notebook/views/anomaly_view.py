@@ -20,7 +20,7 @@ _WIDTH, _HEIGHT = 298, 130
 
 
 def anomaly_view(report: Anomaly, remark: str = "") -> Markup:
-    where = {"step": f"{report.step:,}", "phase": report.phase, "layer": report.layer, "op": report.name}
+    where = {"step": f"{report.step:,}", "phase": report.phase, "layer": report.layer, "op": report.label}
     where |= {"line": report.line, "for example": report.example}
     operands = [_operand(each, "in") for each in report.inputs] + [_operand(report.output, "out")]
     code = tag("section", theme.heading("Your line"), dispatch_table.users_code(*report.origin[:2]) or report.line)
@@ -52,7 +52,7 @@ def _operand(operand: Operand, side: str) -> Markup:
     worst = f"{'first' if found.non_finite else 'largest'} at {list(operand.worst.index)} " * bool(found.shape)
     return tag(
         "section",
-        theme.heading(f"{side}: {operand.name}", f"{shape_text(found.shape)} {found.dtype.name}"),
+        theme.heading(f"{side}: {operand.label}", f"{shape_text(found.shape)} {found.dtype.name}"),
         tag(
             "div",
             " · ".join(found.facts()),
