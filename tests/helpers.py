@@ -3,14 +3,18 @@
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 
 import gpulab as gl
+from gpulab.ops.matmul import precision
 from gpulab.runtime import device as runtime
 from gpulab.runtime.stream import Trace
+from gpulab.runtime.vulkan import pipelines
 from gpulab.tuning import chooser
 
 # Relative to the largest reference value: a few roundings of each type.
+ROLLED = "[[unroll]]", "[[dont_unroll]]"
 TOLERANCE = {gl.float32: 2e-5, gl.float16: 4e-3, gl.bfloat16: 3e-2}
 
 
@@ -63,6 +67,17 @@ def questions_of(work, kernel=None):
     with chooser.questions() as asked, runtime.current().stream.tracing(Trace()):
         work()
     return [question for question in asked if kernel in (None, question[0])]
+
+
+@contextmanager
+def opened_as_a_gpu(cores=132, **restrictions):
+    """Takes the paths that are for GPUs, and splits float32 into parts that this device's matrices take."""
+    info, compile_glsl = gl.device_info(), pipelines.compile_glsl
+    with weaker_device(kind="discrete", cores=cores, **restrictions), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(precision, "PART", gl.bfloat16 if info.matrix_shape("bfloat16") else gl.float16)
+        if info.is_software:  # unrolled cooperative matrices take it minutes to compile; the hint changes no result
+            patch.setattr(pipelines, "compile_glsl", lambda text: compile_glsl(text.replace(*ROLLED)))
+        yield
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def launch(
 
     Each operand is a tensor of any type, shape and strides with the declared number of elements, in row-major order.
     An input may also be a number, and any operand None. Constants go by their names, and names in capitals become
-    defines. Among those, VARIANTS offers the plan other ways to run it.
+    defines. Among those, VARIANTS offers the plan other ways to run it, and BY_ROWS a place in a chain.
 
     The grid, the FLOPs and the sizes that are not given follow from the shader's declarations.
     """
@@ -120,7 +120,7 @@ def _call(
 ) -> Call | tuple[Slot, DType] | None:
     """The call; or a slot whose tensor needs a contiguous copy, and that copy's type; or None if there is no work."""
     named = dict(values)
-    variants = named.pop("VARIANTS", None)
+    offers = {"variants": named.pop("VARIANTS", None), "by_rows": named.pop("BY_ROWS", None)}
     if shader.built_in:
         grid, flops = _complete(shader, name, grid, flops, layouts, named, most_threads)
     assert grid is not None and flops is not None
@@ -153,7 +153,7 @@ def _call(
                 return slot, held
         operands.append(view)
     x, y, z = (*grid, 1, 1)[:3]
-    return Call(name, shader, tuple(operands), tuple(named.items()), (x, y, z), flops, variants=variants)
+    return Call(name, shader, tuple(operands), tuple(named.items()), (x, y, z), flops, **offers)
 
 
 def _complete(

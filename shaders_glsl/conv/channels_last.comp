@@ -16,6 +16,7 @@ input reused float x[images][height][width][batches][channels];
 input reused float dense[batches][dense_outer][dense_inner];  // the other operand: the weight, or the gradient
 output float c[split_k][batches][M][N];
 output float row_sums[split_k][batches][M];
+#pragma fusion sums_columns(result = c, parts = row_parts, part_rows = TILE_M)
 
 // Whether an element of a pixel's patch is on the image, and its image, y and x there.
 bool locate(uint pixel, uint element, out uvec3 at) {

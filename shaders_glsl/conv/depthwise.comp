@@ -4,18 +4,21 @@
 layout(local_size_x = THREADS) in;
 
 #include "conv/depthwise.glsl"
+#include "columns.glsl"
 
 input reused float weight[KERNEL_H][KERNEL_W][channels];
 output float y[images][out_height][out_width][channels];
+#pragma fusion sums_columns(result = y, parts = row_parts)
+
+#ifdef COLUMN_SUMS
+shared uvec4 tiles[3 * THREADS / SUBGROUP_SIZE * THREADS_X];
+#endif
+#include "column_sums.glsl"
 
 // Whether a position among the pixels and the zeros is a pixel's, and which. GLSL's % needs positive numbers.
 bool is_pixel(int position, int up) { return abs(position) % up == 0; }
 
-void main() {
-  uint n = workgroup.x * THREADS + thread, vectors = ceil_div(channels, 4), channel = n % vectors * 4;
-  Run run = run_of(n / vectors);
-  if (run.image >= images) return;
-
+void convolve(Run run, uint channel) {
   vec4 sums[RUN];
   [[unroll]] for (int e = 0; e < RUN; e++) sums[e] = vec4(0);
 #if KERNEL_H * KERNEL_W <= 25
@@ -38,4 +41,12 @@ void main() {
   }
   [[unroll]] for (int e = 0; e < RUN; e++)
     if (out_width % RUN == 0 || run.x + e < out_width) store4_y(run.image, run.y, run.x + e, channel, sums[e]);
+}
+
+void main() {
+  if (own_column() < channels)
+    [[dont_unroll]] for (uint n = first_row(); n < end_row(); n += THREADS_Y) convolve(run_of(n), own_column());
+#ifdef COLUMN_SUMS
+  store_column_sums(workgroup.y, 4 * THREADS_X * workgroup.x, THREADS_X, 1, THREADS / SUBGROUP_SIZE);
+#endif
 }

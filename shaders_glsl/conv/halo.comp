@@ -11,6 +11,7 @@ input reused float a[batches][k_tiles][padded_m * KERNEL_H * KERNEL_W * TILE_K];
 output float blocks[split_k][batches][M][images][block_rows][block_columns][4];
 output float pixels[split_k][batches][M][images][out_height][out_width];
 output float vectors[split_k][images][out_height][out_width][batches][M];  // instead of those, if CHANNELS_LAST
+#pragma fusion sums_columns(result = vectors, parts = row_parts)
 
 const uint FRAGMENTS_M = SUBGROUP_M / MMA_M, FRAGMENTS_N = SUBGROUP_N / MMA_N;  // of one subgroup
 

@@ -1,4 +1,5 @@
 // The epilogue of halo.comp for a result that lies channels-last, and is stored four filters at a time.
+#include "column_sums.glsl"
 
 // See prefetching.glsl. One element of each 32-byte sector is enough.
 float prefetch_epilogue() {
@@ -35,4 +36,7 @@ void store_results() {
     }
     subgroupBarrier();
   }
+#ifdef COLUMN_SUMS
+  store_column_sums(image_tile(), first_filter() + subgroup_position().x * SUBGROUP_M, WIDTH, 1, PLACES / SUBGROUP_N);
+#endif
 }

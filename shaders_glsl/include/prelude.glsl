@@ -97,10 +97,9 @@ uint rounded_bfloat16(float x) {
 #endif
 }
 uint bits_bfloat16(float x) { return rounded_bfloat16(x) >> 16; }
-uvec2 pack4_bfloat16(vec4 v) {
-  uvec4 bits = EACH1(uvec4, rounded_bfloat16, v);
-  return bits.xz >> 16 | bits.yw & 0xFFFF0000u;
-}
+uvec2 upper_halves(uvec4 bits) { return bits.xz >> 16 | bits.yw & 0xFFFF0000u; }
+uvec2 pack4_bfloat16(vec4 v) { return upper_halves(EACH1(uvec4, rounded_bfloat16, v)); }
+uvec2 pack4_rounded_bfloat16(vec4 v) { return upper_halves(floatBitsToUint(v)); }  // which need no rounding
 vec4 unpack4_bfloat16(uvec2 w) { return uintBitsToFloat(uvec4(w << 16, w & 0xFFFF0000u).xzyw); }
 float element_bfloat16(uint word, uint index) { return uintBitsToFloat(word >> index % 2 * 16 << 16); }
 

@@ -43,6 +43,10 @@ uint team_lane() { return thread % TEAM; }
     return value;                                                                   \
   }
 
+float team_sum(float value);
+vec2 team_sum2(vec2 value);
+float team_max(float value);
+
 #define PLUS(a, b) ((a) + (b))
 TEAM_REDUCTION(float, team_sum, PLUS)
 TEAM_REDUCTION(vec2, team_sum2, PLUS)

@@ -17,7 +17,7 @@ vec4 fetch_a(uint batch, uint outer, uint inner);
 vec4 fetch_b(uint batch, uint outer, uint inner);
 // The epilogue. It takes four neighbouring columns of C, of which the first is in bounds.
 void emit(uint batch, uint split, uint m, uint n, vec4 sums);
-// With ROW_SUMS, it takes the sum of a row of A, for which B gains a column of ones. This is a layer's bias gradient.
+// With ROW_SUMS, it takes the sum of a row of A, which is A times a column of ones. This is a layer's bias gradient.
 void emit_row_sum(uint batch, uint split, uint m, float sum);
 
 // A shader that defines PREFETCHES also gives the `prefetch_` of the same store.
@@ -25,7 +25,7 @@ float prefetch_emit(uint batch, uint split, uint m, uint n);
 
 #include "matmul/tiling.glsl"
 
-// Either kind of arithmetic supplies the five steps that the main loop calls.
+// Either kind of arithmetic supplies the steps that the main loop calls.
 #if COOPERATIVE_MATRIX
 #include "matmul/subgroup_tiles.glsl"
 #else
@@ -45,6 +45,7 @@ void main_loop(uvec2 corner, uint k, uint last_k) {
     barrier();
     k += TILE_K;
     prefetch(corner, k, last_k);  // the next tiles are on their way while these are multiplied
+    sum_rows(corner, stage);
     multiply(stage);
     stage = (stage + 1) % STAGES;
   } while (SINGLE_K_TILE == 0 && k <= last_k);

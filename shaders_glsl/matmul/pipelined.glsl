@@ -10,6 +10,7 @@ void pipelined_main_loop(uvec2 corner, uint k, uint last_k) {
   load_global(corner, min(k + TILE_K, last_k), true);
   barrier();
   [[dont_unroll]] do {
+    sum_rows(corner, 0);
     multiply(0);
     barrier();
     store_shared(0);

@@ -3,6 +3,7 @@
 #include "matrix_types.glsl"
 
 const uint FRAGMENTS_M = SUBGROUP_M / MMA_M, FRAGMENTS_N = SUBGROUP_N / MMA_N, PARTS = IN_PARTS + 1;
+const uint SUBGROUPS = THREADS / SUBGROUP_SIZE, SUBGROUPS_N = TILE_N / SUBGROUP_N;
 
 // In shared memory a tile keeps its operand's layout, in packs of eight halves. Each line is padded by one pack, which
 // avoids bank conflicts.
@@ -13,7 +14,7 @@ const uint PART_SIZE = LINES_A * PITCH_A + LINES_B * PITCH_B, STAGE_SIZE = PARTS
 const uint LOADS_A = (LINES_A * PACKS_A + THREADS - 1) / THREADS, LOADS_B = (LINES_B * PACKS_B + THREADS - 1) / THREADS;
 // For the epilogue each subgroup passes its sums through the same memory, a strip of MMA_M rows at a time.
 const uint PITCH_C = SUBGROUP_N / 4 + 2, STRIP = MMA_M * PITCH_C;
-shared uvec4 tiles[max(STAGES * STAGE_SIZE, THREADS / SUBGROUP_SIZE * STRIP)];
+shared uvec4 tiles[max(STAGES * STAGE_SIZE, SUBGROUPS * STRIP)];
 
 MatrixA fragments_a[PARTS][FRAGMENTS_M];
 MatrixB fragments_b[PARTS][FRAGMENTS_N];
@@ -42,7 +43,7 @@ Pack global_pack_a(uint m, uint k, bool check_k) {
 
 Pack global_pack_b(uint n, uint k, bool check_k) {
 #ifdef PACKED_FETCH
-  if (is_ones_column(n) || !k_in_bounds(k, check_k)) return pack4_half(vec4(is_ones_column(n))).xxxx;
+  if (!k_in_bounds(k, check_k)) return uvec4(0);
   if (B_K_MAJOR != 0) return fetch8_b(workgroup.z, clamped(n, N, TILE_N, 1), k);
   return fetch8_b(workgroup.z, k, clamped(n, N, TILE_N, 8));
 #else
@@ -52,13 +53,7 @@ Pack global_pack_b(uint n, uint k, bool check_k) {
 }
 
 uvec2 subgroup_corner() {
-  const uint SUBGROUPS_N = TILE_N / SUBGROUP_N;
   return uvec2(gl_SubgroupID / SUBGROUPS_N * SUBGROUP_M, gl_SubgroupID % SUBGROUPS_N * SUBGROUP_N);
-}
-
-void clear_accumulators() {
-  [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++)
-    [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) accumulators[i][j] = MatrixSum(0.0);
 }
 
 // Eight threads write shared memory together. Where that makes two lines, those four apart fall in different banks.
@@ -107,14 +102,26 @@ void multiply_fragments() {
 #endif
 }
 
+void load_fragment_a(out MatrixA fragment, uint part, uint stage, uint m, uint k) {
+  uint a = stage * STAGE_SIZE + part * PART_SIZE;
+  if (A_K_MAJOR != 0) coopMatLoad(fragment, tiles, a + m * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
+  else coopMatLoad(fragment, tiles, a + k * PITCH_A + m / 8, PITCH_A, COLUMN_MAJOR);
+}
+
+#include "matmul/row_sums.glsl"
+#include "column_sums.glsl"
+
+void clear_accumulators() {
+  [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++)
+    [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) accumulators[i][j] = MatrixSum(0.0);
+  clear_row_sums();
+}
+
 void load_fragments(uint part, uint stage, uint k) {
-  uint a = stage * STAGE_SIZE + part * PART_SIZE, b = a + LINES_A * PITCH_A;
+  uint b = stage * STAGE_SIZE + part * PART_SIZE + LINES_A * PITCH_A;
   uvec2 own = subgroup_corner();
-  [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) {
-    uint m = own.x + i * MMA_M;
-    if (A_K_MAJOR != 0) coopMatLoad(fragments_a[part][i], tiles, a + m * PITCH_A + k / 8, PITCH_A, ROW_MAJOR);
-    else coopMatLoad(fragments_a[part][i], tiles, a + k * PITCH_A + m / 8, PITCH_A, COLUMN_MAJOR);
-  }
+  [[unroll]] for (uint i = 0; i < FRAGMENTS_M; i++)
+    load_fragment_a(fragments_a[part][i], part, stage, own.x + i * MMA_M, k);
   [[unroll]] for (uint j = 0; j < FRAGMENTS_N; j++) {
     uint n = own.y + j * MMA_N;
     if (B_K_MAJOR != 0) coopMatLoad(fragments_b[part][j], tiles, b + n * PITCH_B + k / 8, PITCH_B, COLUMN_MAJOR);
@@ -142,9 +149,10 @@ void emit_vector(uint strip, uvec2 corner, uint i, bool is_inside) {
 // Which lane holds which element of a cooperative matrix is the driver's secret. Shared memory sorts them out.
 // Fusion can make the epilogue long, so this stays a loop. Registers cannot be indexed, so a branch picks the strip.
 void store_results(uvec2 corner) {
-  uint strip = gl_SubgroupID * STRIP;
-  corner += subgroup_corner();
+  uint strip = gl_SubgroupID * STRIP, tile_row = corner.x / TILE_M;
   if (PIPELINED == 0) barrier();
+  store_row_sums_of_tile(corner, strip);
+  corner += subgroup_corner();
   [[dont_unroll]] for (uint i = 0; i < FRAGMENTS_M; i++, corner.x += MMA_M) {
     [[unroll]] for (uint each = 0; each < FRAGMENTS_M; each++)
       [[dont_flatten]] if (each == i)
@@ -158,4 +166,7 @@ void store_results(uvec2 corner) {
       [[dont_unroll]] for (uint v = 0; v < VECTORS; v++) emit_vector(strip, corner, v, false);
     subgroupBarrier();
   }
+#ifdef COLUMN_SUMS
+  store_column_sums(tile_row, corner.y, SUBGROUP_N / 4, SUBGROUPS_N, TILE_M / SUBGROUP_M);
+#endif
 }

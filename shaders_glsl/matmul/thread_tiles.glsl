@@ -78,6 +78,8 @@ mat4 load_fragment(uint start, uint size, bool k_major, uint row_vector, uint k_
   return k_major && !transposes_on_store(size, k_major) ? transpose(lines) : lines;
 }
 
+void sum_rows(uvec2 corner, uint stage) {}  // B's column of ones does that
+
 // For each k, the outer product of a column of A and a row of B is added to the thread tile.
 void multiply(uint stage) {
   uint slice = SLICES > 1 ? thread / (THREADS_M * THREADS_N) : 0, a_start = stage * STAGE_SIZE;

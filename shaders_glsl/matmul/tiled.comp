@@ -10,6 +10,7 @@ input reused float a[batches][a_outer][a_inner];
 input reused float b[batches][b_outer][b_inner];
 output float c[split_k][batches][M][N];
 output float row_sums[split_k][batches][M];
+#pragma fusion sums_columns(result = c, parts = row_parts, part_rows = TILE_M)
 
 vec4 fetch_a(uint batch, uint outer, uint inner) { return load4_a(batch, outer, inner); }
 vec4 fetch_b(uint batch, uint outer, uint inner) { return load4_b(batch, outer, inner); }

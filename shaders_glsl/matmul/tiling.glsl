@@ -7,17 +7,22 @@
 #define TILE_LOOP UNROLLED
 #endif
 
-// With ROW_SUMS, B's column of ones starts a pack of eight.
-uint ones_column() { return (N + 7) / 8 * 8; }
-bool is_ones_column(uint n) { return ROW_SUMS != 0 && n >= N; }
+// For ROW_SUMS, thread tiles give B a column of ones, which starts a vec4.
+#define ONES_COLUMN (ROW_SUMS != 0 && COOPERATIVE_MATRIX == 0)
+uint ones_column() { return (N + 3) / 4 * 4; }
+bool is_ones_column(uint n) { return ONES_COLUMN && n >= N; }
 
 // Workgroup swizzle: tiles are dealt out down groups of eight rows, so that workgroups that run together share their
 // tiles of A and B in the L2 cache.
 uvec2 tile_corner() {
-  uint tiles_m = ceil_div(M, TILE_M), tiles_n = ceil_div(ROW_SUMS != 0 ? ones_column() + 1 : N, TILE_N);
+  uint tiles_m = ceil_div(M, TILE_M), tiles_n = ceil_div(ONES_COLUMN ? ones_column() + 1 : N, TILE_N);
+#ifdef CHAINED
+  return uvec2(workgroup.x / tiles_n * TILE_M, workgroup.x % tiles_n * TILE_N);  // a chain takes one row of tiles
+#else
   uint group = workgroup.x / (8 * tiles_n), within = workgroup.x % (8 * tiles_n);
   uint height = tiles_m < 8 ? tiles_m : tiles_m % 8 == 0 ? 8 : min(8, tiles_m - 8 * group);  // a constant if it can be
   return uvec2((8 * group + within % height) * TILE_M, within / height * TILE_N);
+#endif
 }
 
 // WHOLE_TILES promises that no tile passes an edge. Otherwise K is padded with zeros. Rows and columns past the end are
@@ -41,7 +46,7 @@ vec4 global_b(uint n, uint k, bool check_k) {
 
 void emit_in_bounds(uint m, uint n, vec4 sums) {
   if (WHOLE_TILES != 0 || (m < M && n < N)) emit(workgroup.z, workgroup.y, m, n, sums);
-#if ROW_SUMS
+#if ONES_COLUMN
   if (m < M && n == ones_column()) emit_row_sum(workgroup.z, workgroup.y, m, sums.x);
 #endif
 }

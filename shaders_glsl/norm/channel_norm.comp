@@ -4,7 +4,6 @@
 layout(local_size_x = THREADS) in;
 
 #include "norm/channels.glsl"
-#include "norm/moments.glsl"
 
 constant uint partials;
 constant float count, eps;
@@ -16,6 +15,7 @@ input reused float bias[channels];
 output float y[samples][rows][channels];
 output float mean[samples][channels];
 output float variance[samples][channels];
+#pragma fusion merges_parts(counts = counts, firsts = means, seconds = squares, parts = partials)
 
 void main() {
   uint z = workgroup.z, channel = column_of(channels), end = end_row();

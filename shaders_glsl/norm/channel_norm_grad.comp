@@ -18,6 +18,7 @@ input reused float weight[channels];
 output float dx[samples][rows][channels];
 output float dweight[samples][channels];
 output float dbias[samples][channels];
+#pragma fusion merges_parts(firsts = sums, seconds = moments, parts = partials)
 
 void main() {
   uint z = workgroup.z, channel = column_of(channels), end = end_row();

@@ -7,6 +7,7 @@ input float g[samples][rows][channels];
 input reused float mean[samples][channels];
 output float sums[samples][parts][channels];
 output float moments[samples][parts][channels];
+#pragma fusion column_pass(value = g, factor = x, centre = mean, firsts = sums, seconds = moments)
 
 void main() {
   uint z = workgroup.z, channel = column_of(channels), end = end_row();

@@ -2,6 +2,7 @@
 // Statistics are taken over all rows of one sample, and over a GROUP of neighbouring channels. Batch norm is the case
 // of a single sample that holds the whole batch, and groups of one.
 #include "columns.glsl"
+#include "norm/moments.glsl"
 
 constant uint samples, channels;
 input float x[samples][rows][channels];
@@ -10,3 +11,9 @@ input float x[samples][rows][channels];
 uvec4 members(uint channel, uint member) { return min(channel + uvec4(0, 1, 2, 3), channels - 1) / GROUP * GROUP + member; }
 #define OF_MEMBERS(load, i, at) \
   vec4(load(workgroup.z, i, at.x), load(workgroup.z, i, at.y), load(workgroup.z, i, at.z), load(workgroup.z, i, at.w))
+
+// The moments of all `count` values that a column's threads have between them.
+Moments column_moments(Moments own, float count) {
+  vec4 mean = column_sum(own.mean * (own.count / count)), gap = own.mean - mean;
+  return Moments(count, mean, column_sum(own.squares + gap * (gap * own.count)));
+}

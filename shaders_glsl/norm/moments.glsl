@@ -8,8 +8,15 @@ Moments merged(Moments a, Moments b) {
   return Moments(count, a.mean + gap * share, a.squares + b.squares + gap * (gap * (a.count * share)));
 }
 
-// The moments of all `count` values that a column's threads have between them.
-Moments column_moments(Moments own, float count) {
-  vec4 mean = column_sum(own.mean * (own.count / count)), gap = own.mean - mean;
-  return Moments(count, mean, column_sum(own.squares + gap * (gap * own.count)));
+// Moments in the making: a thread sums the deviations from one of its values, the `shift`, which lies near the mean.
+struct Deviations { float count; vec4 shift, sum, squares; };
+
+void add_value(inout Deviations own, vec4 x, bool counts) {
+  vec4 deviation = mix(vec4(0), x - own.shift, bvec4(counts));
+  own.count += float(counts), own.sum += deviation, own.squares += deviation * deviation;
+}
+
+Moments moments_of(Deviations own) {
+  vec4 offset = own.sum / max(own.count, 1);
+  return Moments(own.count, own.shift + offset, own.squares - offset * own.sum);
 }

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from gpulab.arithmetic import ceil_div
-from gpulab.ops.columns import column_launch
+from gpulab.ops.columns import column_launch, column_sums_offer
 from gpulab.ops.conv.geometry import Geometry, channels_inside, summed
 from gpulab.ops.windows import axis_defines
 from gpulab.runtime import device as runtime
@@ -15,6 +15,7 @@ from gpulab.tensors.tensor import Tensor, permuted
 
 _MOST_TAPS = 9  # whose sums one thread keeps
 _RUN = 4  # pixels of one thread
+_THREADS, _WAVES = 256, 4
 
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
@@ -40,9 +41,9 @@ def _by_tap(weight: Tensor) -> Tensor:
 
 def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tensor) -> None:
     runs, arguments = _arguments(geometry, x)
-    grid = (ceil_div(runs * ceil_div(geometry.groups, 4), 128),)
-    operands = {"weight": _by_tap(weight), "y": channels_inside(out)}
-    launch("conv/depthwise", name, grid, geometry.flops, THREADS=128, **operands, **arguments)
+    grid, layout = column_launch(runs, geometry.groups, most_threads=_THREADS, waves=_WAVES, most_ahead=1)
+    arguments |= layout | column_sums_offer(layout["parts"], geometry.groups, 4 * layout["THREADS_X"])
+    launch("conv/depthwise", name, grid, geometry.flops, weight=_by_tap(weight), y=channels_inside(out), **arguments)
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
@@ -51,7 +52,7 @@ def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, 
         (down, across) if geometry.taps <= _MOST_TAPS else (1, ceil_div(across, ceil_div(across, _MOST_TAPS)))
     )
     tiles = down // tile_h * ceil_div(across, tile_w)
-    grid, layout = column_launch(runs, geometry.groups, most_threads=256, alongside=tiles)
+    grid, layout = column_launch(runs, geometry.groups, most_threads=256, alongside=tiles, waves=2)
     with summed(name, layout["parts"], _by_tap(out), bias_out) as (weights, biases):
         arguments |= layout | {"g": channels_inside(g), "weights": weights, "biases": biases}
         launch(

@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from gpulab.arithmetic import ceil_div, round_up
+from gpulab.ops.columns import column_sums_offer
 from gpulab.ops.conv.geometry import (
     ConvolutionTunable,
     Geometry,
@@ -210,6 +211,8 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     )
     idle = runtime.current().info.cores // (workgroups * layout.tiles * geometry.groups)
     split_k, tiles_per_split = split_evenly(k_tiles, min(idle, k_tiles // _FEWEST_K_TILES), 1, out)
+    is_whole = geometry.channels_last and split_k == geometry.groups == 1
+    arguments |= column_sums_offer(layout.tiles * is_whole, geometry.filters, tile.inner[0])
     with summed(name, split_k, out) as (terms,):
         launch(
             "conv/halo",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gpulab.ops.conv.geometry import Geometry, by_filter
 from gpulab.ops.matmul.gemm import Gemm, launch_gemm
 from gpulab.ops.matmul.linear import swapped
@@ -32,12 +34,12 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     a = a if (k_major := a.strides[2] == 1) else swapped(a)
     m, n, k = geometry.filters, geometry.pixels, geometry.channels
     gemm = Gemm("matmul/tiled", geometry.groups, m, n, k, geometry.half, k_major, False)
-    sizes = {"a_outer": a.shape[1], "a_inner": a.shape[2], "b_outer": k, "b_inner": n}
+    sizes: dict[str, Any] = {"a_outer": a.shape[1], "a_inner": a.shape[2], "b_outer": k, "b_inner": n}
     launch_gemm(name, gemm, by_filter(out, blocks=False), None, a=a, b=_inputs(geometry, x), **sizes)
 
 
 def correlate(name: str, geometry: Geometry, x: Tensor, g: Tensor, out: Tensor, bias_out: Tensor | None) -> None:
     m, n, k = geometry.filters, geometry.channels, geometry.pixels
     gemm = Gemm("matmul/tiled", geometry.groups, m, n, k, geometry.half, True, True)
-    sizes = {"a_outer": m, "a_inner": k, "b_outer": n, "b_inner": k}
+    sizes: dict[str, Any] = {"a_outer": m, "a_inner": k, "b_outer": n, "b_inner": k}
     launch_gemm(name, gemm, out, bias_out, a=_as_matrix(g), b=_inputs(geometry, x), **sizes)

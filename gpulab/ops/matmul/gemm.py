@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpulab import dtypes
 from gpulab.arithmetic import ceil_div, round_up
 from gpulab.dtypes import DType
+from gpulab.ops.columns import column_sums_offer
 from gpulab.ops.matmul.precision import matrix_form
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
-from gpulab.runtime.compiler.variants import Load, Variant, Variants, microseconds
+from gpulab.runtime.compiler.variants import ByRows, Load, Variant, Variants, microseconds
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tensors.launch import launch
 from gpulab.tensors.tensor import Tensor, allocate
@@ -66,6 +67,8 @@ SUBGROUP_TILES = [
 ]
 # Convolutions have few filters and many pixels.
 NARROW_TILES = [
+    Tile(128, 128, 64, subgroup=(64, 32), options=_PIPELINED),
+    Tile(256, 64, 64, subgroup=(64, 32), options=_PIPELINED),
     Tile(128, 64, 32, subgroup=(64, 32), options=_PIPELINED),
     Tile(192, 64, 32, subgroup=(64, 64), options=_PIPELINED),
     Tile(128, 64, 32, subgroup=(32, 32)),
@@ -115,6 +118,7 @@ class Gemm(NamedTuple):
     b_k_major: bool
     can_split: bool = True
     in_parts: bool = False
+    row_sums: bool = False
 
     def __str__(self) -> str:
         layout = "".join("K" if k_major else side for k_major, side in ((self.a_k_major, "M"), (self.b_k_major, "N")))
@@ -133,8 +137,12 @@ class Gemm(NamedTuple):
             return self.half is None or self.in_parts
         return self.half is not None and self.in_parts == tile.option("IN_PARTS")
 
+    def columns(self, tile: Tile) -> int:
+        """Of B, with the ones that give a thread tile its `row_sums`."""
+        return round_up(self.n, 4) + 1 if self.row_sums and tile.thread else self.n
+
     def grid(self, tile: Tile) -> tuple[int, int, int]:
-        return ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n), tile.split_k, self.batches
+        return ceil_div(self.m, tile.m) * ceil_div(self.columns(tile), tile.n), tile.split_k, self.batches
 
     def k_tiles(self, tile: Tile) -> int:
         """The turns of one workgroup's main loop."""
@@ -172,6 +180,8 @@ class _GemmTiles(Tunable[Gemm, Tile]):
         prefetched = parts * (tile.m + tile.n) * tile.k // (threads * (2 if tile.subgroup else 1))
         if info.has_few_registers:  # there the fragments count too, and the addresses of a subgroup's loads
             prefetched += 8 + (prefetched if tile.subgroup else 0)
+        if gemm.row_sums and tile.subgroup:
+            accumulators += ceil_div(tile.m * info.subgroup_size, 16 * threads) * 256 // info.subgroup_size
         return Needs(threads, shared_bytes, accumulators + prefetched)
 
     def estimate(self, tile: Tile, gemm: Gemm, info: DeviceInfo) -> float:
@@ -179,7 +189,7 @@ class _GemmTiles(Tunable[Gemm, Tile]):
             return tile.m * tile.n
         partial_sums = tile.split_k * gemm.batches * gemm.m * gemm.n
         adding = model.split_k_microseconds(partial_sums, info.cores) if tile.split_k > 1 else 0
-        return microseconds([_load(gemm, tile)], info.cores) + adding
+        return microseconds([load_of(gemm, tile)], info.cores) + adding
 
     def flops(self, gemm: Gemm) -> int:
         return 2 * gemm.batches * gemm.m * gemm.n * gemm.k
@@ -188,13 +198,13 @@ class _GemmTiles(Tunable[Gemm, Tile]):
 GEMM = _GemmTiles("gemm", "matmul/tiled")
 
 
-def _load(gemm: Gemm, tile: Tile) -> Load:
+def load_of(gemm: Gemm, tile: Tile) -> Load:
     costs = SOFTWARE_TILES.get(tile._replace(split_k=1)) or model.costs_of(gemm.shader, tile)
     return costs.load(math.prod(gemm.grid(tile)), gemm.k_tiles(tile))
 
 
-def _defines(gemm: Gemm, tile: Tile, k_per_split: int, info: DeviceInfo) -> dict[str, Any]:
-    is_whole = not (gemm.m % tile.m or gemm.n % tile.n or gemm.k % tile.k)
+def tile_defines(gemm: Gemm, tile: Tile, k_per_split: int, info: DeviceInfo) -> dict[str, Any]:
+    is_whole = not (gemm.m % tile.m or gemm.columns(tile) % tile.n or gemm.k % tile.k)
     return {
         "ROLLED": False,
         "PIPELINED": False,
@@ -222,8 +232,8 @@ def _variants(gemm: Gemm, chosen: Tile, k_per_split: int, info: DeviceInfo) -> V
         tuple(
             Variant(
                 gemm.grid(tile),
-                tuple(_defines(gemm, tile, k_per_split, info).items()),
-                _load(gemm, tile),
+                tuple(tile_defines(gemm, tile, k_per_split, info).items()),
+                load_of(gemm, tile),
                 tile.m * tile.n / tile.threads(info),
             )
             for tile in dict.fromkeys([chosen, *alike])
@@ -242,16 +252,21 @@ def matrix_defines(half: DType, info: DeviceInfo) -> dict[str, Any]:
     return sizes | {"HALF": half.name, "IS_BFLOAT16": half is dtypes.bfloat16}
 
 
-def launch_gemm(name: str, gemm: Gemm, out: Tensor | None, row_sums: Tensor | None = None, **arguments: Any) -> None:
+def launch_gemm(
+    name: str,
+    gemm: Gemm,
+    out: Tensor | None,
+    row_sums: Tensor | None = None,
+    by_rows: Callable[[Gemm, Tile, DeviceInfo], ByRows | None] | None = None,
+    **arguments: Any,
+) -> None:
     """Runs a shader that includes gemm.glsl and declares `c[split_k][batches][M][N]` and `row_sums`.
 
     `arguments` are the shader's own. `out` may have any strides. A shader that does something else with the sums has
-    no `out`; then K is never split, so they are complete.
+    no `out`; then K is never split, so they are complete. `by_rows` makes its offer to a chain.
     """
     info, sizes = runtime.current().info, {"batches": gemm.batches, "M": gemm.m, "N": gemm.n, "K": gemm.k}
-    flops, gemm = GEMM.flops(gemm), gemm._replace(can_split=out is not None)
-    if row_sums is not None:
-        gemm = gemm._replace(n=round_up(gemm.n, 8) + 1)  # the column of ones starts a pack
+    flops, gemm = GEMM.flops(gemm), gemm._replace(can_split=out is not None, row_sums=row_sums is not None)
     tile = chooser.choose(GEMM, gemm)
     assert tile is not None  # the smallest tile fits the least device that Vulkan allows
     if out is not None:
@@ -266,9 +281,12 @@ def launch_gemm(name: str, gemm: Gemm, out: Tensor | None, row_sums: Tensor | No
         arguments |= matrix_defines(gemm.half, info)
     if not info.is_software and chooser.pinned_choice(GEMM, gemm, info) is None:
         arguments["VARIANTS"] = _variants(gemm, tile, k_per_split, info)
-    arguments |= {"A_K_MAJOR": gemm.a_k_major, "B_K_MAJOR": gemm.b_k_major, "ROW_SUMS": row_sums is not None}
+        arguments["BY_ROWS"] = by_rows and by_rows(gemm, tile, info)
+    arguments |= {"A_K_MAJOR": gemm.a_k_major, "B_K_MAJOR": gemm.b_k_major, "ROW_SUMS": gemm.row_sums}
+    is_whole = tile.subgroup is not None and tile.split_k == gemm.batches == 1
+    arguments |= column_sums_offer(ceil_div(gemm.m, tile.m) * is_whole, gemm.n, tile.inner[1])
     arguments |= {"split_k": tile.split_k, "k_per_split": k_per_split}
-    arguments |= sizes | _defines(gemm, tile, k_per_split, info) | results
+    arguments |= sizes | tile_defines(gemm, tile, k_per_split, info) | results
     launch(gemm.shader, name, gemm.grid(tile), flops, **arguments)
     for key, whole in wholes.items() if tile.split_k > 1 else ():
         reduce("sum", results[key], [0], whole, f"{name}_sum")

@@ -12,6 +12,7 @@ from gpulab.graph import StandIn, matmul_operands, needs_gradient, record
 from gpulab.ops.creation import as_tensor
 from gpulab.ops.matmul.gemm import Gemm, launch_gemm
 from gpulab.ops.matmul.precision import matrix_form
+from gpulab.ops.matmul.stages import by_rows
 from gpulab.ops.reductions import record_sum, reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.runtime import device as runtime
@@ -60,18 +61,18 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     few_columns = n <= _FEW_ROWS and a_k_major and k <= 1 << 16
     one_line = 1 in (m, n) and m * k * n >= _LARGE_MATRIX
     tiled = whole and k and out.numel() and not (few_rows or few_columns or one_line)
-    if row_sums is not None and not (tiled and _worth_folding(batches * m, n, k)):
+    half, in_parts = matrix_form("matmul", a.dtype, b.dtype)
+    if row_sums is not None and not (tiled and (half or _worth_folding(batches * m, n, k))):
         reduce("sum", a, [a.ndim - 1], row_sums, f"{name}_bias")
         row_sums = None
 
     if tiled:
-        half, in_parts = matrix_form("matmul", a.dtype, b.dtype)
         gemm = Gemm("matmul/tiled", batches, m, n, k, half, a_k_major, b_k_major, in_parts=in_parts)
         a, b = a if a_k_major else swapped(a), swapped(b) if b_k_major else b
         if batches * m * n * k >= _WORTH_ALIGNING and min(m, n) >= 256:
             a, b = _aligned(a, name), _aligned(b, name)
         sizes = {"a_outer": a.shape[-2], "a_inner": a.shape[-1], "b_outer": b.shape[-2], "b_inner": b.shape[-1]}
-        launch_gemm(name, gemm, out, row_sums, a=a, b=b, **sizes)
+        launch_gemm(name, gemm, out, row_sums, by_rows, a=a, b=b, **sizes)
     elif not (k and out.numel()):
         fill(out, 0)
     elif not whole:
@@ -107,7 +108,7 @@ def _aligned(x: Tensor, name: str) -> Tensor:
 
 
 def _worth_folding(m: int, n: int, k: int) -> bool:
-    """The column of ones costs up to a tile's width of arithmetic; a reduction costs a dispatch and a second read."""
+    """A thread tile's column of ones costs up to its width; a reduction costs a dispatch and a second read."""
     return n % 64 != 0 or m * k <= 1 << 20
 
 

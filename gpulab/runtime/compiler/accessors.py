@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from gpulab.runtime.compiler.views import POSITIONS, Dims, View
 
+HANDED_ON = "HANDED_ON"  # a qualifier, which the chain defines
 VECTOR = {"float": "vec4", "int": "ivec4", "int64": "int64x4", "bool": "bvec4"}
 # The GLSL type of each array that can alias a binding, by bytes an element and the array's name.
 _WORD_ARRAYS = {
@@ -27,6 +28,11 @@ def zero(kind: str) -> str:
     return "ZERO64" if kind == "int64" else f"{kind}(0)"
 
 
+def packer(type_name: str, is_rounded: bool) -> str:
+    """The function that packs four values. Rounding to bfloat16 takes most of an epilogue, so it is not done twice."""
+    return f"pack4_{'rounded_' * (is_rounded and type_name == 'bfloat16')}{type_name}"
+
+
 def converter(kind: str) -> str:
     """What stands before a bracket to convert it. An int64 is a struct, which nothing else converts to by itself."""
     return "" if kind == "int64" else kind
@@ -41,6 +47,7 @@ class Binding:
     reads: bool = False
     writes: bool = False
     coherent: bool = False
+    is_handed_on: bool = False  # from one stage of a chain to another, within a workgroup
     sizes: tuple[int, ...] = ()  # as the shader indexes it
     arrays: dict[str, str] = field(default_factory=dict)
     exact: bool = False  # whether it ends with its view's last element, so that `length()` is true
@@ -60,7 +67,7 @@ class Binding:
     def declarations(self, number: int, alone: bool) -> list[str]:
         atomic = self.writes and f"words_{self.name}" in self.arrays
         access = "readonly " if not self.writes else "" if self.reads or atomic else "writeonly "
-        access += "coherent volatile " * self.coherent
+        access += "coherent volatile " if self.coherent else f"{HANDED_ON} " * self.is_handed_on
         # Knowing that nothing else changes this memory, the compiler may load it before earlier stores.
         access += "restrict " * (alone and (len(self.arrays) == 1 or not self.writes))
         return [
@@ -195,11 +202,11 @@ class Accessor:
             return f"{self.binding.at('data', address)} = uint{bits}_t(bits_{dtype.name}({value}));"
         return f"STORE_BITS({self.binding.array('words')}, {address}, {bits}, bits_{dtype.name}({value}));"
 
-    def write4(self, value: str, length: str) -> list[str]:
+    def write4(self, value: str, length: str, is_rounded: bool) -> list[str]:
         dtype, index = self.view.dtype, self.indices[-1]
         if self._stays_for_four():
             return [self.write(f"{value}.x")]
-        whole, packed = None, value if dtype.itemsize == 4 else f"pack4_{dtype.name}({value})"
+        whole, packed = None, value if dtype.itemsize == 4 else f"{packer(dtype.name, is_rounded)}({value})"
         if self.runs_in(4):
             whole = f"{self.pack(4)} = {packed};"
             if self.length % 4 == 0:

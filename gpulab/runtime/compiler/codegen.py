@@ -13,10 +13,12 @@ import math
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from gpulab import dtypes
 from gpulab.errors import ShaderError
 from gpulab.runtime.compiler import frame
-from gpulab.runtime.compiler.accessors import VECTOR, Accessor, Binding, splat, zero
+from gpulab.runtime.compiler.accessors import VECTOR, Accessor, Binding, packer, splat, zero
 from gpulab.runtime.compiler.dispatch import Node, Port
 from gpulab.runtime.compiler.expressions import (
     Apply,
@@ -25,6 +27,7 @@ from gpulab.runtime.compiler.expressions import (
     Scalar,
     as_kind,
     as_operand,
+    is_rounded,
     kind_of,
     mixes_neighbours,
     number_of,
@@ -64,7 +67,7 @@ def assemble(node: Node, info: DeviceInfo, specialise: bool, in_pieces: bool = F
     """
     if not node.call.shader.has_accessors:
         return _assemble_complete(node)
-    return _Generator(node, info, specialise).assemble(in_pieces)
+    return Generator(node, info, specialise).assemble(in_pieces)
 
 
 def standalone(shader: Shader, info: DeviceInfo, fold: Grid | None, watch: bool, with_prelude: bool) -> str:
@@ -85,14 +88,14 @@ def standalone(shader: Shader, info: DeviceInfo, fold: Grid | None, watch: bool,
         lines += frame.definitions(info, shader.subgroup_size, {})
         lines += [*frame.own_library(shader, declared, info, set()), _WORKGROUP] if with_prelude else []
         lines += frame.released_names(declared)
-    lines += _push_block(shader.constants)
+    lines += push_block(shader.constants)
     for number, slot in enumerate(shader.slots, _FIRST_BINDING):
         lines += _buffers(slot, number)
     before, after = frame.entry_point(fold, "{}u".format, "gpulab_start(); " * watch)
     return "\n".join([*lines, *frame.workgroup_layout(declared, info), *before, shader.text, *after, ""])
 
 
-def _push_block(members: Iterable[tuple[str, str]]) -> list[str]:
+def push_block(members: Iterable[tuple[str, str]]) -> list[str]:
     block = " ".join(f"{kind} {name};" for name, kind in members)
     return [f"layout(push_constant) uniform Constants_ {{ {block} }};"] if block else []
 
@@ -115,7 +118,9 @@ def _assemble_complete(node: Node) -> Assembly:
 def _alone(binding: Binding, bindings: list[Binding]) -> bool:
     """Whether no other binding shares memory with it that either of them writes."""
     others = (other for other in bindings if other is not binding and (other.writes or binding.writes))
-    return not binding.coherent and not any(binding.view.overlaps(other.view) for other in others)
+    return not (binding.coherent or binding.is_handed_on) and not any(
+        binding.view.overlaps(other.view) for other in others
+    )
 
 
 def _as_scalar(value: float | Scalar, kind: str) -> Scalar:
@@ -133,7 +138,7 @@ def _literal(value: Scalar) -> str:
     return "(0.0 / 0.0)" if math.isnan(number) else f"({math.copysign(1, number)} / 0.0)"
 
 
-class _Generator:
+class Generator:
     def __init__(self, node: Node, info: DeviceInfo, specialise: bool) -> None:
         self.node, self.info, self.specialise = node, info, specialise
         self.shader, self.values = node.call.shader, dict(node.call.values)
@@ -149,23 +154,16 @@ class _Generator:
     def assemble(self, in_pieces: bool) -> Assembly:
         shader, info, grid = self.shader, self.info, self.node.call.grid
         self.pushed += [(name, Scalar("uint", 0)) for name in frame.PIECE if in_pieces]
-        for name, kind in shader.constants:
-            self._define_constant(name, kind)
-        for port in self.node.ports:
-            self._define_port(port)
+        bound = self.define()
         fold = None if frame.fits(grid, info) else grid
         before, after = frame.entry_point(grid if in_pieces else fold, self.number, in_pieces=in_pieces)
-        subgroup_size = self._subgroup_size()
+        subgroup_size = self.subgroup_size()
         library, code = self._library(subgroup_size)
-        bindings = {key: binding for key, binding in self.bindings.items() if binding.arrays or binding.exact}
-        bound, buffers, arrays = list(bindings.values()), [], []
-        for number, (key, binding) in enumerate(bindings.items()):
-            buffers += binding.declarations(number, _alone(binding, bound))
-            arrays += _buffers(key.slot, number) if isinstance(key, Port) else []
+        buffers, arrays = self.declarations(0)
         lines = [
             *frame.opening(self.declared),
             *library,
-            *_push_block((name, value.kind) for name, value in self.pushed),
+            *push_block((name, value.kind) for name, value in self.pushed),
             *self.fixed,
             *buffers,
             *code,
@@ -182,7 +180,28 @@ class _Generator:
         grid = frame.folded(grid, info.groups) if fold else grid
         return Assembly(source, bound, [value.bits for _, value in self.pushed], grid, subgroup_size, shader.built_in)
 
-    def _subgroup_size(self) -> int:
+    def define(self) -> list[Binding]:
+        """Writes the constants and the accessors, and returns the bindings that those use."""
+        for name, kind in self.shader.constants:
+            self._define_constant(name, kind)
+        for port in self.node.ports:
+            self._define_port(port)
+        self.bindings = {key: binding for key, binding in self.bindings.items() if binding.arrays or binding.exact}
+        return list(self.bindings.values())
+
+    def declarations(self, first: int) -> tuple[list[str], list[str]]:
+        """Of the buffers behind accessors, and of those that the shader indexes itself, numbered from `first`."""
+        bound, buffers, arrays = list(self.bindings.values()), [], []
+        for number, (key, binding) in enumerate(self.bindings.items(), first):
+            buffers += binding.declarations(number, _alone(binding, bound))
+            arrays += _buffers(key.slot, number) if isinstance(key, Port) else []
+        return buffers, arrays
+
+    def defines(self) -> dict[str, Any]:
+        constants = dict(self.shader.constants)
+        return {name: value for name, value in self.values.items() if name.isupper() and name not in constants}
+
+    def subgroup_size(self) -> int:
         if not self.shader.built_in:
             return self.shader.subgroup_size
         uses_subgroups = "SUBGROUP_SIZE" in self.shader.words and "subgroups" in self.info.features
@@ -192,14 +211,13 @@ class _Generator:
     def _library(self, subgroup_size: int) -> tuple[list[str], list[str]]:
         """The defines and the included files, and the accessors as they call the functions there."""
         shader, constants = self.shader, dict(self.shader.constants)
-        defines = {name: value for name, value in self.values.items() if name.isupper() and name not in constants}
-        lines = frame.definitions(self.info, subgroup_size, defines)
+        lines = frame.definitions(self.info, subgroup_size, self.defines())
         if shader.built_in:
-            files = frame.function_files(self.functions | shader.functions, self._meets_int64())
+            files = frame.function_files(self.functions | shader.functions, self.meets_int64())
             return [*lines, frame.included([frame.PRELUDE, *files], set())], self.code
         seen: set[str] = set()
         own = frame.own_library(shader, self.declared, self.info, seen)
-        fused = frame.included(frame.function_files(self.functions, self._meets_int64()), seen)
+        fused = frame.included(frame.function_files(self.functions, self.meets_int64()), seen)
         hide = frame.hiding(fused, own[0], shader.words.union(constants, self.declared.operands))
         return [*lines, *own, hide(fused)], list(map(hide, self.code))
 
@@ -216,7 +234,7 @@ class _Generator:
             )
             self.own_names.append(f"{kind} {name} = {source};")
 
-    def _meets_int64(self) -> bool:
+    def meets_int64(self) -> bool:
         ports = self.node.ports
         values = terms(value for port in ports for value in (*port.expressions(), *(s.view for s in port.stores)))
         return "int64" in {*map(kind_of, values), *(port.kind for port in ports)}
@@ -289,7 +307,7 @@ class _Generator:
 class _PortWriter:
     """Writes the load and store functions of one port."""
 
-    def __init__(self, generator: _Generator, port: Port, accessors: dict[View, Accessor]) -> None:
+    def __init__(self, generator: Generator, port: Port, accessors: dict[View, Accessor]) -> None:
         self.generator, self.port, self.accessors = generator, port, accessors
         self.name, self.prefix = port.slot.name, port.slot.prefix
         self.indices = [f"i{axis}" for axis in range(len(port.sizes))]
@@ -349,7 +367,8 @@ class _PortWriter:
             *outer, last = self.indices
             low, high = (f"load4_{self.name}({', '.join([*outer, index])})" for index in (last, f"{last} + 4"))
             high = f"{last} + 4 < {self.length} ? {high} : vec4(0)" if self.length else high
-            value = f"uvec4(pack4_{half}({low}), pack4_{half}({high}))"
+            pack = packer(half, load is not None and is_rounded(load, dtypes.bfloat16))
+            value = f"uvec4({pack}({low}), {pack}({high}))"
         return _function(
             f"uvec4 load8_{self.name}({', '.join(self.parameters)})", [*self._guard(8), f"return {value};"]
         )
@@ -357,13 +376,19 @@ class _PortWriter:
     def store(self, width: int) -> list[str]:
         lines: list[str] = []
         stores = self.port.stores
-        values = self._evaluate([as_kind(store.value, store.view.dtype.kind) for store in stores], width, lines)
-        for store, value in zip(stores, values, strict=True):
+        stored = [as_kind(store.value, store.view.dtype.kind) for store in stores]
+        values = self._evaluate(stored + self.port.taps, width, lines)
+        for store, value in zip(stores, values, strict=False):
             accessor = self.accessors[store.view]
-            lines += [accessor.write(value)] if width == 1 else accessor.write4(value, self.length)
+            is_exact = is_rounded(store.value, store.view.dtype)
+            lines += [accessor.write(value)] if width == 1 else accessor.write4(value, self.length, is_exact)
+        prototype = []
+        if tapped := values[len(stores) :]:
+            prototype.append(f"void tap({', '.join(['vec4'] * len(tapped))});")
+            lines.append(f"tap({', '.join(tapped)});")
         parameters = ", ".join([*self.parameters, f"{_type(self.port.kind, width)} result"])
         signature = f"void {self.prefix}store{'4' * (width == 4)}_{self.name}({parameters})"
-        return _function(signature, [*self._guard(width, is_store=True), *lines])
+        return prototype + _function(signature, [*self._guard(width, is_store=True), *lines])
 
     def prefetch(self) -> list[str]:
         """Loads what `store4_` will load at the same indices, and returns a sum that means nothing.

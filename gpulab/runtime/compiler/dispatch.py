@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpulab.runtime.compiler.expressions import Apply, Expression, Result, Scalar, as_kind, loads
 from gpulab.runtime.compiler.lowering import Slot
 from gpulab.runtime.compiler.shaders import Shader
-from gpulab.runtime.compiler.variants import Variants
+from gpulab.runtime.compiler.variants import ByRows, Stage, Variants
 from gpulab.runtime.compiler.views import POSITIONS, View
 from gpulab.runtime.memory.pool import Buffer
 from gpulab.runtime.origin import Origin
@@ -32,6 +33,7 @@ class Call(NamedTuple):
     function: str | None = None
     kinds: tuple[str, ...] = ()
     variants: Variants | None = None  # other grids and defines, which a plan may take instead
+    by_rows: ByRows | None = None  # how it can run in a chain
 
     def written(self) -> list[View]:
         pairs = zip(self.shader.slots, self.operands, strict=False)
@@ -63,13 +65,14 @@ class Port:
     sizes: tuple[int, ...]
     load: Expression | None = None
     stores: list[Store] = field(default_factory=list)
+    taps: list[Expression] = field(default_factory=list)  # what each store also hands to the shader's `tap`
 
     @property
     def fusible(self) -> bool:
         return self.slot.access != "inout" and "raw" not in self.slot.qualifiers
 
     def expressions(self) -> list[Expression]:
-        return ([] if self.load is None else [self.load]) + [store.value for store in self.stores]
+        return ([] if self.load is None else [self.load]) + [store.value for store in self.stores] + self.taps
 
     def reads(self) -> list[View]:
         return [view for view in loads(self.expressions()) if view.buffer != POSITIONS]
@@ -83,6 +86,7 @@ class Node:
     ports: list[Port]
     sources: list[int]
     level: int = 0
+    stages: list[tuple[Node, Stage]] = field(default_factory=list)  # of a chain, whose ports are theirs
 
     @property
     def is_elementwise(self) -> bool:
@@ -94,8 +98,27 @@ class Node:
     def writes(self) -> list[View]:
         return [store.view for port in self.ports for store in port.stores]
 
+    def roles(self, pattern: str) -> dict[str, str]:
+        """The name that plays each role in a `#pragma fusion` pattern, if its shader is a built-in that has it."""
+        shader = self.call.shader
+        return shader.declared.patterns.get(pattern, {}) if shader.built_in and shader.declared else {}
 
-def make_node(position: int, call: Call, buffers: tuple[int, ...]) -> Node:
+    def players(self, pattern: str) -> dict[str, Any]:
+        """The port or the value behind each of those names."""
+        if not (roles := self.roles(pattern)):
+            return {}
+        named = dict(self.call.values) | {port.slot.name: port for port in self.ports}
+        return {role: named.get(name) for role, name in roles.items()}
+
+    def change(self, **values: Any) -> None:
+        """Gives some of its constants and defines other values."""
+        values = dict(self.call.values) | values
+        self.call = self.call._replace(values=tuple(values.items()))
+        for port in self.ports:
+            port.sizes = port.slot.sizes(values)
+
+
+def make_node(position: int, call: Call, buffers: Sequence[int]) -> Node:
     """The node for a call whose buffers have these numbers in the plan."""
     operands = [
         operand._replace(buffer=buffers[operand.buffer])

@@ -79,12 +79,12 @@ def as_operand(expression: Expression, kind: str) -> Expression:
 def as_stored(expression: Expression, dtype: DType) -> Expression:
     """The value as it would read back from a tensor, so that fusing a store away does not change the rounding."""
     expression = as_kind(expression, dtype.kind)
-    if dtype.itemsize >= 4 or dtype.kind == "bool" or _is_rounded(expression, dtype):
+    if dtype.itemsize >= 4 or dtype.kind == "bool" or is_rounded(expression, dtype):
         return expression
     return Apply(f"round_{dtype.name}", (expression,), dtype.kind)
 
 
-def _is_rounded(expression: Expression, dtype: DType) -> bool:
+def is_rounded(expression: Expression, dtype: DType) -> bool:
     while isinstance(expression, Apply) and functions()[expression.function].selects:
         expression = expression.arguments[0]
     if isinstance(expression, Apply):

@@ -36,11 +36,14 @@ def opening(declared: Declarations) -> list[str]:
 
 def definitions(info: DeviceInfo, subgroup_size: int, own: Mapping[str, Any]) -> list[str]:
     """A dispatch's own defines, and then the device's."""
-    defines = {name: int(value) if isinstance(value, bool) else value for name, value in own.items()}
-    defines |= {f"HAS_{feature.upper()}": int(feature in info.features) for feature in _FEATURE_DEFINES}
+    defines = dict(own) | {f"HAS_{feature.upper()}": int(feature in info.features) for feature in _FEATURE_DEFINES}
     defines |= {"SUBGROUP_SIZE": subgroup_size, "IS_SOFTWARE": int(info.is_software), "IS_CPU": int(info.is_cpu)}
     defines["FEW_REGISTERS"] = int(info.has_few_registers)
-    return [f"#define {name} {value}" for name, value in defines.items()]
+    return define_lines(defines)
+
+
+def define_lines(defines: Mapping[str, Any]) -> list[str]:
+    return [f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
 
 
 def function_files(functions: Iterable[str], int64: bool) -> list[str]:

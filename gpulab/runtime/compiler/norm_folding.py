@@ -6,32 +6,21 @@ rows of an input itself. The norm's own dispatch stays, beside the matmul, only 
 
 from __future__ import annotations
 
-from typing import Any
-
 from gpulab.runtime.compiler.dispatch import Node, Store
 from gpulab.runtime.compiler.expressions import Apply, Result, as_kind, loads, scalar
 from gpulab.runtime.compiler.hazards import Hazards
 from gpulab.runtime.compiler.views import View, regroup
 
 
-def _roles(node: Node, pattern: str) -> dict[str, Any]:
-    """The port or the value that plays each role in a pattern, if the node's shader declares that."""
-    shader = node.call.shader
-    if not (shader.built_in and shader.declared and pattern in shader.declared.patterns):
-        return {}
-    named = dict(node.call.values) | {port.slot.name: port for port in node.ports}
-    return {role: named.get(name) for role, name in shader.declared.patterns[pattern].items()}
-
-
 def fold_norm(node: Node, hazards: Hazards, on_host: set[int], max_views: int) -> None:
-    own = _roles(node, "takes_rms_norm")
+    own = node.players("takes_rms_norm")
     if not own.get("enabled"):
         return
     view = own["input"].load
     if not isinstance(view, View) or not (writers := hazards.writers(view)):
         return
     norm = writers[-1].node
-    theirs = _roles(norm, "norm")
+    theirs = norm.players("norm")
     if not theirs or theirs["centred"] or theirs["result"].sizes[-1] != own["input"].sizes[-1]:
         return
     if writers[-1].port is not theirs["result"] or writers[-1].store != Store(view, Result("float")):

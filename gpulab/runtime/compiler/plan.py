@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 from gpulab.errors import LimitError
 from gpulab.runtime import _native
-from gpulab.runtime.compiler import frame, fusion, variants, watchdog
+from gpulab.runtime.compiler import frame, fusion, shaders, variants, watchdog
+from gpulab.runtime.compiler.chain_codegen import assemble_chain
+from gpulab.runtime.compiler.chains import join_chains
 from gpulab.runtime.compiler.codegen import Assembly, assemble
+from gpulab.runtime.compiler.column_sums import fuse_column_sums
 from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
 from gpulab.runtime.compiler.expressions import Apply, terms
 from gpulab.runtime.compiler.shaders import Shader
@@ -72,17 +75,20 @@ class Plan:
     """A program runs over blocks of memory: the buffers numbered in `external`, then scratch blocks."""
 
     def __init__(self, signature: Signature, info: DeviceInfo, pipelines: Pipelines) -> None:
-        states = signature.buffers
+        states = list(signature.buffers)
         on_host = {buffer for buffer, state in enumerate(states) if state == HOST}
         kept = {buffer for buffer, state in enumerate(states) if state < 0}
         nodes = [make_node(position, *call) for position, call in enumerate(signature.calls)]
         nodes = fusion.schedule(nodes, kept, on_host, info.bindings, signature.fuse)
         if signature.fuse:
+            nodes = _levelled_again(fuse_column_sums(nodes, states, info.bindings), nodes, kept, on_host, info)
+            if signature.specialise and not shaders.overrides():
+                nodes = _levelled_again(join_chains(nodes, info), nodes, kept, on_host, info)
             _pick_variants(nodes, info.cores)
         steps = [_make_step(node, signature, info) for node in nodes]
         costs = [watchdog.cost(step.flops, step.bytes) for step in steps]
         pieces = [
-            watchdog.pieces(node.call.grid, cost if node.call.shader.has_accessors else 0, info)
+            watchdog.pieces(node.call.grid, cost if node.call.shader.has_accessors and not node.stages else 0, info)
             for node, cost in zip(nodes, costs, strict=True)
         ]
         for i in (i for i, own in enumerate(pieces) if len(own) > 1):
@@ -93,7 +99,7 @@ class Plan:
 
         bindings = [binding for step in steps for binding in step.assembly.bindings]
         self.external = sorted({binding.view.buffer for binding in bindings} & kept)
-        self.written = {binding.view.buffer for binding in bindings if binding.writes}
+        self.written = {binding.view.buffer for binding in bindings if binding.writes} & kept
         temporaries = _lifetimes(steps, states)
         # An interrupt leaves no temporary in a tensor, since the queue first submits the rest of the plan.
         lodged = lodge(temporaries, _vacancies(nodes, states)) if signature.specialise else {}
@@ -135,6 +141,12 @@ def _recipes(
     return recipes, [_native.Recipe([(*each[:4], True)], feeds_host) for each in dispatches]
 
 
+def _levelled_again(
+    nodes: list[Node], before: list[Node], kept: set[int], on_host: set[int], info: DeviceInfo
+) -> list[Node]:
+    return nodes if nodes == before else fusion.schedule(nodes, kept, on_host, info.bindings, fuse=False)
+
+
 def _pick_variants(nodes: list[Node], cores: int) -> None:
     for _, level in itertools.groupby(nodes, lambda node: node.level):
         offered = {
@@ -143,8 +155,8 @@ def _pick_variants(nodes: list[Node], cores: int) -> None:
             if node.call.variants
         }
         for node, variant in zip(offered, variants.pick(tuple(offered.values()), cores), strict=True):
-            values = dict(node.call.values + variant.defines)
-            node.call = node.call._replace(grid=variant.grid, values=tuple(values.items()))
+            node.call = node.call._replace(grid=variant.grid)
+            node.change(**dict(variant.defines))
 
 
 def _epilogue_terms(node: Node) -> int:
@@ -155,7 +167,7 @@ def _epilogue_terms(node: Node) -> int:
 
 
 def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
-    assembly = assemble(node, info, signature.specialise)
+    assembly = assemble_chain(node, info) if node.stages else assemble(node, info, signature.specialise)
     name, sources = node.call.name, tuple(node.sources)
     if len(assembly.bindings) > info.bindings:
         raise LimitError(f"{name}: needs {len(assembly.bindings)} buffers, and {info.name} binds {info.bindings}")
@@ -172,7 +184,7 @@ def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
     return Step(name, node.call.shader.name, sources, fused, node.level, flops, moved, assembly, node.call.shader, info)
 
 
-def _lifetimes(steps: list[Step], states: tuple[int, ...]) -> dict[int, Lifetime]:
+def _lifetimes(steps: list[Step], states: Sequence[int]) -> dict[int, Lifetime]:
     found: dict[int, Lifetime] = {}
     for step in steps:
         for binding in step.assembly.bindings:
@@ -182,7 +194,7 @@ def _lifetimes(steps: list[Step], states: tuple[int, ...]) -> dict[int, Lifetime
     return found
 
 
-def _vacancies(nodes: list[Node], states: tuple[int, ...]) -> list[Vacancy]:
+def _vacancies(nodes: list[Node], states: Sequence[int]) -> list[Vacancy]:
     """What a built-in shader overwrites whole in a kept buffer, once, and before anything reads that buffer."""
     first_reads = {view.buffer: node.level for node in reversed(nodes) for view in node.reads()}
     writes = [

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,31 @@ class Variants:
     """The first is the best one to run alone."""
 
     options: tuple[Variant, ...]
+
+
+class Stage(NamedTuple):
+    """How a dispatch runs inside a chain, where one workgroup does `each` of its `grid`'s in turn.
+
+    The times are those of one block of rows, as in a `Load`.
+    """
+
+    grid: tuple[int, int, int]
+    each: int
+    values: tuple[tuple[str, Any], ...]
+    busy: float
+    latency: float
+    tile_bytes: int = 0  # of its shared array `tiles`, which all stages use in turn
+    own_bytes: int = 0  # of other shared memory
+
+
+@dataclass(frozen=True, eq=False)
+class ByRows:
+    """The offer of a dispatch that makes each row of its results from the same row of some inputs."""
+
+    rows: int
+    operands: frozenset[str]  # whose leading indices count those rows
+    alone: Load
+    stage: Callable[[int, int], Stage | None]  # for so many rows and threads in a workgroup
 
 
 @functools.lru_cache(maxsize=4096)
