@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpulab as gl
-from tests.helpers import recorded_steps, weaker_device
+from tests.helpers import poison_free_memory, recorded_steps, weaker_device
 
 MINIMAL = {"without": ["subgroups", "storage16", "storage8"], "shared_bytes": 16384, "threads": 128}
 
@@ -67,6 +68,72 @@ def test_scattered_infinities_and_nan_stay_in_their_rows():
     np.testing.assert_array_equal(scattered(7, np.arange(12)[None] // 2, source), [[inf, -inf, nan, nan, inf, 3, 0]])
 
 
+COLLISIONS = {
+    "few": lambda rng, rows, shape: rng.integers(rows, size=shape),
+    "all": lambda rng, rows, shape: np.full(shape, rows - 1),
+    "zipf": lambda rng, rows, shape: rng.zipf(1.1, shape) % rows,
+    "crowds": lambda rng, rows, shape: np.sort(rng.choice(rng.integers(rows, size=7), shape)),
+}
+
+
+@pytest.mark.parametrize(("lines", "rows", "count", "width"), [(1, 100_003, 70_001, 1), (2, 3001, 11_003, 3)])
+def test_many_narrow_sources_are_added_without_a_sort(rng, lines, rows, count, width):
+    base = np.float32(rng.integers(-99, 99, (lines, rows, width)))
+    source = np.float32(rng.integers(-99, 99, (lines, count, width))) / 8  # whose sums are exact in any order
+    for name, draw in COLLISIONS.items():
+        index = draw(rng, rows, (lines, count))[..., None]
+        poison_free_memory()
+        with recorded_steps() as steps:
+            actual = gl.scatter_add(gl.tensor(base), 1, gl.tensor(index).expand(source.shape), gl.tensor(source))
+        assert not [step.name for step in steps if "sort" in step.name]
+        expected = torch.tensor(base).scatter_add(1, torch.tensor(index).expand(source.shape), torch.tensor(source))
+        np.testing.assert_array_equal(actual.numpy(), expected.numpy(), name)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "dtype"),
+    [("sum", "int32"), ("amax", "float32"), ("amin", "int32"), ("amax", "float16"), (None, "uint8")],
+)
+def test_many_sources_combine_in_every_way(rng, reduce, dtype):
+    base, source = (rng.integers(-9999, 9999, size).astype(dtype) for size in (9001, 40_001))
+    index = COLLISIONS["zipf"](rng, len(base), len(source))
+
+    def run(lib):
+        x, *rest = map(lib.tensor, (base, index, source))
+        return (x.scatter_reduce(0, *rest, reduce) if reduce else x.scatter(0, *rest)).numpy()
+
+    np.testing.assert_array_equal(run(gl), run(torch))
+
+
+def test_the_gradient_of_many_picks_is_accurate_in_each_element_and_repeats(rng):
+    index = COLLISIONS["zipf"](rng, 50_000, 60_000)
+    seed = np.float32(rng.uniform(1, 2, index.shape) * 10.0 ** (index % 60 - 30))
+    seed[[5, 30_000, 59_999, 7, 9]], index[[5, 30_000, 59_999, 7, 9]] = (
+        [np.inf, -np.inf, np.inf, np.nan, 1],
+        [3, 3, 4, 5, 6],
+    )
+
+    def gradient(lib, dtype):
+        x = lib.zeros(50_000, dtype=dtype, requires_grad=True)
+        x.take(lib.tensor(index)).backward(lib.tensor(seed).to(dtype))
+        return x.grad.numpy()
+
+    actual = gradient(gl, gl.float32)
+    np.testing.assert_allclose(actual, gradient(torch, torch.float64), rtol=2e-7)
+    np.testing.assert_array_equal(actual, gradient(gl, gl.float32))
+
+
+def test_a_frozen_row_of_a_narrow_embedding_gets_no_gradient(rng):
+    ids = rng.integers(5, size=20_000)
+
+    def gradient(lib):
+        table = lib.zeros(5, 2, requires_grad=True)
+        lib.nn.functional.embedding(lib.tensor(ids), table, padding_idx=2).sum().backward()
+        return table.grad.numpy()
+
+    np.testing.assert_array_equal(gradient(gl), gradient(torch))
+
+
 @settings(max_examples=20)
 @given(st.lists(st.tuples(st.sampled_from([1, 2, 3, 4, 0]), st.booleans()), max_size=5), st.booleans())
 def test_flip_matches_numpy(axes, transposed):
@@ -115,3 +182,17 @@ def test_flip_splits_what_a_binding_cannot_hold(axes):
     x = np.arange(5 * 41 * 53).reshape(5, 41, 53)
     with weaker_device(binding_bytes=1 << 14):
         np.testing.assert_array_equal(gl.flip(gl.tensor(x), axes).numpy(), np.flip(x, axes))
+
+
+@pytest.mark.parametrize(
+    ("limits", "rows"),
+    [({"kind": "discrete", "cores": 132}, 30_001), ({"binding_bytes": 1 << 19}, 30_001), (MINIMAL, 4_000_000)],
+    ids=["short chunks", "in halves", "more tiles than counters"],
+)
+def test_many_sources_are_added_within_a_device_s_limits(rng, limits, rows):
+    index, source = COLLISIONS["zipf"](rng, rows, (1, 90_001)), np.float32(rng.integers(-99, 99, (1, 90_001)))
+    with weaker_device(**limits):
+        actual = scattered(rows, np.int32(index), source)
+    np.testing.assert_array_equal(
+        actual, torch.zeros(1, rows).scatter_add(1, torch.tensor(index), torch.tensor(source))
+    )

@@ -21,6 +21,10 @@ from gpulab.tensors.mapping import TILED_COUNT, apply, copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed
 
 MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, and that scatter.comp's sums can hold
+_CHUNK = MOST_SOURCES // 2  # of partition.comp at most: a piece of collect.comp may be nearly two chunks long
+_SHORTEST_CHUNK = 4096
+_NARROW = 8  # up to this width, taking rows apart costs less than sorting their indices
+_PARTITION_THREADS, _COLLECT_THREADS, _COLLECT_UNROLL = 512, 256, 2
 
 
 def as_indices(op: str, indices: Any) -> Tensor:
@@ -139,19 +143,31 @@ def _suits_scatter(base: Tensor | None, source: Tensor, out: Tensor, operation: 
     """Whether the rows are single elements, and few enough that each part of them can go through all the sources."""
     rows, count, width = out.shape[-2], *source.shape[-2:]
     is_short = 0 < count <= MOST_SOURCES and rows > 0 and (rows - 1) // _cells() * count <= 8 * rows
-    has_atomics = out.dtype is not dtypes.int64 and operation != "prod"
-    return width == 1 and is_short and has_atomics and fits_binding(base, source, out)
+    return width == 1 and is_short and _has_atomics(out, operation) and fits_binding(base, source, out)
+
+
+def _suits_partition(base: Tensor | None, source: Tensor, out: Tensor, operation: str) -> bool:
+    """Whether the rows are narrow, and the sources so many that grouping them by tile beats sorting them."""
+    count, width = source.shape[-2:]
+    return width <= _NARROW and count * width > _CHUNK and _has_atomics(out, operation) and fits_binding(base, out)
+
+
+def _has_atomics(out: Tensor, operation: str) -> bool:
+    return out.dtype is not dtypes.int64 and operation != "prod"
 
 
 def _cells() -> int:
-    """How many rows a workgroup of scatter.comp keeps, at 12 bytes each."""
+    """How many elements a workgroup keeps in cells.glsl, at 12 bytes each."""
     return min(runtime.current().info.shared_bytes // 16, 2048) // 4 * 4
 
 
-def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: Any) -> Tensor:
-    def along_memory(x: Tensor) -> Tensor:
-        return copy(x) if x.numel() >= TILED_COUNT and x.shape[last] > 1 and x.strides[last] > 1 else x
+def _along_memory(x: Tensor, axis: int) -> Tensor:
+    """A copy if x is large and its neighbours along the axis lie apart."""
+    is_spread = x.shape[axis] > 1 and x.strides[axis] > math.prod(x.shape[axis + 1 :])
+    return copy(x) if is_spread and x.numel() >= TILED_COUNT else x
 
+
+def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: Any) -> Tensor:
     info, count, rows, last = runtime.current().info, indices.shape[-1], out.shape[-2], out.ndim - 2
     lines, parts = math.prod(out.shape[:-2]), ceil_div(rows, _cells())
     tile_rows = ceil_div(rows, 4 * parts) * 4
@@ -161,9 +177,9 @@ def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out:
         op,
         (ceil_div(lines, tile_lines) * parts,),
         source.numel(),
-        source=along_memory(source),
-        indices=along_memory(indices),
-        base=None if base is None else along_memory(base),
+        source=_along_memory(source, last),
+        indices=_along_memory(indices, last),
+        base=None if base is None else _along_memory(base, last),
         y=out,
         lines=lines,
         count=count,
@@ -178,6 +194,54 @@ def _scatter(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out:
     return out
 
 
+def _most_chunks() -> int:
+    """How many runs collect.comp has room for beside its cells, at 8 bytes each. A power of two."""
+    return power_of_two_above(_cells() + 1) // 8
+
+
+def _fits_partition(source: Tensor) -> bool:
+    """Whether a line has few enough chunks, and a binding holds the 8-byte entries."""
+    is_short = math.prod(source.shape[-2:]) <= _CHUNK * _most_chunks()
+    return is_short and fits_binding(allocate(source.shape, dtypes.int64))
+
+
+def _partition(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: Any) -> Tensor:
+    """Groups the sources by the tile of `out` that they land in, and then combines each tile's in shared memory."""
+    info, cells, lines = runtime.current().info, _cells(), math.prod(out.shape[:-2])
+    count, (rows, width) = indices.shape[-1], out.shape[-2:]
+    indices, source = (_along_memory(x, out.ndim - 2) for x in (indices, source))
+    base = None if base is None else _along_memory(base, out.ndim - 2)
+    elements, tiles = count * width, ceil_div(rows * width, cells)
+    # Long chunks give long runs, which use whole cache lines. Short ones fill the device when the sources are few.
+    wanted = max(lines * elements // info.cores, ceil_div(elements, _most_chunks()), _SHORTEST_CHUNK)
+    chunk = min(power_of_two_above(wanted), _CHUNK)
+    chunks = ceil_div(elements, chunk)
+    starts, entries = allocate((lines, chunks, tiles + 1), dtypes.int32), allocate((lines, elements), dtypes.int64)
+    common = {"source": source, "starts": starts, "entries": entries, "lines": lines, "elements": elements}
+    common |= {"chunks": chunks, "bounds": tiles + 1, "CHUNK": chunk, "CELLS": cells, **value_defines(out.dtype)}
+    threads = min(_PARTITION_THREADS, info.threads)
+    runs = threads * min(ceil_div(tiles + 1, threads), info.shared_bytes // (4 * threads) - 2)
+    sizes = {"count": count, "rows": rows, "WIDTH": width, "RUNS": runs, "THREADS": threads}
+    launch("indexing/partition", f"{op}_partition", (lines * chunks,), indices=indices, **sizes, **common, **defines)
+
+    common |= {"earlier": starts.sum(1, dtype=dtypes.int32), "size": rows * width, "RUNS": power_of_two_above(chunks)}
+    common |= {"THREADS": min(_COLLECT_THREADS, info.threads), "UNROLL": _COLLECT_UNROLL, **defines}
+    pieces = allocate((lines, chunks, cells), dtypes.int32)
+    launch("indexing/collect", f"{op}_pieces", (lines * chunks,), new_pieces=pieces, LATER_PIECES=True, **common)
+    launch(
+        "indexing/collect",
+        op,
+        (lines * tiles,),
+        source.numel(),
+        pieces=pieces,
+        base=base,
+        y=out,
+        LATER_PIECES=False,
+        **common,
+    )
+    return out
+
+
 def _defines(operation: str) -> dict[str, Any]:
     return {"OVERWRITE": operation == "overwrite", "OPERATION": OPERATIONS.get(operation, 0)}
 
@@ -187,10 +251,13 @@ def _write(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: T
     count, last = indices.shape[-1], indices.ndim - 1
     if not source.numel() or not out.numel():
         return fill(out, 0) if base is None else copy(base, out=out)
-    if count > 1 and not fits_binding(source):
+    partitioned = _suits_partition(base, source, out, operation) and not _suits_scatter(base, source, out, operation)
+    if count > 1 and not (fits_binding(source) and (not partitioned or _fits_partition(source))):
         for place, target in zip(halves(count), (allocate(out.shape, out.dtype), out), strict=True):
             base = _write(op, base, narrowed(indices, last, *place), narrowed(source, last, *place), target, operation)
         return out
+    if partitioned:
+        return _partition(op, base, indices, source, out, **_defines(operation))
     if _suits_scatter(base, source, out, operation):
         return _scatter(op, base, indices, source, out, CHECK=False, **_defines(operation))
     ordered, order = sort_lines(f"{op}_sort", indices, count)
