@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from gpulab.graph import record_linear
 from gpulab.ops.creation import as_shape, integers, zeros
 from gpulab.ops.joining import cat, stack
 from gpulab.tensors import mapping
@@ -145,8 +146,12 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     """Turns the plane of two axes by k quarters, from the first towards the second."""
     first, second = dims
-    flipped = input.flip([(), (second,), (first, second), (first,)][k % 4])
-    return flipped.transpose(first, second) if k % 2 else flipped
+
+    def turned(x: Tensor, k: int) -> Tensor:
+        """The flip comes last, so that one pass gives a row-major result."""
+        return (x.transpose(first, second) if k % 2 else x).flip([(), (first,), (first, second), (second,)][k % 4])
+
+    return record_linear("rot90", input, lambda x: turned(x, k), lambda g: turned(g, -k))
 
 
 def diff(

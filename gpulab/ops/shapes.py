@@ -211,7 +211,7 @@ def sliced(x: Tensor, cut: Callable[[Tensor], Tensor]) -> Tensor:
     shape = x.shape
 
     def spread(g: Tensor) -> Tensor:
-        whole = zeros(shape, dtype=g.dtype)
+        whole = allocate(shape, g.dtype) if g.numel() == math.prod(shape) else zeros(shape, dtype=g.dtype)
         copy(g, out=cut(whole))
         return whole
 

@@ -1,5 +1,6 @@
 // y[a, row, b, column] = x[a, rows - 1 - row, b, column], and with FLIP_COLUMNS the columns are reversed too.
-// One thread writes four neighbouring columns.
+// One thread writes four neighbouring columns. If x is transposed, neighbouring threads take BAND neighbouring lines,
+// so that both the reads and the writes use whole sectors of memory.
 layout(local_size_x = THREADS) in;
 
 constant uint outer, rows, inner, columns;
@@ -7,8 +8,9 @@ input VALUE x[outer][rows][inner][columns];
 output VALUE y[outer][rows][inner][columns];
 
 void main() {
-  uint vectors = ceil_div(columns, 4), n = workgroup.x * THREADS + thread, column = n % vectors * 4;
-  uint b = n / vectors % inner, row = n / vectors / inner % rows, a = n / vectors / inner / rows, mirror = rows - 1 - row;
+  uint vectors = ceil_div(columns, 4), n = workgroup.x * THREADS + thread;
+  uint column = n / BAND % vectors * 4, line = n / BAND / vectors * BAND + n % BAND;
+  uint b = line % inner, row = line / inner % rows, a = line / inner / rows, mirror = rows - 1 - row;
   if (a >= outer) return;
   VALUE4 value;
   if (FLIP_COLUMNS == 0) {

@@ -143,6 +143,29 @@ def test_flip_matches_numpy(axes, transposed):
     np.testing.assert_array_equal(gl.flip(tensor, flipped).numpy(), np.flip(x, flipped))
 
 
+@pytest.mark.parametrize("k", [-1, 0, 1, 2])
+@pytest.mark.parametrize("dims", [(1, 2), (2, 0)])
+def test_rot90_and_its_gradient_come_out_row_major(rng, k, dims):
+    array = rng.standard_normal((3, 37, 22), np.float32)
+
+    def run(lib):
+        x = lib.tensor(array, requires_grad=True)
+        out = lib.rot90(x, k, dims)
+        return out.detach(), *lib.autograd.grad(out, x, out.detach() * 2)
+
+    for actual, expected in zip(run(gl), run(torch), strict=True):
+        assert actual.is_contiguous()
+        np.testing.assert_array_equal(actual.numpy(), expected.numpy())
+
+
+def test_the_gradient_of_a_whole_slice_fills_nothing():
+    x, seed = gl.zeros(5, 3, requires_grad=True), gl.ones(5, 3)
+    with recorded_steps() as steps:
+        x[:, None].backward(seed[:, None])
+    assert "fill" not in [step.name for step in steps]
+    np.testing.assert_array_equal(x.grad.numpy(), 1)
+
+
 @pytest.mark.parametrize("size", [1, 7, 2051])
 def test_the_first_extreme_wins_and_nan_beats_all(rng, size):
     x = np.float32(rng.integers(-9, 9, (6, size)))

@@ -18,6 +18,8 @@ from gpulab.ops.sort.ordering import launch_threads, value_defines
 from gpulab.tensors.launch import fits_binding
 from gpulab.tensors.tensor import Tensor, allocate, axis_index, narrowed
 
+_BAND = 16  # lines of a transposed tensor that flip.comp reads side by side
+
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The positions of one axis that a vector of indices names."""
@@ -133,10 +135,13 @@ def _flip(x: Tensor, axes: frozenset[int], out: Tensor) -> Tensor:
     if between := axes.intersection(range(end, last)):
         x = _flip(x, between, allocate(shape, x.dtype))
     outer, rows, inner, columns = map(math.prod, (shape[:first], shape[first:end], shape[end:last], shape[last:]))
+    spacing = [stride if size > 1 else 0 for size, stride in zip(shape, x.strides, strict=True)]
+    between_lines = next((stride for stride in reversed(spacing[:last]) if stride), math.inf)
+    band = _BAND if between_lines < max(spacing[last:], default=0) else 1
     launch_threads(
         "indexing/flip",
         "flip",
-        outer * rows * inner * ceil_div(columns, 4),
+        ceil_div(outer * rows * inner, band) * band * ceil_div(columns, 4),
         x=x,
         y=out,
         outer=outer,
@@ -144,6 +149,7 @@ def _flip(x: Tensor, axes: frozenset[int], out: Tensor) -> Tensor:
         inner=inner,
         columns=columns,
         FLIP_COLUMNS=last in axes,
+        BAND=band,
         **value_defines(x.dtype),
     )
     return out

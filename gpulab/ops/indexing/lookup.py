@@ -217,28 +217,20 @@ def _partition(op: str, base: Tensor | None, indices: Tensor, source: Tensor, ou
     chunk = min(power_of_two_above(wanted), _CHUNK)
     chunks = ceil_div(elements, chunk)
     starts, entries = allocate((lines, chunks, tiles + 1), dtypes.int32), allocate((lines, elements), dtypes.int64)
-    common = {"source": source, "starts": starts, "entries": entries, "lines": lines, "elements": elements}
-    common |= {"chunks": chunks, "bounds": tiles + 1, "CHUNK": chunk, "CELLS": cells, **value_defines(out.dtype)}
+    common: dict[str, Any] = {"source": source, "starts": starts, "entries": entries, "elements": elements}
+    common |= {"lines": lines, "chunks": chunks, "bounds": tiles + 1, "CHUNK": chunk, "CELLS": cells}
+    common |= value_defines(out.dtype) | defines
     threads = min(_PARTITION_THREADS, info.threads)
     runs = threads * min(ceil_div(tiles + 1, threads), info.shared_bytes // (4 * threads) - 2)
-    sizes = {"count": count, "rows": rows, "WIDTH": width, "RUNS": runs, "THREADS": threads}
-    launch("indexing/partition", f"{op}_partition", (lines * chunks,), indices=indices, **sizes, **common, **defines)
+    sizes: dict[str, Any] = {"count": count, "rows": rows, "WIDTH": width, "RUNS": runs, "THREADS": threads}
+    launch("indexing/partition", f"{op}_partition", (lines * chunks,), indices=indices, **sizes, **common)
 
     common |= {"earlier": starts.sum(1, dtype=dtypes.int32), "size": rows * width, "RUNS": power_of_two_above(chunks)}
-    common |= {"THREADS": min(_COLLECT_THREADS, info.threads), "UNROLL": _COLLECT_UNROLL, **defines}
+    common |= {"THREADS": min(_COLLECT_THREADS, info.threads), "UNROLL": _COLLECT_UNROLL}
     pieces = allocate((lines, chunks, cells), dtypes.int32)
     launch("indexing/collect", f"{op}_pieces", (lines * chunks,), new_pieces=pieces, LATER_PIECES=True, **common)
-    launch(
-        "indexing/collect",
-        op,
-        (lines * tiles,),
-        source.numel(),
-        pieces=pieces,
-        base=base,
-        y=out,
-        LATER_PIECES=False,
-        **common,
-    )
+    common |= {"pieces": pieces, "base": base}
+    launch("indexing/collect", op, (lines * tiles,), source.numel(), y=out, LATER_PIECES=False, **common)
     return out
 
 
