@@ -183,3 +183,22 @@ def test_kthvalue_picks_what_a_stable_sort_does(size):
     x = np.random.default_rng(size).choice(pool, (size, 3))
     for k in {1, size // 2 + 1, size}:
         assert gl.kthvalue(x, k, 0).indices.tolist() == np.argsort(x, 0, stable=True)[k - 1].tolist()
+
+
+@pytest.mark.parametrize("name", ["sign", "square"])
+def test_sign_and_square_of_bools_have_pytorchs_types(name):
+    actual, expected = (getattr(lib, name)(lib.tensor([True, False])).numpy() for lib in (gl, torch))
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_copysign_gives_the_sign_a_gradient_of_zero(both):
+    def gradients(lib):
+        x, signs = (
+            lib.tensor([[1.0, -2.0], [3.0, 4.0]], requires_grad=both),
+            lib.tensor([-1.0, 5.0], requires_grad=True),
+        )
+        lib.copysign(x, signs).mul(2).sum().backward()
+        return [each.grad.tolist() for each in (x, signs) if each.requires_grad]
+
+    assert gradients(gl) == gradients(torch)

@@ -7,6 +7,8 @@ from typing import Any
 
 from gpulab import dtypes
 from gpulab.dtypes import DType
+from gpulab.graph import needs_gradient, record
+from gpulab.ops.creation import zeros_like
 from gpulab.ops.elementwise.operators import Operand, clamp, floating, operands, where
 from gpulab.tensors.mapping import apply
 from gpulab.tensors.tensor import Tensor
@@ -74,7 +76,10 @@ def signbit(input: Operand) -> Tensor:
 def copysign(input: Tensor, other: Operand) -> Tensor:
     """The input's size with the other's sign."""
     size = input.to(floating(operands("copysign", input, other)[1])).abs()
-    return where(signbit(other), -size, size)
+    out = where(signbit(other), -size, size)
+    if not needs_gradient(other):
+        return out
+    return record("copysign", out.detach(), (out, other), lambda g: (g, lambda: zeros_like(g)), differentiable=True)
 
 
 def heaviside(input: Tensor, values: Tensor) -> Tensor:

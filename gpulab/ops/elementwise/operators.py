@@ -133,11 +133,23 @@ sin = _unary("sin", "The sine.", "input", lambda x: -x.sin())
 cos = _unary("cos", "The cosine.", "input", lambda x: -x.cos())
 erf = _unary("erf", "The error function.", "input", lambda x: -4 / math.sqrt(math.pi) * x * (-x.square()).exp())
 abs = _unary("abs", "The absolute value.", "input", flat, on_integers=True)
-square = _unary("square", "Each element times itself.", "input", lambda x: 2, on_integers=True)
-sign = _unary("sign", "-1, 0 or 1.", None, on_integers=True)
 floor = _unary("floor", "Rounds down.", None, on_integers=True)
 ceil = _unary("ceil", "Rounds up.", None, on_integers=True)
 trunc = _unary("trunc", "Rounds towards zero.", None, on_integers=True)
+
+
+def _is_bool(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype is dtypes.bool
+
+
+def square(input: Tensor) -> Tensor:
+    """Each element times itself. Bools count as int64."""
+    return unary("square", input.long() if _is_bool(input) else input, on_integers=True, curvature=lambda x: 2)
+
+
+def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1. A bool is its own sign."""
+    return copy(input, name="sign") if _is_bool(input) else unary("sign", input, uses=None, on_integers=True)
 
 
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
