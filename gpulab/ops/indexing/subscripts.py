@@ -17,26 +17,28 @@ from gpulab.tensors.tensor import Tensor, strided
 
 
 def is_basic(entry: Any) -> bool:
-    whole = isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
-    return whole or entry is None or entry is Ellipsis or isinstance(entry, slice)
+    if type(entry) in (int, slice) or entry is None or entry is Ellipsis:
+        return True
+    return isinstance(entry, numbers.Integral) and not isinstance(entry, bool)
 
 
 def cut(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     """The view for a key of basic entries, outside the autograd graph."""
-    named = sum(entry is not None and entry is not Ellipsis for entry in key)
-    if named > x.ndim or key.count(Ellipsis) > 1:
+    ellipses = key.count(Ellipsis)
+    unnamed = len(x.shape) - len(key) + key.count(None) + ellipses
+    if unnamed < 0 or ellipses > 1:
         raise IndexError(f"index: {key} has too many entries for shape {x.shape}")
     shape: list[int] = []
     strides: list[int] = []
     axis = shift = 0
-    for entry in key if Ellipsis in key else (*key, Ellipsis):
+    for entry in key if ellipses else (*key, Ellipsis):
         if entry is None:
             shape.append(1)
             strides.append(1)
         elif entry is Ellipsis:
-            shape += x.shape[axis : axis + x.ndim - named]
-            strides += x.strides[axis : axis + x.ndim - named]
-            axis += x.ndim - named
+            shape += x.shape[axis : axis + unnamed]
+            strides += x.strides[axis : axis + unnamed]
+            axis += unnamed
         else:
             size, stride = x.shape[axis], x.strides[axis]
             if isinstance(entry, slice):
@@ -122,7 +124,13 @@ def _is_truth(key: Any) -> bool:
     return isinstance(key, bool) or (isinstance(key, Tensor) and key.dtype is dtypes.bool and not key.ndim)
 
 
+def _row(x: Tensor, index: int) -> Tensor:
+    return strided(x, x.shape[1:], x.strides[1:], index * x.strides[0])
+
+
 def get_item(x: Tensor, key: Any) -> Tensor:
+    if type(key) is int and x.shape and 0 <= key < x.shape[0]:  # a dataset asks this for every example
+        return sliced(x, lambda whole: _row(whole, key))
     entries = key if isinstance(key, tuple) else (key,)
     if all(map(is_basic, entries)):
         return sliced(x, lambda whole: cut(whole, entries))

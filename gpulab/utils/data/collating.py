@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
+import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -25,17 +26,17 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, (numbers.Number, np.bool_)):
         return tensor(np.array(batch))
     if isinstance(first, Tensor) or is_host_data(first):
-        if len(shapes := {tuple(np.shape(x)) for x in batch}) > 1:
+        if len(shapes := {x.shape if isinstance(x, (Tensor, np.ndarray)) else tuple(np.shape(x)) for x in batch}) > 1:
             raise ValueError(
                 f"default_collate: cannot stack examples of shapes {sorted(shapes)}; pad them in a collate_fn, "
                 "as with nn.utils.rnn.pad_sequence"
             )
-        return _stacked([as_tensor(x) for x in batch]) if isinstance(first, Tensor) else _uploaded(batch)
+        return _stacked(batch) if isinstance(first, Tensor) else _uploaded(batch)
     if not isinstance(first, (Mapping, Sequence)):
         raise TypeError(f"default_collate: an example holds a {type_name(first)}; convert it, or pass a collate_fn")
     if len(lengths := set(map(len, batch))) > 1:
         raise ValueError(f"default_collate: the examples have {sorted(lengths)} items; pad them in a collate_fn")
-    return _like(first, lambda key: default_collate(tuple(example[key] for example in batch)))
+    return _like(first, lambda key: default_collate(tuple(map(operator.itemgetter(key), batch))))
 
 
 def default_convert(data: Any) -> Any:
@@ -57,13 +58,14 @@ def _like(container: Any, part: Callable[[Any], Any]) -> Any:
 
 def _uploaded(batch: Sequence[Any]) -> Tensor:
     if isinstance(batch[0], np.ndarray):
-        return tensor(np.stack(batch))
+        return tensor(np.array(batch))
     arrays, dtypes = zip(*map(transfer.as_array, batch), strict=True)
-    return tensor(np.stack(arrays), dtypes[0])
+    return tensor(np.array(arrays), dtypes[0])
 
 
-def _stacked(rows: list[Tensor]) -> Tensor:
+def _stacked(batch: Sequence[Any]) -> Tensor:
     """Examples are often rows or windows of one tensor. Then one gather takes them all."""
+    rows = [x if isinstance(x, Tensor) else as_tensor(x) for x in batch]
     first, width = rows[0], rows[0].numel()
     alike = all(x.storage is first.storage and x.strides == first.strides and not x.requires_grad for x in rows)
     if not (alike and width and first.is_contiguous()):
