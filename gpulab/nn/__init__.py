@@ -32,6 +32,15 @@ from gpulab.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvT
 from gpulab.nn.deltanet import GatedDeltaNet2
 from gpulab.nn.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from gpulab.nn.embedding import Embedding
+from gpulab.nn.lazy import (
+    LazyBatchNorm1d,
+    LazyBatchNorm2d,
+    LazyBatchNorm3d,
+    LazyConv1d,
+    LazyConv2d,
+    LazyConv3d,
+    LazyLinear,
+)
 from gpulab.nn.linear import Flatten, Identity, Linear, Unflatten
 from gpulab.nn.losses import (
     BCELoss,

@@ -277,12 +277,14 @@ class Module:
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copies in tensors, NumPy arrays or PyTorch tensors by name. If anything does not fit, nothing changes.
+        """Copies in tensors, NumPy arrays or PyTorch tensors by name. If anything does not fit, no value changes.
 
         The values take the module's types, or with `assign`, keep their own.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dict of tensors, got {type_name(state_dict)}")
+        for path, module in self.named_modules():
+            module._gl_take_sizes(state_dict, _join(path, ""))
         own, given = Module.state_dict(self, keep_vars=True), state_dict.keys() | stored_settings(self).keys()
         keys = IncompatibleKeys([key for key in own if key not in given], [key for key in state_dict if key not in own])
         with no_grad():
@@ -301,6 +303,9 @@ class Module:
             else:
                 own[key].grad, own[key].data = None, tensor(value)
         return keys
+
+    def _gl_take_sizes(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Lets a lazy layer see the state that is about to be loaded."""
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode

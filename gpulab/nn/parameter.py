@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from gpulab.ops.creation import as_tensor
 from gpulab.tensors.mapping import copy
@@ -20,6 +20,16 @@ class Parameter(Tensor):
         data = data if owns_storage(data) else copy(data)
         super().__init__(data.storage, data.dtype, data.shape, data.strides, data.offset)
         self.requires_grad = requires_grad
+
+
+class UninitializedParameter(Parameter):
+    """A lazy layer's parameter, until the layer knows its input size."""
+
+    __slots__ = ()
+
+    def detach(self) -> NoReturn:
+        """Initialising and saving both begin here, and would silently do nothing."""
+        raise ValueError("a lazy layer has no parameters yet; first call the model on a batch, or load a state dict")
 
 
 class Buffer(Tensor):

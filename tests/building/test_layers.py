@@ -96,6 +96,7 @@ def test_every_layer_of_nn_has_a_case():
     layers = {name for name, value in vars(nn).items() if inspect.isclass(value) and issubclass(value, nn.Module)}
     named = " ".join(in_full for _, _, in_full in CASES)
     others = {"Module", "ParameterDict", "ParameterList", "ModuleList", "ModuleDict", "Embedding", *TWO_INPUTS}
+    others |= {name for name in layers if name.startswith("Lazy")}  # a block reads them as the plain ones
     assert {name for name in layers - others if f"{name}(" not in named and not name.endswith("Loss")} == set()
 
 

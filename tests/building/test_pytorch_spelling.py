@@ -88,6 +88,7 @@ def test_every_layer_that_pytorch_has_too_has_a_case():
     # These take several inputs, or print as a tree of layers.
     others |= {"ParameterList", "ParameterDict", "CosineSimilarity", "PairwiseDistance", "MultiheadAttention"}
     others |= {name for name in shared if name.startswith("Transformer")}
+    others |= {name for name in shared if name.startswith("Lazy")}  # a block reads them as the plain ones
     assert shared - others == {line.partition("(")[0] for _, line in CASES}
 
 

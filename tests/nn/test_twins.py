@@ -205,4 +205,5 @@ def test_every_layer_has_a_twin():
     others = {"Module", "ModuleDict", "ModuleList", "GatedDeltaNet2"} | {name for name in layers if "Loss" in name}
     others |= {"ParameterDict", "ParameterList", "CosineSimilarity", "PairwiseDistance", "MultiheadAttention"}
     others |= {name for name in layers if "Transformer" in name}  # these take more inputs, in test_transformer.py
+    others |= {name for name in layers if name.startswith("Lazy")}  # which become the plain ones, in test_lazy.py
     assert layers - others == {twin.id.partition("-")[0] for twin in TWINS}

@@ -180,7 +180,7 @@ def test_a_captured_step_sees_an_attribute_of_a_parameter_change():
         (gl.linalg, "svd", "numpy.linalg"),
         (gl.linalg, "vectornorm", "vector_norm"),
         (None, "cumsumm", "cumsum"),
-        (gl.nn, "LazyLinear", "Linear"),
+        (gl.nn, "Bilinear", "Linear"),
         (gl.nn.functional, "max_unpool2d", "max_pool2d"),
         (gl.optim, "SparseAdam", "Adam"),
     ],
