@@ -112,6 +112,11 @@ def loads(roots: Iterable[Expression]) -> list[View]:
     return [term for term in terms(roots) if isinstance(term, View)]
 
 
+def is_costly(term: Expression) -> bool:
+    """A random number takes a hundred instructions, and two copies of that code may round differently."""
+    return isinstance(term, Apply) and functions()[term.function].costly
+
+
 def mixes_neighbours(function: str) -> bool:
     """Whether it takes and gives four neighbouring elements at once, as a 2 x 2 pooling does."""
     return function in functions() and functions()[function].on_vec4

@@ -2,7 +2,8 @@
 
 Every element-wise dispatch tries two ways to disappear. As an *epilogue* it joins the store that made its input, in
 any shader. Failing that it is *inlined* into the loads of those that read it. A store that nobody needs any more is
-then dropped. Each dispatch takes the earliest level that its reads and writes allow.
+then dropped. Each dispatch takes the earliest level that its reads and writes allow, and `critical_path.py` then takes
+out what levels it can.
 """
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from gpulab.runtime.compiler import critical_path
 from gpulab.runtime.compiler.dispatch import Node, Port, Store
-from gpulab.runtime.compiler.expressions import Apply, Expression, as_stored, loads, needs_vec4, substitute, terms
+from gpulab.runtime.compiler.expressions import Expression, as_stored, is_costly, loads, needs_vec4, substitute, terms
 from gpulab.runtime.compiler.hazards import Access, Hazards
+from gpulab.runtime.compiler.inlining import can_recompute, formula_of, reindex, stored_formula, with_formula
 from gpulab.runtime.compiler.norm_folding import fold_norm
-from gpulab.runtime.compiler.shaders import functions
-from gpulab.runtime.compiler.views import POSITIONS, View, positions_within, regroup, select
+from gpulab.runtime.compiler.views import POSITIONS, View, positions_within
 
 FLOPS_PER_BYTE = 16  # what a byte of memory traffic is worth
 _MAX_TERMS = 96  # of one port's formulas, to bound compile time and registers
@@ -40,6 +42,7 @@ def schedule(nodes: list[Node], kept: set[int], on_host: set[int], bindings: int
     placed.sort(key=lambda node: node.level)
     if not fuse:
         return placed
+    placed = critical_path.shorten(_drop_unneeded(placed, wanted), scheduler.floors, on_host, bindings)
     # Within a level the largest starts first, and the others are launched while it runs.
     return sorted(_drop_unneeded(placed, wanted), key=lambda node: (node.level, -_work(node)))
 
@@ -57,6 +60,7 @@ class _Scheduler:
         self.recent: deque[tuple[int, int]] = deque()  # the bytes and levels of large results that may be overtaken
         self.widenings: set[int] = set()  # the positions of casts to a wider type that joined no store
         self.floor = self.recent_bytes = 0
+        self.floors: dict[Node, int] = {}  # the first level that the bound on memory allows
         self.readers: dict[int, list[Port]] = defaultdict(list)
         for node in nodes:
             for port in node.ports:
@@ -96,7 +100,7 @@ class _Scheduler:
             while self.recent and self.recent_bytes - self.recent[0][0] > _MOST_OVERTAKEN:
                 size, level = self.recent.popleft()
                 self.floor, self.recent_bytes = max(self.floor, level + 1), self.recent_bytes - size
-            node.level = max(node.level, self.floor)
+            node.level, self.floors[node] = max(node.level, self.floor), self.floor
             self.recent.append((nbytes, node.level))
             self.recent_bytes += nbytes
 
@@ -144,7 +148,7 @@ class _Scheduler:
             return False
         if needs_vec4(guest.expressions()) and not _stores_vec4(host, order):
             return False
-        moved = _reindex([*guest.reads(), *_position_loads(guest), *node.writes()], order, port.sizes)
+        moved = reindex([*guest.reads(), *_position_loads(guest), *node.writes()], order, port.sizes)
         if moved is None or _scatters(host, moved[guest.stores[0].view]):
             return False
 
@@ -193,30 +197,16 @@ class _Scheduler:
 
     def _inline(self, node: Node, port: Port, view: View, access: Access) -> None:
         """Replaces the loads of `view` by the formula that was stored there, if that is safe and pays."""
-        assert access.store is not None
-        formula = as_stored(access.store.value, view.dtype)
-        inputs = loads([formula])
-        if needs_vec4([formula]) or not self._pays(node, port, view, access, formula):
+        if not self._pays(node, port, view, access, stored_formula(access)):
             return
-        order = None if view == access.view else positions_within(view, access.view)
-        moved = _reindex(inputs, order, port.sizes) if order or view == access.view else None
-        if moved is None:
+        formula = formula_of(view, access, port.sizes)
+        since = access.node.sources[0]
+        if formula is None or not can_recompute(access, since, formula, node, self.hazards, self.on_host):
             return
-        for old, new in moved.items():
-            if old.buffer in self.on_host:
-                return
-            if any(write.position >= access.node.sources[0] for write in self.hazards.writers(old)):
-                return  # it has changed since
-            if any(new.overlaps(write) and not (node.is_elementwise and new == write) for write in node.writes()):
-                return
-        (formula,) = substitute([formula], moved.__getitem__)
-        values = substitute(port.expressions(), lambda load: formula if load == view else load)
-        if not self._fits(node, port, values, extra_views=0):
+        inlined = with_formula(port, view, formula)
+        if not self._fits(node, port, inlined.expressions(), extra_views=0):
             return
-        if port.load is not None:
-            (port.load,) = values
-        else:
-            port.stores = [Store(store.view, value) for store, value in zip(port.stores, values, strict=True)]
+        port.load, port.stores = inlined.load, inlined.stores
         node.sources += [source for source in access.node.sources if source not in node.sources]
 
     def _pays(self, node: Node, port: Port, view: View, access: Access, formula: Expression) -> bool:
@@ -266,23 +256,11 @@ def _widens(node: Node) -> bool:
 
 
 def _cost(term: Expression) -> int:
-    """A random number takes a hundred instructions, and two copies of that code may round differently."""
-    return 100 if isinstance(term, Apply) and functions()[term.function].costly else 1
+    return 100 if is_costly(term) else 1
 
 
 def _position_loads(port: Port) -> list[View]:
     return [view for view in loads(port.expressions()) if view.buffer == POSITIONS]
-
-
-def _reindex(views: list[View], order: View | None, sizes: tuple[int, ...]) -> dict[View, View] | None:
-    """Each view visited in `order`, if all can then be addressed by indices of these sizes."""
-    moved = {}
-    for view in views:
-        new = view if order is None else select(view, order.offset, order.dims)
-        if new is None or regroup(new.dims, sizes) is None:
-            return None
-        moved[view] = new
-    return moved
 
 
 def _drop_unneeded(nodes: list[Node], needed: set[int]) -> list[Node]:

@@ -40,10 +40,46 @@ class Hazards:
             start, end = store.view.span
             for table in (self._reads, self._writes):  # whatever meets an access inside this one meets this one too
                 earlier = table[store.view.buffer]
-                earlier[:] = [old for old in earlier if old.start < start or old.end > end or old.node is node]
+                earlier[:] = [
+                    old
+                    for old in earlier
+                    if old.start < start or old.end > end or old.node is node or not self._hides(store.view, old)
+                ]
             self._writes[store.view.buffer].append(Access(start, end, store.view, node, port, position, store))
         for view in reads:
             self._reads[view.buffer].append(Access(*view.span, view, node, port, position))
+
+    def _hides(self, write: View, inside: Access) -> bool:
+        return True
+
+
+class ElementHazards(Hazards):
+    """Tells accesses that must keep their order from those that only interleave."""
+
+    def conflicts(self, node: Node) -> tuple[set[Node], set[Node]]:
+        """The nodes that must end before this one begins, and those that need only run in another level."""
+        after: set[Node] = set()
+        apart: set[Node] = set()
+        for port in node.ports:
+            met = [(view, self.writers(view)) for view in port.reads()]
+            met += [(store.view, self.before([], [store.view])) for store in port.stores]
+            for view, accesses in met:
+                for access in accesses:
+                    commutes = port.fusible and access.port.fusible and _interleave(view, access.view)
+                    (apart if commutes else after).add(access.node)
+        return after, apart
+
+    def _hides(self, write: View, inside: Access) -> bool:
+        """Only a write that covers every element stands for an earlier access."""
+        return write.is_contiguous and _first_byte(write) <= _first_byte(inside.view) and inside.view.end <= write.end
+
+
+def _first_byte(view: View) -> int:
+    return view.offset * view.dtype.itemsize
+
+
+def _interleave(view: View, other: View) -> bool:
+    return not (view.is_contiguous or other.is_contiguous or view.shares_elements(other))
 
 
 def _touching(accesses: list[Access], view: View) -> list[Access]:
