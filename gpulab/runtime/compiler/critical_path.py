@@ -1,8 +1,8 @@
 """Takes levels out of a fused schedule, where a chain of small dispatches sets its length.
 
-A matmul that waits only for element-wise dispatches can *recompute* their formulas as it loads, and run beside them. So
-a recurrent cell costs one level a time step. The formulas are those that fusion left, and they stay as they are, so
-none grows from step to step. Only a matmul that would otherwise lengthen the schedule does this.
+A matmul or an element-wise dispatch that waits only for element-wise dispatches can *recompute* their formulas as it
+loads, and run beside them. So a recurrent cell costs one level a time step. It takes the formulas as fusion left them,
+so none grows from step to step, and only if it would otherwise lengthen the schedule.
 
 Accesses that only interleave, as the pieces of a `cat` do, may also change places. They never share a level, because
 Vulkan sees bindings, and theirs overlap.
@@ -15,20 +15,30 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpulab.runtime.compiler.dispatch import Node
-from gpulab.runtime.compiler.expressions import is_costly, terms
+from gpulab.runtime.compiler.dispatch import ELEMENTWISE, Node, Port, Store
+from gpulab.runtime.compiler.expressions import Expression, is_costly, terms
 from gpulab.runtime.compiler.formulas import Formula
-from gpulab.runtime.compiler.hazards import ElementHazards
-from gpulab.runtime.compiler.inlining import can_recompute, formula_of, formula_of_pieces, with_formula
+from gpulab.runtime.compiler.hazards import Access, ElementHazards
+from gpulab.runtime.compiler.inlining import (
+    formula_of,
+    formula_of_pieces,
+    still_holds,
+    stored_formula,
+    with_formula,
+    would_race,
+)
+from gpulab.runtime.compiler.views import View
 
-# What a matmul may recompute to save one level, in terms evaluated. The first bounds latency, the second throughput.
-_MAX_THREAD_WORK = 1 << 10
-_MAX_TOTAL_WORK = 1 << 24
+# What a dispatch may recompute to save one level, in terms evaluated. The first bounds latency, the second throughput.
+_MAX_THREAD_WORK = 1280
+_MAX_TOTAL_WORK = 1 << 23
 _MAX_TERMS = 96  # that it may gain in all, to bound compile time and registers
 _MAX_VIEWS = 32
+_MAX_DEPTH = 2  # of dispatches in a row that one may recompute
 
 # How many elements of each operand one thread loads or stores.
 _ELEMENTS_A_THREAD = {
+    ELEMENTWISE: {"y": Formula("4 * REPEATS")},
     "matmul/tiled": {
         "a": Formula("ceil_div(TILE_M * min(K, k_per_split), THREADS)"),
         "b": Formula("ceil_div(TILE_N * min(K, k_per_split), THREADS)"),
@@ -84,12 +94,14 @@ class _Graph:
         self.earliest: dict[Node, int] = {}
 
     def add(self, node: Node, floor: list[Node]) -> None:
-        options = [self._option(node, floor)]
-        while node.call.shader.name in _ELEMENTS_A_THREAD and (faster := self._recomputing(options[-1])):
-            option = self._option(faster, floor)
-            if option.earliest >= options[-1].earliest or not self._affordable(node, faster, len(options)):
+        plain = last = self._option(node, floor)
+        options = [plain]
+        for _ in range(_MAX_DEPTH if node.call.shader.name in _ELEMENTS_A_THREAD else 0):
+            if (recomputing := self._recomputing(last)) is None:
                 break
-            options.append(option)
+            last = self._option(recomputing, floor)
+            if last.earliest < options[-1].earliest and self._affordable(plain, last):
+                options.append(last)
         for i, port in enumerate(node.ports):  # a later write waits for whatever any option reads
             reads = dict.fromkeys(view for option in options for view in option.node.ports[i].reads())
             self.hazards.add(node, port, len(self.options), list(reads), port.stores)
@@ -122,33 +134,42 @@ class _Graph:
                 stores = [write for write in self.hazards.writers(view) if view.shares_elements(write.view)]
                 if holders.isdisjoint(store.node for store in stores):
                     continue
-                if port.slot.name not in _ELEMENTS_A_THREAD[node.call.shader.name]:
+                formula, used = self._formula(view, port, stores)
+                if formula is None or would_race(formula, node) or any(map(is_costly, terms([formula]))):
                     return None
-                formula = formula_of(view, stores[-1], port.sizes)
-                stores = stores if formula is None else stores[-1:]
-                if not all(store.node.is_elementwise for store in stores):
-                    return None
-                formula = formula_of_pieces(view, stores, port.sizes) if formula is None else formula
-                if formula is None or any(map(is_costly, terms([formula]))):
-                    return None
-                for store in stores:
-                    if not can_recompute(store, store.position, formula, node, self.hazards, self.on_host):
-                        return None
-                    sources += store.node.sources
                 port = with_formula(port, view, formula)
+                sources += [source for store in used for source in store.node.sources]
             ports.append(port)
         return replace(node, ports=ports, sources=list(dict.fromkeys(sources)))
 
-    def _affordable(self, plain: Node, node: Node, levels_saved: int) -> bool:
+    def _formula(self, view: View, port: Port, stores: list[Access]) -> tuple[Expression | None, list[Access]]:
+        """What the stores left in a view, and those of them whose formulas that takes."""
+        usable = [
+            store
+            for store in stores
+            if store.node.is_elementwise and still_holds(store, store.position, self.hazards, self.on_host)
+        ]
+        if not usable or not port.fusible:
+            return None, []
+        if usable[-1] is stores[-1] and (formula := formula_of(view, stores[-1], port.sizes)) is not None:
+            return formula, usable[-1:]
+        pieces = [Store(store.view, stored_formula(store) if store in usable else store.view) for store in stores]
+        return formula_of_pieces(view, pieces, port.sizes), usable
+
+    def _affordable(self, plain: _Option, option: _Option) -> bool:
+        node = option.node
         values, elements = dict(node.call.values), _ELEMENTS_A_THREAD[node.call.shader.name]
         gained = {
             port.slot.name: len(terms(port.expressions())) - len(terms(old.expressions()))
-            for old, port in zip(plain.ports, node.ports, strict=True)
+            for old, port in zip(plain.node.ports, node.ports, strict=True)
+            if port is not old
         }
-        work = sum(gained[name] * count(values) for name, count in elements.items()) / levels_saved
+        if not gained.keys() <= elements.keys() or sum(gained.values()) > _MAX_TERMS:
+            return False
+        saved = plain.earliest - option.earliest
+        work = sum(count * elements[name](values) for name, count in gained.items()) / saved
         return (
             work <= _MAX_THREAD_WORK
             and work * values["THREADS"] * math.prod(node.call.grid) <= _MAX_TOTAL_WORK
-            and sum(gained.values()) <= _MAX_TERMS
             and len({*node.reads(), *node.writes()}) <= self.max_views
         )

@@ -15,7 +15,7 @@ from gpulab.runtime.compiler import critical_path
 from gpulab.runtime.compiler.dispatch import Node, Port, Store
 from gpulab.runtime.compiler.expressions import Expression, as_stored, is_costly, loads, needs_vec4, substitute, terms
 from gpulab.runtime.compiler.hazards import Access, Hazards
-from gpulab.runtime.compiler.inlining import can_recompute, formula_of, reindex, stored_formula, with_formula
+from gpulab.runtime.compiler.inlining import formula_of, reindex, still_holds, stored_formula, with_formula, would_race
 from gpulab.runtime.compiler.norm_folding import fold_norm
 from gpulab.runtime.compiler.views import POSITIONS, View, positions_within
 
@@ -200,8 +200,9 @@ class _Scheduler:
         if not self._pays(node, port, view, access, stored_formula(access)):
             return
         formula = formula_of(view, access, port.sizes)
-        since = access.node.sources[0]
-        if formula is None or not can_recompute(access, since, formula, node, self.hazards, self.on_host):
+        if formula is None or would_race(formula, node):
+            return
+        if not still_holds(access, access.node.sources[0], self.hazards, self.on_host):
             return
         inlined = with_formula(port, view, formula)
         if not self._fits(node, port, inlined.expressions(), extra_views=0):

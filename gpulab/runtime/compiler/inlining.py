@@ -38,8 +38,8 @@ def formula_of(view: View, access: Access, sizes: tuple[int, ...]) -> Expression
     return moved[0] if moved else None
 
 
-def formula_of_pieces(view: View, pieces: list[Access], sizes: tuple[int, ...]) -> Expression | None:
-    """What a view holds, if each of these element-wise stores filled some of its columns, as in a `cat`.
+def formula_of_pieces(view: View, pieces: list[Store], sizes: tuple[int, ...]) -> Expression | None:
+    """What a view holds, if each of these stores filled some of its columns, as in a `cat`.
 
     The columns are cut into blocks of one width. Every block's formula is computed at every position, with loads that
     repeat from block to block and so stay in bounds, and the block's index selects one.
@@ -56,7 +56,7 @@ def formula_of_pieces(view: View, pieces: list[Access], sizes: tuple[int, ...]) 
         columns = pieces[i].view.count // rows
         for first in range(0, columns, width):
             order = _positions(first, [(rows, columns), (blocks, 0), (width, 1)])
-            by_order.setdefault(order, {})[(end - columns + first) // width] = stored_formula(pieces[i])
+            by_order.setdefault(order, {})[(end - columns + first) // width] = pieces[i].value
     formulas: dict[int, Expression] = {}
     for order, group in by_order.items():
         if (moved := _in_order(list(group.values()), order, sizes)) is None:
@@ -69,16 +69,19 @@ def formula_of_pieces(view: View, pieces: list[Access], sizes: tuple[int, ...]) 
     return formula
 
 
-def can_recompute(
-    access: Access, since: int, formula: Expression, reader: Node, hazards: Hazards, on_host: set[int]
-) -> bool:
-    """Whether a store's inputs are unchanged `since` that position, and `reader` may load those of `formula`."""
-    for old in loads([stored_formula(access)]):
-        if old.buffer in on_host or any(write.position >= since for write in hazards.writers(old)):
-            return False
+def still_holds(access: Access, since: int, hazards: Hazards, on_host: set[int]) -> bool:
+    """Whether a store's formula would give the same again: its inputs are unchanged from that position on."""
     return not any(
-        new.overlaps(write) and not (reader.is_elementwise and new == write)
-        for new in loads([formula])
+        view.buffer in on_host or any(write.position >= since for write in hazards.writers(view))
+        for view in loads([stored_formula(access)])
+    )
+
+
+def would_race(formula: Expression, reader: Node) -> bool:
+    """Whether the formula loads what its reader stores. One thread may meet its own element again."""
+    return any(
+        view.overlaps(write) and not (reader.is_elementwise and view == write)
+        for view in loads([formula])
         for write in reader.writes()
     )
 
@@ -100,7 +103,7 @@ def _positions(offset: int, dims: Iterable[tuple[int, int]]) -> View:
     return View(POSITIONS, dtypes.int32, offset, collapse(dims))
 
 
-def _tiling(view: View, pieces: list[Access]) -> dict[int, int] | None:
+def _tiling(view: View, pieces: list[Store]) -> dict[int, int] | None:
     """The column at which each piece ends, by its index, if side by side they make up the view exactly."""
     places = [positions_within(piece.view, view) for piece in pieces]
     found = sorted((place.offset, i, place) for i, place in enumerate(places) if place)
