@@ -4,19 +4,20 @@ A matmul or an element-wise dispatch that waits only for element-wise dispatches
 loads, and run beside them. So a recurrent cell costs one level a time step. It takes the formulas as fusion left them,
 so none grows from step to step, and only if it would otherwise lengthen the schedule.
 
-Accesses that only interleave, as the pieces of a `cat` do, may also change places. They never share a level, because
-Vulkan sees bindings, and theirs overlap.
+Accesses that only interleave, as the pieces of a `cat` do, may also change places. They share a level only by joining
+one dispatch, because Vulkan sees bindings, and theirs overlap.
 """
 
 from __future__ import annotations
 
 import bisect
 import math
+from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpulab.runtime.compiler.dispatch import ELEMENTWISE, Node, Port, Store
-from gpulab.runtime.compiler.expressions import Expression, is_costly, terms
+from gpulab.runtime.compiler.expressions import Expression, is_costly, share_terms, terms
 from gpulab.runtime.compiler.formulas import Formula
 from gpulab.runtime.compiler.hazards import Access, ElementHazards
 from gpulab.runtime.compiler.inlining import (
@@ -25,6 +26,7 @@ from gpulab.runtime.compiler.inlining import (
     still_holds,
     stored_formula,
     with_formula,
+    with_values,
     would_race,
 )
 from gpulab.runtime.compiler.views import View
@@ -32,8 +34,9 @@ from gpulab.runtime.compiler.views import View
 # What a dispatch may recompute to save one level, in terms evaluated. The first bounds latency, the second throughput.
 _MAX_THREAD_WORK = 1280
 _MAX_TOTAL_WORK = 1 << 23
-_MAX_TERMS = 96  # that it may gain in all, to bound compile time and registers
+_MAX_TERMS = 96  # that it may gain, or have once joined, to bound compile time and registers
 _MAX_VIEWS = 32
+_WORTH_A_LEVEL = 4  # a schedule takes one level more if that spares more dispatches than this from recomputing
 _MAX_DEPTH = 2  # of dispatches in a row that one may recompute
 
 # How many elements of each operand one thread loads or stores.
@@ -66,22 +69,58 @@ def shorten(nodes: list[Node], floors: dict[Node, int], on_host: set[int], bindi
 
     A node in `floors` goes on waiting for the level before that one.
     """
-    graph = _Graph(on_host, min(bindings, _MAX_VIEWS))
+    max_views = min(bindings, _MAX_VIEWS)
+    graph = _Graph(on_host, max_views)
     old_levels = [node.level for node in nodes]
     for node in nodes:
         end = bisect.bisect_left(old_levels, floors.get(node, 0))
         graph.add(node, nodes[bisect.bisect_left(old_levels, old_levels[end - 1]) : end])
-    chosen = graph.choose()
-    levels: dict[Node, int] = {}
-    for node in nodes:
-        level = 1 + max((levels[other] for other in chosen[node].after), default=-1)
-        taken = {levels[other] for other in chosen[node].apart}
-        while level in taken:
-            level += 1
-        levels[node] = level
-    if len(set(levels.values())) >= len(set(old_levels)):
-        return nodes
-    return sorted((replace(chosen[node].node, level=levels[node]) for node in nodes), key=lambda node: node.level)
+    placed = _place(graph.allowed(), max_views)
+    return placed if len({node.level for node in placed}) < len(set(old_levels)) else nodes
+
+
+def _place(allowed: dict[Node, list[_Option]], max_views: int) -> list[Node]:
+    """Copies of the nodes in order of level, each by the first of its options that reaches its first free level."""
+    homes: dict[Node, Node] = {}
+    for node, options in allowed.items():
+        seats = [_seat(option, homes, max_views) for option in options]
+        new, host = min(seats, key=lambda seat: seat[0].level)
+        if host:
+            host.ports, host.sources = new.ports, new.sources
+        homes[node] = host or new
+    return sorted(dict.fromkeys(homes.values()), key=lambda node: node.level)
+
+
+def _seat(option: _Option, homes: dict[Node, Node], max_views: int) -> tuple[Node, Node | None]:
+    """The dispatch at its first free level, and the one there that it has taken in, if any."""
+    level = 1 + max((homes[other].level for other in option.after), default=-1)
+    taken: dict[int, set[Node]] = defaultdict(set)
+    for other in option.apart:
+        taken[homes[other].level].add(homes[other])
+    while level in taken:
+        host, *others = taken[level]
+        if not others and (joined := _joined(host, option.node, max_views)):
+            return joined, host
+        level += 1
+    return replace(option.node, level=level), None
+
+
+def _joined(host: Node, guest: Node, max_views: int) -> Node | None:
+    """Two element-wise dispatches of one size as one."""
+    own, other = host.ports[0], guest.ports[0]
+    if not (host.is_elementwise and guest.is_elementwise) or own.sizes != other.sizes:
+        return None
+    port = _simplified(replace(own, stores=own.stores + other.stores))
+    joined = replace(host, ports=[port], sources=list(dict.fromkeys(host.sources + guest.sources)))
+    return joined if len(terms(port.expressions())) <= _MAX_TERMS and _views(joined) <= max_views else None
+
+
+def _simplified(port: Port) -> Port:
+    return with_values(port, share_terms(port.expressions()))
+
+
+def _views(node: Node) -> int:
+    return len({*node.reads(), *node.writes()})
 
 
 class _Graph:
@@ -107,15 +146,26 @@ class _Graph:
             self.hazards.add(node, port, len(self.options), list(reads), port.stores)
         self.options[node], self.earliest[node] = options, options[-1].earliest
 
-    def choose(self) -> dict[Node, _Option]:
-        """From the end backwards, each node's first option that is early enough for the shortest schedule."""
-        latest = dict.fromkeys(self.options, max(self.earliest.values(), default=0))
-        chosen = {}
+    def allowed(self) -> dict[Node, list[_Option]]:
+        """Each node's options, up to the one that it needs."""
+        last_level = max(self.earliest.values(), default=0)
+        needed = self._needed(last_level)
+        # A loop's weight gradients are a chain one level behind, and all would recompute to gain that one.
+        while sum(needed.values()) > _WORTH_A_LEVEL:
+            relaxed = self._needed(last_level + 1)
+            if sum(needed.values()) - sum(relaxed.values()) <= _WORTH_A_LEVEL:
+                break
+            last_level, needed = last_level + 1, relaxed
+        return {node: options[: needed[node] + 1] for node, options in self.options.items()}
+
+    def _needed(self, last_level: int) -> dict[Node, int]:
+        """From the end backwards, the index of each node's first option that is early enough."""
+        latest, needed = dict.fromkeys(self.options, last_level), {}
         for node, options in reversed(self.options.items()):
-            chosen[node] = next(option for option in options if option.earliest <= latest[node])
-            for other in chosen[node].after:
+            needed[node] = next(i for i, option in enumerate(options) if option.earliest <= latest[node])
+            for other in options[needed[node]].after:
                 latest[other] = min(latest[other], latest[node] - 1)
-        return chosen
+        return needed
 
     def _option(self, node: Node, floor: list[Node]) -> _Option:
         after, apart = self.hazards.conflicts(node)
@@ -137,7 +187,7 @@ class _Graph:
                 formula, used = self._formula(view, port, stores)
                 if formula is None or would_race(formula, node) or any(map(is_costly, terms([formula]))):
                     return None
-                port = with_formula(port, view, formula)
+                port = _simplified(with_formula(port, view, formula))
                 sources += [source for store in used for source in store.node.sources]
             ports.append(port)
         return replace(node, ports=ports, sources=list(dict.fromkeys(sources)))
@@ -171,5 +221,5 @@ class _Graph:
         return (
             work <= _MAX_THREAD_WORK
             and work * values["THREADS"] * math.prod(node.call.grid) <= _MAX_TOTAL_WORK
-            and len({*node.reads(), *node.writes()}) <= self.max_views
+            and _views(node) <= self.max_views
         )

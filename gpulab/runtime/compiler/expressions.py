@@ -127,6 +127,17 @@ def needs_vec4(roots: Iterable[Expression]) -> bool:
     return any(isinstance(term, Apply) and mixes_neighbours(term.function) for term in terms(roots))
 
 
+def share_terms(roots: list[Expression]) -> list[Expression]:
+    """Common subexpression elimination: parts that are alike become one."""
+    new: dict[Expression, Expression] = {}
+    found: dict[object, Apply] = {}
+    for term in terms(roots):
+        if isinstance(term, Apply):
+            parts = term.function, tuple(new.get(argument, argument) for argument in term.arguments), term.kind
+            new[term] = found.setdefault(parts, Apply(*parts))
+    return [new.get(root, root) for root in roots]
+
+
 def substitute(roots: list[Expression], replace: Callable[[View], Expression]) -> list[Expression]:
     """The expressions with each load replaced. Parts that were shared stay shared."""
     new: dict[Expression, Expression] = {}

@@ -264,8 +264,8 @@ def _position_loads(port: Port) -> list[View]:
     return [view for view in loads(port.expressions()) if view.buffer == POSITIONS]
 
 
-def _drop_unneeded(nodes: list[Node], needed: set[int]) -> list[Node]:
-    remaining = []
+def _drop_unneeded(nodes: list[Node], wanted: set[int]) -> list[Node]:
+    remaining, needed = [], set(wanted)
     for node in reversed(nodes):
         for port in node.ports:
             if port.fusible and node.call.shader.has_accessors:

@@ -34,8 +34,7 @@ def stored_formula(access: Access) -> Expression:
 def formula_of(view: View, access: Access, sizes: tuple[int, ...]) -> Expression | None:
     """What a view holds, if one element-wise store made all of it."""
     order = None if view == access.view else positions_within(view, access.view)
-    moved = _in_order([stored_formula(access)], order, sizes) if order or view == access.view else None
-    return moved[0] if moved else None
+    return _in_order(stored_formula(access), order, sizes) if order or view == access.view else None
 
 
 def formula_of_pieces(view: View, pieces: list[Store], sizes: tuple[int, ...]) -> Expression | None:
@@ -51,17 +50,14 @@ def formula_of_pieces(view: View, pieces: list[Store], sizes: tuple[int, ...]) -
     index = _positions(0, [(rows, 0), (blocks, 1), (width, 0)])
     if blocks > _MAX_PIECES or regroup(index.dims, sizes) is None:
         return None
-    by_order: dict[View, dict[int, Expression]] = {}  # moved together, so that shared terms stay shared
+    formulas = {}
     for i, end in ends.items():
         columns = pieces[i].view.count // rows
         for first in range(0, columns, width):
             order = _positions(first, [(rows, columns), (blocks, 0), (width, 1)])
-            by_order.setdefault(order, {})[(end - columns + first) // width] = pieces[i].value
-    formulas: dict[int, Expression] = {}
-    for order, group in by_order.items():
-        if (moved := _in_order(list(group.values()), order, sizes)) is None:
-            return None
-        formulas.update(zip(group, moved, strict=True))
+            if (moved := _in_order(pieces[i].value, order, sizes)) is None:
+                return None
+            formulas[(end - columns + first) // width] = moved
     formula = formulas[0]
     for block in range(1, blocks):
         is_block = Apply("eq", (index, scalar(block, "int")), "bool")
@@ -88,15 +84,19 @@ def would_race(formula: Expression, reader: Node) -> bool:
 
 def with_formula(port: Port, view: View, formula: Expression) -> Port:
     """A copy of the port that computes `formula` where it loaded `view`."""
-    values = substitute(port.expressions(), lambda load: formula if load == view else load)
+    return with_values(port, substitute(port.expressions(), lambda load: formula if load == view else load))
+
+
+def with_values(port: Port, values: list[Expression]) -> Port:
+    """A copy of a fusible port, with these in place of its expressions."""
     if port.load is not None:
         return replace(port, load=values[0])
     return replace(port, stores=[Store(store.view, value) for store, value in zip(port.stores, values, strict=True)])
 
 
-def _in_order(formulas: list[Expression], order: View | None, sizes: tuple[int, ...]) -> list[Expression] | None:
-    moved = None if needs_vec4(formulas) else reindex(loads(formulas), order, sizes)
-    return None if moved is None else substitute(formulas, moved.__getitem__)
+def _in_order(formula: Expression, order: View | None, sizes: tuple[int, ...]) -> Expression | None:
+    moved = None if needs_vec4([formula]) else reindex(loads([formula]), order, sizes)
+    return None if moved is None else substitute([formula], moved.__getitem__)[0]
 
 
 def _positions(offset: int, dims: Iterable[tuple[int, int]]) -> View:
