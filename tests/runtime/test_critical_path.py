@@ -133,6 +133,27 @@ def test_only_small_matmuls_on_the_critical_path_recompute(large_gpu):
     assert longest_load(large, "linear") == longest_load(large, "linear_grad_input") == 1
 
 
+def test_a_large_matmul_reads_the_copy_that_was_made_for_it(large_gpu):
+    x, weight = gl.empty(256, 256), gl.empty(256, 8192)
+    copy, product = scheduled(lambda: x.T.contiguous() @ weight)
+    assert copy.writes()[0] in product.reads()
+
+
+def test_the_gradient_of_an_unbind_is_gathered_while_the_loop_runs():
+    xs, h, weight = leaves(GPULAB, [np.ones(shape, np.float32) for shape in [(4, 48, 8), (4, 8), (8, 8)]])
+
+    def gradient():
+        state = h
+        for x in xs.unbind(1):
+            state = (x + state @ weight).tanh()
+        return gl.autograd.grad(state, xs, h.detach())
+
+    nodes = scheduled(gradient)
+    cats = [node.level for node in nodes if node.call.name == "cat"]
+    assert len(set(cats)) == len(cats) > 2
+    assert nodes[-1].level <= 1 + max(node.level for node in nodes if node.call.name != "cat")
+
+
 def test_a_matmul_names_the_ops_that_it_recomputes():
     x, weight = gl.randn(4, 16), gl.randn(8, 8)
     with recorded_steps() as steps:

@@ -34,6 +34,8 @@ from gpulab.runtime.compiler.views import View
 # What a dispatch may recompute to save one level, in terms evaluated. The first bounds latency, the second throughput.
 _MAX_THREAD_WORK = 1280
 _MAX_TOTAL_WORK = 1 << 23
+_MAX_COUNT = 1 << 17  # of a store's elements: a larger one may be a copy that was made for faster loads
+_SCATTERED_WORK = 8  # terms, for a load that takes one element from each memory sector
 _MAX_TERMS = 96  # that it may gain, or have once joined, to bound compile time and registers
 _MAX_VIEWS = 32
 _WORTH_A_LEVEL = 4  # a schedule takes one level more if that spares more dispatches than this from recomputing
@@ -119,6 +121,11 @@ def _simplified(port: Port) -> Port:
     return with_values(port, share_terms(port.expressions()))
 
 
+def _work(port: Port) -> int:
+    scattered = sum(bool(view.dims) and view.dims[-1][1] > 1 for view in port.reads())
+    return len(terms(port.expressions())) + (_SCATTERED_WORK - 1) * scattered
+
+
 def _views(node: Node) -> int:
     return len({*node.reads(), *node.writes()})
 
@@ -197,7 +204,9 @@ class _Graph:
         usable = [
             store
             for store in stores
-            if store.node.is_elementwise and still_holds(store, store.position, self.hazards, self.on_host)
+            if store.node.is_elementwise
+            and store.view.count <= _MAX_COUNT
+            and still_holds(store, store.position, self.hazards, self.on_host)
         ]
         if not usable or not port.fusible:
             return None, []
@@ -210,7 +219,7 @@ class _Graph:
         node = option.node
         values, elements = dict(node.call.values), _ELEMENTS_A_THREAD[node.call.shader.name]
         gained = {
-            port.slot.name: len(terms(port.expressions())) - len(terms(old.expressions()))
+            port.slot.name: max(1, _work(port) - _work(old))
             for old, port in zip(plain.node.ports, node.ports, strict=True)
             if port is not old
         }
