@@ -171,18 +171,21 @@ def test_random_numbers_are_drawn_in_one_dispatch():
 
 
 def overwritten_input(lib, x, weight):
-    source = x @ weight
-    joined = lib.cat([source[:, :4].exp(), source[:, 4:].sin()], 1)
+    source = x.softmax(1)
+    early = source[:8].exp()
+    joined = lib.empty(16, 8)
+    joined[:8] = early
     source.mul_(2)
+    joined[8:] = (x @ weight @ weight @ weight @ weight)[8:] * x[8:]
     return [joined @ weight, source]
 
 
 def overwritten_piece(lib, x, weight):
-    joined = lib.zeros(1, 128)
-    joined[:, :72] = x.reshape(1, -1)[:, :72].sin()
-    joined[:, 68:72] = 5
-    joined[:, 72:] = x.reshape(1, -1)[:, 72:].cos()
-    return [joined @ x.reshape(-1, 1)]
+    joined, flat = lib.empty(1, 128), x.reshape(1, -1)
+    joined[:, :96] = flat[:, :96].sin()
+    joined[:, 92:96] = 5
+    joined[:, 96:] = flat[:, 96:].cos()
+    return [joined @ flat.T]
 
 
 def missing_piece(lib, x, weight):
@@ -192,7 +195,7 @@ def missing_piece(lib, x, weight):
 
 
 def interleaved_and_overwritten(lib, x, weight):
-    out, late = lib.zeros(16, 8), x @ weight @ weight
+    out, late = lib.zeros(16, 8), x @ weight @ weight @ weight @ weight
     out[:, :3], out[:, 3:5], out[:8, 2:4] = late[:, :3], x[:, :2], x[:8, 6:]
     return [out]
 
