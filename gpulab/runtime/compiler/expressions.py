@@ -112,6 +112,11 @@ def loads(roots: Iterable[Expression]) -> list[View]:
     return [term for term in terms(roots) if isinstance(term, View)]
 
 
+def is_costly(term: Expression) -> bool:
+    """A random number takes a hundred instructions, and two copies of that code may round differently."""
+    return isinstance(term, Apply) and functions()[term.function].costly
+
+
 def mixes_neighbours(function: str) -> bool:
     """Whether it takes and gives four neighbouring elements at once, as a 2 x 2 pooling does."""
     return function in functions() and functions()[function].on_vec4
@@ -120,6 +125,17 @@ def mixes_neighbours(function: str) -> bool:
 def needs_vec4(roots: Iterable[Expression]) -> bool:
     """Whether the expressions hold only for elements taken four at a time, in their present order."""
     return any(isinstance(term, Apply) and mixes_neighbours(term.function) for term in terms(roots))
+
+
+def share_terms(roots: list[Expression]) -> list[Expression]:
+    """Common subexpression elimination: parts that are alike become one."""
+    new: dict[Expression, Expression] = {}
+    found: dict[object, Apply] = {}
+    for term in terms(roots):
+        if isinstance(term, Apply):
+            parts = term.function, tuple(new.get(argument, argument) for argument in term.arguments), term.kind
+            new[term] = found.setdefault(parts, Apply(*parts))
+    return [new.get(root, root) for root in roots]
 
 
 def substitute(roots: list[Expression], replace: Callable[[View], Expression]) -> list[Expression]:
