@@ -23,7 +23,7 @@ from gpulab.runtime.compiler.expressions import (
     needs_vec4,
     substitute,
 )
-from gpulab.runtime.compiler.fusion import _reindex as reindex
+from gpulab.runtime.compiler.inlining import reindex
 from gpulab.runtime.compiler.variants import Variants
 from gpulab.runtime.compiler.views import POSITIONS, View, collapse, positions_within, regroup
 

@@ -43,8 +43,18 @@ def schedule(nodes: list[Node], kept: set[int], on_host: set[int], bindings: int
     if not fuse:
         return placed
     placed = critical_path.shorten(_drop_unneeded(placed, wanted), scheduler.floors, on_host, bindings)
-    # Within a level the largest starts first, and the others are launched while it runs.
-    return sorted(_drop_unneeded(placed, wanted), key=lambda node: (node.level, -_work(node)))
+    return _in_launch_order(_drop_unneeded(placed, wanted))
+
+
+def level_again(nodes: list[Node]) -> list[Node]:
+    """Gives each its earliest level anew, after a later pass has taken some out or joined them."""
+    scheduler = _Scheduler(nodes, set(), set(), 0)
+    return _in_launch_order([node for node in nodes if scheduler.add(node, fuse=False)])
+
+
+def _in_launch_order(nodes: list[Node]) -> list[Node]:
+    """Within a level the largest starts first, and the others are launched while it runs."""
+    return sorted(nodes, key=lambda node: (node.level, -_work(node)))
 
 
 def _work(node: Node) -> int:

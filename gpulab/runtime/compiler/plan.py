@@ -81,9 +81,11 @@ class Plan:
         nodes = [make_node(position, *call) for position, call in enumerate(signature.calls)]
         nodes = fusion.schedule(nodes, kept, on_host, info.bindings, signature.fuse)
         if signature.fuse:
-            nodes = _levelled_again(fuse_column_sums(nodes, states, info.bindings), nodes, kept, on_host, info)
-            if signature.specialise and not shaders.overrides():
-                nodes = _levelled_again(join_chains(nodes, info), nodes, kept, on_host, info)
+            if (fewer := fuse_column_sums(nodes, states, info.bindings)) != nodes:
+                nodes = fusion.level_again(fewer)
+            # A chain is a long shader for one shape, which only a captured step repays. Edited shaders run alone.
+            if signature.specialise and not shaders.overrides() and (fewer := join_chains(nodes, info)) != nodes:
+                nodes = fusion.level_again(fewer)
             _pick_variants(nodes, info.cores)
         steps = [_make_step(node, signature, info) for node in nodes]
         costs = [watchdog.cost(step.flops, step.bytes) for step in steps]
@@ -139,12 +141,6 @@ def _recipes(
     if "inner_timestamps" in info.features or "timestamps" not in info.features:
         return recipes, recipes
     return recipes, [_native.Recipe([(*each[:4], True)], feeds_host) for each in dispatches]
-
-
-def _levelled_again(
-    nodes: list[Node], before: list[Node], kept: set[int], on_host: set[int], info: DeviceInfo
-) -> list[Node]:
-    return nodes if nodes == before else fusion.schedule(nodes, kept, on_host, info.bindings, fuse=False)
 
 
 def _pick_variants(nodes: list[Node], cores: int) -> None:
