@@ -27,6 +27,7 @@ class Bank:
         self.names = ("step", *initial) if initial else ()
         with _outside_recording():  # or every replay would start afresh
             self.steps = zeros(self.starts[-1] // CHUNK, dtype=dtypes.int32)
+            self.filled = packing.filled(parameters)
             self.state = {name: full((self.starts[-1],), float(value)) for name, value in initial.items()}
         # Users see only the count of a parameter's first chunk, through a storage that counts their writes alone.
         held = self.steps.storage

@@ -183,7 +183,11 @@ class FusedOptimizer(Optimizer):
         ]
         scaled = any(x.grad.loss_scaled for _, bank, first, end, _ in work for x in bank.parameters[first:end])  # type: ignore[union-attr]
         settings = {index: self._feed_settings(index) for index in dict.fromkeys(run[0] for run in work)}
-        overflowed = loss_scale().check([run[-1] for run in work]) if scaled else False
+        overflowed: Tensor | bool = False
+        if scaled:
+            runs = [packing.unpadded(gradients, bank.parameters[first:end]) for _, bank, first, end, gradients in work]
+            overflowed = loss_scale().check(runs)
+            del runs  # or they would have to be stored
         for index, bank, first, end, gradients in work:
             group, parameters = groups[index], bank.parameters[first:end]
             defines = {"MAXIMIZE": bool(group["maximize"]), "DECOUPLED": False} | self.defines(group)
@@ -198,6 +202,7 @@ class FusedOptimizer(Optimizer):
                 weights,
                 gradients,
                 bank.starts[first],
+                bank.filled,
                 bank.steps,
                 **bank.state,
             )
@@ -238,6 +243,7 @@ def _update(
     weights: Tensor,
     gradients: Tensor,
     start: int,
+    filled: Tensor | None,
     steps: Tensor,
     /,
     **state: Tensor,
@@ -247,6 +253,7 @@ def _update(
     longest, threads = (info.binding_bytes // 4 // CHUNK - 2) * CHUNK, min(256, info.threads)
     for first in range(0, weights.shape[0], longest):
         count = min(longest, weights.shape[0] - first)
+        chunks = (start + first) // CHUNK, count // CHUNK
         launch(
             shader,
             name,
@@ -259,7 +266,8 @@ def _update(
             overflowed=overflowed,
             weights=narrowed(weights, 0, first, count),
             gradients=narrowed(gradients, 0, first, count),
-            steps=narrowed(steps, 0, (start + first) // CHUNK, count // CHUNK),
+            filled=None if filled is None else narrowed(filled, 0, *chunks),
+            steps=narrowed(steps, 0, *chunks),
             **{key: narrowed(x, 0, start + first, count) for key, x in state.items()},
             THREADS=threads,
             CHUNK=CHUNK,

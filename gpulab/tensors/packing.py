@@ -1,4 +1,8 @@
-"""Lays tensors end to end in one buffer, so that one dispatch can work on them all."""
+"""Lays tensors end to end in one buffer, so that one dispatch can work on them all.
+
+Each is padded to whole chunks. The padding of weights is zeroed once. That of gradients is new at every step and holds
+anything, since zeroing it would take a dispatch for each: whoever reads it masks it, by `filled` or `unpadded`.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,22 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from gpulab import dtypes
 from gpulab.arithmetic import round_up
 from gpulab.runtime import device as runtime
-from gpulab.tensors.mapping import copy, fill
+from gpulab.runtime.cache import WeighedCache
+from gpulab.runtime.per_device import PerDevice
+from gpulab.tensors.mapping import apply, copy, fill, positions
 from gpulab.tensors.repeating import repeatable
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Shape, Tensor, allocate, contiguous_strides, lies_in_order, strided
+from gpulab.tensors.transfer import upload
 
 CHUNK = 128  # elements. Each tensor starts on a chunk, so no two share a binding's first bytes.
 _AT_ONCE = 256  # tensors, whose copies and fills stay within one plan
-_MANY, _SMALL = 64, 1024  # tensors, and their mean size, for which one fill of everything beats a fill of each gap
+_REMEMBERED_BYTES, _LEAST_BYTES = 16 << 20, 1 << 14  # of the tables that `filled` keeps, and what one counts as
 
 
 def owns_storage(x: Tensor) -> bool:
@@ -31,6 +41,37 @@ def starts(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=256)
 def _starts(shapes: tuple[Shape, ...]) -> tuple[int, ...]:
     return 0, *itertools.accumulate(round_up(math.prod(shape), CHUNK) for shape in shapes)
+
+
+@PerDevice
+def _tables() -> WeighedCache[tuple[Shape, ...], Tensor]:
+    return WeighedCache(_REMEMBERED_BYTES)
+
+
+def filled(tensors: Sequence[Tensor]) -> Tensor | None:
+    """How many elements of each chunk are no padding when these are packed, or None if there is no padding."""
+    shapes = tuple([x.shape for x in tensors])
+    if (table := _tables().get(shapes)) is not None:
+        return table
+    offsets = _starts(shapes)
+    if offsets[-1] == sum(map(math.prod, shapes)):
+        return None
+    counts = np.full(offsets[-1] // CHUNK, CHUNK, np.uint8)
+    for shape, end in zip(shapes, offsets[1:], strict=True):
+        if rest := math.prod(shape) % CHUNK:
+            counts[end // CHUNK - 1] = rest
+    with runtime.current().stream.tracing(None):
+        return _tables().add(shapes, upload(counts, dtypes.uint8), max(counts.nbytes, _LEAST_BYTES))
+
+
+def unpadded(flat: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """Packed tensors with zeros for padding. Fusion puts this into the loads of the shader that reads it."""
+    if (counts := filled(tensors)) is None:
+        return flat
+    shape = len(counts), CHUNK
+    operands = strided(flat, shape, (CHUNK, 1)), positions(shape, (0, 1)), strided(counts, shape, (1, 0))
+    masked = apply("unpadded", *operands, dtype=flat.dtype, kinds=("float", "int", "int", "float"))
+    return strided(masked, flat.shape, (1,))
 
 
 def batches(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -62,23 +103,25 @@ def packed_view(tensors: Sequence[Tensor]) -> Tensor | None:
     return Tensor(Storage(first.device, first.buffer, first.start, nbytes), dtype, (offsets[-1],), (1,))
 
 
-def pack(tensors: Sequence[Tensor]) -> Tensor:
-    """Moves tensors that own their storage into one flat tensor, with zeros between. Their views move with them.
+def pack(tensors: Sequence[Tensor], zeroed: bool = True) -> Tensor:
+    """Moves tensors that own their storage into one flat tensor. Their views move with them.
 
     For values that are still pending, fusion removes the copy: the shader that makes them stores them here.
     """
     if (flat := packed_view(tensors)) is not None:
         return flat
-    flat = gather(tensors)
+    flat = gather(tensors, zeroed)
     for x, start in zip(tensors, starts(tensors), strict=False):
         x.storage.move(flat.storage.buffer, start * x.dtype.itemsize)
     return flat
 
 
-def gather(tensors: Sequence[Tensor]) -> Tensor:
+def gather(tensors: Sequence[Tensor], zeroed: bool = True) -> Tensor:
     """A packed copy of tensors, which stay where they are."""
     offsets = starts(tensors)
     flat = allocate((offsets[-1],), tensors[0].dtype)
+    if zeroed:
+        _zero_padding(flat, tensors)
     for first in range(0, len(tensors), _AT_ONCE):
         _copy_into(strided(flat, flat.shape, (1,), offsets[first]), *tensors[first : first + _AT_ONCE])
     return flat
@@ -91,14 +134,15 @@ def scatter(flat: Tensor, tensors: Sequence[Tensor]) -> None:
             copy(strided(flat, x.shape, contiguous_strides(x.shape), start), out=x, name="unpack")
 
 
+def _zero_padding(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    for x, end in zip(tensors, starts(tensors)[1:], strict=True):
+        if gap := -x.numel() % CHUNK:
+            fill(strided(flat, (gap,), (1,), end - gap), 0, "padding")
+
+
 @repeatable
 def _copy_into(flat: Tensor, *tensors: Tensor) -> None:
-    offsets = starts(tensors)
-    if all_zeroed := len(tensors) >= _MANY and offsets[-1] <= len(tensors) * _SMALL:
-        fill(strided(flat, (offsets[-1],), (1,)), 0, "padding")
-    for x, (start, end) in zip(tensors, itertools.pairwise(offsets), strict=True):
-        if not all_zeroed and (gap := end - start - x.numel()):
-            fill(strided(flat, (gap,), (1,), end - gap), 0, "padding")
+    for x, start in zip(tensors, starts(tensors), strict=False):
         copy(x, out=strided(flat, x.shape, contiguous_strides(x.shape), start), name="pack")
 
 
@@ -113,5 +157,9 @@ def pack_gradients(parameters: Sequence[Tensor]) -> Tensor:
         seen.add(gradient.storage)
         gradients.append(gradient)
     if any(gradient.storage.buffer.replayed for gradient in gradients) and packed_view(gradients) is None:
-        return gather(gradients)
-    return pack(gradients)
+        flat = gather(gradients, zeroed=False)
+    else:
+        flat = pack(gradients, zeroed=False)
+    if flat.storage.device.stream.listeners:  # such as the NaN hunt, which looks at whole operands
+        _zero_padding(flat, gradients)
+    return flat

@@ -79,6 +79,6 @@ def _packed_gradients(groups: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:
     longest = runtime.current().info.binding_bytes // 4 - 2 * packing.CHUNK
     for group in groups:
         for parameters in packing.batches([x for x in group if x.grad is not None]):
-            flat = packing.pack_gradients(parameters)
+            flat = packing.unpadded(packing.pack_gradients(parameters), parameters)
             for first in range(0, flat.numel(), longest):
                 yield narrowed(flat, 0, first, min(longest, flat.numel() - first))

@@ -99,6 +99,8 @@ int op_bitwise_right_shift(int a, int bits) { return a >> min(uint(bits), 31); }
 float op_where(bool condition, float a, float b) { return condition ? a : b; }
 int op_where(bool condition, int a, int b) { return condition ? a : b; }
 bool op_where(bool condition, bool a, bool b) { return condition ? a : b; }
+// An element at some place in a chunk of packed tensors, whose padding may hold anything.
+float op_unpadded(float x, int place, int filled) { return place < filled ? x : 0; }
 
 // Each `_grad` takes the result's gradient g first.
 float op_abs_grad(float g, float x) { return g * op_sign(x); }

@@ -8,6 +8,7 @@ layout(local_size_x = THREADS) in;
 constant uint count, chunks;
 input float settings[8];  // in a buffer, so that a captured step follows a changing learning rate
 input float gradients[count];
+input int filled[chunks];  // how much of each chunk is no padding, which among the gradients may hold anything
 input int faults[4];
 input bool overflowed;
 inout float weights[count];
@@ -27,6 +28,7 @@ void main() {
   uint first = 4 * (workgroup.x * THREADS + thread), safe = min(first, count - 4);
   int step = load_steps(safe / CHUNK) + 1;
   vec4 weight = load4_weights(safe), gradient = load4_gradients(safe);
+  if (has_filled) gradient = mix(vec4(0), gradient, inside(safe % CHUNK, load_filled(safe / CHUNK)));
   bool halted = load_faults(0) != 0 || load_overflowed();
   memoryBarrierBuffer();
   barrier();  // the whole chunk has read its count before one thread raises it

@@ -28,7 +28,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         # Packed as the optimiser wants them anyway, so that all of them take one reduction and one scaling.
         batches = packing.batches(_with_gradients(parameters))
         packs = [packing.pack_gradients(batch) for batch in batches]
-        norms = [gradients.float().norm(norm_type) for gradients in packs] or [zeros()]
+        norms = [gradients.float().norm(norm_type) for gradients in map(packing.unpadded, packs, batches)] or [zeros()]
         total = norms[0] if len(norms) == 1 else stack(norms).norm(norm_type)
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         for batch, gradients in zip(batches, packs, strict=True):
