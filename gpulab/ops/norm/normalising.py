@@ -15,7 +15,7 @@ from gpulab.dtypes import DType
 from gpulab.graph import mode, needs_gradient, record
 from gpulab.ops.creation import as_shape, as_tensor
 from gpulab.ops.elementwise.operators import floating
-from gpulab.ops.norm.rows import launch_rows, row_defines
+from gpulab.ops.norm.rows import launch_rows, row_defines, row_groups
 from gpulab.ops.reductions import reduce
 from gpulab.runtime import device as runtime
 from gpulab.tensors.launch import fits_binding
@@ -23,6 +23,9 @@ from gpulab.tensors.mapping import apply
 from gpulab.tensors.tensor import Shape, Tensor, allocate, axis_index
 
 _LONGEST_ROW = 1 << 18  # for one workgroup; a longer one goes through the reductions, which share it out
+# Of a norm's gradient that also sums over rows. Fewer threads take more rows each, and leave fewer partial sums.
+_THREADS_PER_CORE = 768
+_MOST_ROWS_PER_TEAM = 64  # it bounds rounding error
 
 
 def _softmax(op: str, x: Tensor, dim: int | None, dtype: DType | None, temperature: float) -> Tensor:
@@ -83,11 +86,15 @@ def standardising_gradient(
     return rstd * (g - standardised * (g * standardised).mean(axes, True)), standardised
 
 
-def _rows_per_team(rows: int, size: int) -> int:
-    """How many rows the threads of a row can take in turn, with the device still full and their sums in registers."""
-    defines = row_defines(rows, size)
-    per_team = rows * defines["TEAM"] // (runtime.current().info.cores * 768)
-    return min(per_team, 64) if per_team >= 4 and 0 < defines["CACHED"] <= 4 else 1
+def _summing_launch(rows: int, size: int) -> tuple[int, int] | None:
+    """The workgroups and each team's rows for a norm_grad.comp that makes partial sums, if it has room for those."""
+    info, defines = runtime.current().info, row_defines(rows, size)
+    shared_bytes = 16 * defines["THREADS"] * (defines["CACHED"] + 1)  # the sums, and at most what team.glsl takes
+    registers = 16 * defines["CACHED"]  # g, x and two sums
+    if not 0 < registers <= info.registers or shared_bytes > info.shared_bytes:
+        return None
+    per_team = min(ceil_div(rows * defines["TEAM"], info.cores * _THREADS_PER_CORE), _MOST_ROWS_PER_TEAM)
+    return row_groups(rows, defines, per_team), per_team
 
 
 def _norm(
@@ -128,9 +135,9 @@ def _norm(
         partial_sums: dict[str, Tensor] = {}
         if wants_input:
             own = allocate(shape, dtype)
-            per_team = _rows_per_team(rows, size) if learned and fits_binding(g, x, own) else 1
-            partials = ceil_div(rows, per_team)
-            partial_sums = {key: allocate((partials, *row_shape), dtypes.float32) for key in learned if per_team > 1}
+            summing = _summing_launch(rows, size) if learned and own.numel() and fits_binding(g, x, own) else None
+            partials, per_team = summing or (0, 1)
+            partial_sums = {key: allocate((partials, *row_shape), dtypes.float32) for key in learned if summing}
             launch_rows(
                 "norm/norm_grad",
                 f"{op}_grad",

@@ -19,6 +19,10 @@ def row_defines(rows: int, size: int) -> dict[str, int]:
     return defines | {"CACHED": vectors if vectors <= _MOST_CACHED else 0}
 
 
+def row_groups(rows: int, defines: dict[str, int], rows_per_team: int) -> int:
+    return ceil_div(rows, rows_per_team * defines["THREADS"] // defines["TEAM"])
+
+
 def launch_rows(shader: str, name: str, rows: int, size: int, by_row: dict[str, Tensor | None], **others: Any) -> None:
     """`by_row` are the operands whose first index is the row, with contiguous outputs. If a binding cannot hold
     them, the rows are done in parts. TEAM threads take one row, or `ROWS_PER_TEAM` of them."""
@@ -30,5 +34,5 @@ def launch_rows(shader: str, name: str, rows: int, size: int, by_row: dict[str, 
             )
     elif rows * size:
         defines = row_defines(rows, size)
-        groups = ceil_div(rows, others.get("ROWS_PER_TEAM", 1) * defines["THREADS"] // defines["TEAM"])
+        groups = row_groups(rows, defines, others.get("ROWS_PER_TEAM", 1))
         launch(shader, name, (groups,), _FLOPS_EACH * rows * size, rows=rows, size=size, **by_row, **defines, **others)
