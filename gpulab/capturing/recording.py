@@ -9,6 +9,7 @@ from typing import Any
 
 from gpulab.capturing import trees
 from gpulab.capturing.guards import Guards
+from gpulab.capturing.half_weights import keep_half_weights
 from gpulab.capturing.slots import Left, Taken, numbered
 from gpulab.capturing.tracing import TracedCall, refuse_backward
 from gpulab.runtime.compiler.plan import describe
@@ -44,12 +45,16 @@ class Recording:
         self.device = device = call.device
         self.replays, trace = 0, call.trace
         call.take_outputs()
+        (taken_buffers, taken), (left_buffers, left) = numbered(call.state.taken), numbered(call.state.left)
+        dispatches, self.half_weights = (
+            keep_half_weights(trace.dispatches, taken_buffers) if device.stream.fuse else (trace.dispatches, [])
+        )
         device.stream.flush()
         self.structure, self.results = call.structure, call.results
         self.with_history = [i for i, wanted in enumerate(call.with_history) if wanted]
-        signature, buffers = describe(trace.dispatches, device.stream.fuse, specialise=True)
+        signature, buffers = describe(dispatches, device.stream.fuse, specialise=True)
         self.plan = plan = device.stream.plan(signature)
-        self.origins = [dispatch.origin for dispatch in trace.dispatches]
+        self.origins = [dispatch.origin for dispatch in dispatches]
         self.actions = [(action, staged is not None) for action, staged in trace.actions]
         feeds = [staged for _, staged in trace.actions if staged is not None]
         is_small = (
@@ -75,7 +80,6 @@ class Recording:
             (i, block_of.pop(x.storage.buffer, None), x.nbytes, (x.dtype, x.shape, x.strides))
             for i, x in zip(places, call.outputs, strict=True)
         ]
-        (taken_buffers, taken), (left_buffers, left) = numbered(call.state.taken), numbered(call.state.left)
         self.taken, self.left = Taken(taken), Left(device, left, [buffer.nbytes for buffer in left_buffers])
         self.taken_blocks, self.left_blocks = take_blocks(taken_buffers), take_blocks(left_buffers)
         self.written_taken = [i for i, buffer in enumerate(taken_buffers) if buffer in written]
@@ -138,6 +142,8 @@ class Recording:
                 bound[i] = copy(x)
         if device.stream.pending:
             device.stream.flush()
+        for half in self.half_weights:
+            half.refresh()
         for i, block, _ in self.input_blocks:
             buffer = bound[i].storage.usable_buffer(device)
             slab, start = buffer.address or buffer.allocate()
@@ -165,7 +171,15 @@ class Recording:
         self._fill_lane(lane)
         for i, block in self.feed_blocks:
             addresses[block] = lane.buffers[i].address
+        for buffer in self.written:  # first, since an interrupt lets the submission finish
+            buffer.writes += 1
+        for i in self.written_taken:
+            taken[i].writes += 1
+        for i in self.written_inputs:
+            bound[i].storage.buffer.writes += 1
         lane.last = device.queue.submit(self.plan, addresses, self.origins, lane.buffers)
+        for half in self.half_weights:
+            half.current_at += 1  # that write kept it current
         self.lanes.rotate(-1)
         self.replays += 1
 

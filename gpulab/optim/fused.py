@@ -261,6 +261,7 @@ def _update(
             12 * count,
             count=count,
             chunks=count // CHUNK,
+            half_count=0,  # see capturing/half_weights.py
             settings=settings,
             faults=fault.word(),
             overflowed=overflowed,

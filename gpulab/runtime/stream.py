@@ -142,10 +142,13 @@ class Stream:
         blocks = [buffers[number] for number in plan.external] + [Buffer(self.pool, n) for n in plan.scratch_bytes]
         addresses = [block.address or block.allocate() for block in blocks]
         origins = [dispatch.origin for dispatch in dispatches]
+        written = [buffers[number] for number in plan.external if number in plan.written]
 
         def submit() -> Submission | None:
             self.queue.make_room()
             dispatches.clear()
+            for buffer in written:
+                buffer.writes += 1
             return self.queue.submit(plan, addresses, origins, [block for block in blocks if block.pool.host])
 
         return submit

@@ -59,6 +59,7 @@ class Buffer:
         "region",
         "replayed",
         "replays",
+        "writes",
     )
 
     def __init__(self, pool: Pool, nbytes: int) -> None:
@@ -69,6 +70,7 @@ class Buffer:
         self.holders = 0
         self.replayed = False  # whether a captured step uses it
         self.replays = 0  # of captured steps that write it
+        self.writes = 0  # submissions that write it, through whichever tensor, captured or not
         self.error: str | None = None  # why it has no value
         self.origin: Origin | None = None
         self.layout: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the shape and strides it was made for
