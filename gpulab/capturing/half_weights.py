@@ -14,14 +14,13 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from gpulab import dtypes
-from gpulab.arithmetic import round_up
+from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler.dispatch import Dispatch
 from gpulab.runtime.compiler.views import POSITIONS, View
-from gpulab.runtime.memory.pool import Buffer
+from gpulab.runtime.memory.pool import ALIGNMENT, Buffer
 from gpulab.tensors.mapping import copy
-from gpulab.tensors.packing import CHUNK
 from gpulab.tensors.storage import Storage
 from gpulab.tensors.tensor import Tensor, allocate, collapsed, narrowed
 from gpulab.tensors.transfer import upload
@@ -31,21 +30,21 @@ class _Cast(NamedTuple):
     position: int  # among the dispatches
     result: Buffer
     dtype: DType
-    chunks: range  # of the weights that its update sees
+    elements: range  # of the weights that its update sees
 
 
 class HalfWeights:
-    """Some chunks of the weights that one dispatch updates, end to end in a half type."""
+    """Some of the weights that one dispatch updates, in a half type. It keeps whole workgroups' shares, end to end."""
 
-    def __init__(self, buffer: Buffer, weights: View, dtype: DType, chunks: frozenset[range]) -> None:
+    def __init__(self, buffer: Buffer, weights: View, dtype: DType, share: int, runs: frozenset[range]) -> None:
         self.buffer, self.offset = buffer, weights.offset
-        is_kept = np.zeros(weights.count // CHUNK, bool)
-        for each in chunks:
-            is_kept[each.start : each.stop] = True
-        places = np.where(is_kept, is_kept.cumsum() - 1, -1)
-        self.starts = {each: int(places[each.start]) * CHUNK for each in chunks}
+        is_kept = np.zeros(ceil_div(weights.count, share), bool)
+        for run in runs:
+            is_kept[run.start // share : ceil_div(run.stop, share)] = True
+        places = np.where(is_kept, (is_kept.cumsum() - 1) * share, -1)
+        self.starts = {run: int(places[run.start // share]) + run.start % share for run in runs}
         self.places = upload(places, dtypes.int32)
-        self.halves = allocate((int(is_kept.sum()) * CHUNK,), dtype)
+        self.halves = allocate((int(is_kept.sum()) * share,), dtype)
         self.current_at = -1  # the count of the buffer's writes
 
     def refresh(self) -> None:
@@ -54,10 +53,9 @@ class HalfWeights:
             return
         device = runtime.current()
         storage = Storage(device, self.buffer, 0, self.buffer.nbytes)
-        for chunks, start in self.starts.items():
-            count = len(chunks) * CHUNK
-            weights = Tensor(storage, dtypes.float32, (count,), (1,), self.offset + chunks.start * CHUNK)
-            copy(weights, out=narrowed(self.halves, 0, start, count), name="cast")
+        for run, start in self.starts.items():
+            weights = Tensor(storage, dtypes.float32, (len(run),), (1,), self.offset + run.start)
+            copy(weights, out=narrowed(self.halves, 0, start, len(run)), name="cast")
         device.stream.flush()
         self.current_at = self.buffer.writes
 
@@ -81,11 +79,11 @@ def keep_half_weights(
         weights = _updated_weights(update)
         assert weights is not None
         casts = [cast for cast in casts if cast.dtype is casts[0].dtype]
-        chunks = frozenset(cast.chunks for cast in casts)
-        key = update.buffers[weights.buffer], weights._replace(buffer=0), casts[0].dtype, chunks
+        share, runs = 4 * dict(update.call.values)["THREADS"], frozenset(cast.elements for cast in casts)
+        key = update.buffers[weights.buffer], weights._replace(buffer=0), casts[0].dtype, share, runs
         kept.append(half := _shared.get(key) or _shared.setdefault(key, HalfWeights(*key)))
         dispatches[position] = _writing(update, half)
-        homes |= {cast.result: (half.halves.storage.buffer, half.starts[cast.chunks]) for cast in casts}
+        homes |= {cast.result: (half.halves.storage.buffer, half.starts[cast.elements]) for cast in casts}
         dropped |= {cast.position for cast in casts}
     return [_moved(each, homes) for i, each in enumerate(dispatches) if i not in dropped], kept
 
@@ -108,15 +106,15 @@ def _casts_by_update(dispatches: list[Dispatch], swapped: Collection[Buffer]) ->
         is_temporary = not result.holders and result.address is None and len(writes[result]) == 1
         if not is_temporary or result not in reused or source.address is None or source in swapped:
             continue
-        padded = view._replace(dims=((round_up(view.count, CHUNK), 1),))
-        writers = [i for i, written in writes[source] if padded.overlaps(written._replace(buffer=view.buffer))]
+        writers = [i for i, written in writes[source] if view.overlaps(written._replace(buffer=view.buffer))]
         if len(writers) != 1 or writers[0] < last_use[result]:
             continue
         weights = _updated_weights(dispatches[writers[0]])
         if weights is not None and dispatches[writers[0]].buffers[weights.buffer] is source:
-            first, rest = divmod(view.offset - weights.offset, CHUNK)
-            if weights.dtype is view.dtype and first >= 0 and not rest and padded.end <= weights.end:
-                found[writers[0]].append(_Cast(position, result, dtype, range(first, first + padded.count // CHUNK)))
+            first = view.offset - weights.offset
+            is_aligned = first * dtype.itemsize % ALIGNMENT == 0  # as its readers expect of a buffer of its own
+            if weights.dtype is view.dtype and is_aligned and first >= 0 and view.end <= weights.end:
+                found[writers[0]].append(_Cast(position, result, dtype, range(first, first + view.count)))
     return found
 
 

@@ -254,13 +254,15 @@ def _update(
     for first in range(0, weights.shape[0], longest):
         count = min(longest, weights.shape[0] - first)
         chunks = (start + first) // CHUNK, count // CHUNK
+        groups = ceil_div(count, 4 * threads)
         launch(
             shader,
             name,
-            (ceil_div(count, 4 * threads),),
+            (groups,),
             12 * count,
             count=count,
             chunks=count // CHUNK,
+            groups=groups,
             half_count=0,  # see capturing/half_weights.py
             settings=settings,
             faults=fault.word(),

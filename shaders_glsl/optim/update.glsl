@@ -5,7 +5,7 @@
 // Settings 0 and 1 are the learning rate and the weight decay, which is added to the gradient unless it is DECOUPLED.
 layout(local_size_x = THREADS) in;
 
-constant uint count, chunks, half_count;
+constant uint count, chunks, groups, half_count;
 input float settings[8];  // in a buffer, so that a captured step follows a changing learning rate
 input float gradients[count];
 input int filled[chunks];  // how much of each chunk is no padding, which among the gradients may hold anything
@@ -13,8 +13,8 @@ input int faults[4];
 input bool overflowed;
 inout float weights[count];
 inout int steps[chunks];
-// A captured step under autocast keeps a half copy of the chunks that it would otherwise cast at its start.
-input int half_places[chunks];  // which chunk of the copy each one is, or -1
+// A captured step under autocast keeps a half copy of the weights that it would otherwise cast at its start.
+input int half_places[groups];  // where in the copy each workgroup's weights go, or -1
 inout float half_weights[half_count];
 
 // What to take from the four weights from `first` on, at their `step`-th update.
@@ -32,7 +32,7 @@ void main() {
   int step = load_steps(safe / CHUNK) + 1;
   vec4 weight = load4_weights(safe), gradient = load4_gradients(safe);
   if (has_filled) gradient = mix(vec4(0), gradient, inside(safe % CHUNK, load_filled(safe / CHUNK)));
-  int half_place = has_half_places ? load_half_places(safe / CHUNK) : -1;
+  int half_place = has_half_places ? load_half_places(workgroup.x) : -1;
   bool halted = load_faults(0) != 0 || load_overflowed();
   memoryBarrierBuffer();
   barrier();  // the whole chunk has read its count before one thread raises it
@@ -45,5 +45,5 @@ void main() {
   else gradient += decay * weight;
   weight -= change(first, gradient, lr, step);
   store4_weights(first, weight);
-  if (half_place >= 0) store4_half_weights(half_place * CHUNK + first % CHUNK, weight);
+  if (half_place >= 0) store4_half_weights(half_place + 4 * thread, weight);
 }
