@@ -12,6 +12,8 @@ input reused float logits[rows][size];
 input int labels[rows];
 output float losses[rows];
 output float gradient[rows][size];
+// A thread stores just the elements that it has loaded, so the gradient may overwrite logits that nothing needs later.
+#pragma fusion in_place(input = logits, output = gradient)
 
 #include "fault.glsl"
 #include "team.glsl"

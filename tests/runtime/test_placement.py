@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpulab as gl
+import gpulab.nn.functional as F
+from gpulab.runtime import device as runtime
 from gpulab.runtime.compiler import plan
-from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
+from gpulab.runtime.memory.placement import Lifetime, Vacancy, inherit, lodge, place
 from tests.helpers import assert_close
 
 LIVES = st.lists(st.tuples(st.integers(1, 8), st.integers(0, 6), st.integers(0, 4)), max_size=14).map(
@@ -66,3 +68,44 @@ def test_a_tensor_takes_lodgers_only_while_its_values_do_not_count(use, monkeypa
         work(*arrays)
     assert_close(tensors[-1], arrays[-1])
     assert bool(lodgers) == (use == "overwritten")
+
+
+def test_an_heir_takes_over_only_what_ends_where_it_begins():
+    lives = {0: Lifetime(8, 0, 1), 1: Lifetime(8, 1, 2), 2: Lifetime(8, 2, 4), 3: Lifetime(8, 3, 5)}
+    remaining, owners = inherit(lives, [(1, 0, 1), (2, 1, 2), (3, 2, 3), (5, 3, 9)])
+    assert (remaining, owners) == ({0: Lifetime(8, 0, 4), 3: lives[3]}, {1: 0, 2: 0})
+
+
+@pytest.mark.parametrize("dtype", [gl.float32, gl.bfloat16])
+@pytest.mark.parametrize("use", ["none", "read beside", "read later", "returned"])
+def test_the_gradient_overwrites_logits_that_nothing_else_needs(use, dtype, monkeypatch):
+    gl.manual_seed(0)
+    x, weight, labels = gl.randn(67, 16), gl.randn(1001, 16, requires_grad=True), gl.randint(1001, (67,))
+    labels[5] = -100
+
+    def step():
+        with gl.autocast(dtype=dtype):
+            logits = F.linear(x, weight)
+            loss = F.cross_entropy(logits, labels, label_smoothing=0.1)
+        (gradient,) = gl.autograd.grad(loss, weight)
+        logits = logits.detach()
+        if use == "read beside":
+            return gradient, logits.argmax(1)
+        if use == "read later":
+            return gradient, logits @ gradient.to(dtype)
+        return gradient, logits if use == "returned" else loss.detach()
+
+    def run():
+        runtime.current().stream.forget_plans()
+        captured = gl.capture(step)
+        results = [each.float().numpy() for each in captured()]
+        ((recording,),) = captured._recordings.values()
+        return results, sum(recording.plan.scratch_bytes)
+
+    monkeypatch.setattr(plan, "lodge", lambda *arguments: {})
+    results, scratch = run()
+    monkeypatch.setattr(plan, "_successions", lambda nodes: [])
+    expected, scratch_apart = run()
+    for actual, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+    assert scratch < 0.7 * scratch_apart if use == "none" else scratch == scratch_apart

@@ -15,7 +15,7 @@ from gpulab.runtime.compiler.codegen import Assembly, assemble
 from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
 from gpulab.runtime.compiler.expressions import Apply, terms
 from gpulab.runtime.compiler.shaders import Shader
-from gpulab.runtime.memory.placement import Lifetime, Vacancy, lodge, place
+from gpulab.runtime.memory.placement import Lifetime, Vacancy, inherit, lodge, place
 from gpulab.runtime.memory.pool import ALIGNMENT, Buffer, align, format_bytes
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.runtime.vulkan.pipelines import Pipelines, Wanted
@@ -94,7 +94,7 @@ class Plan:
         bindings = [binding for step in steps for binding in step.assembly.bindings]
         self.external = sorted({binding.view.buffer for binding in bindings} & kept)
         self.written = {binding.view.buffer for binding in bindings if binding.writes}
-        temporaries = _lifetimes(steps, states)
+        temporaries, heirs = inherit(_lifetimes(steps, states), _successions(nodes))
         # An interrupt leaves no temporary in a tensor, since the queue first submits the rest of the plan.
         lodged = lodge(temporaries, _vacancies(nodes, states)) if signature.specialise else {}
         homeless = {buffer: lifetime for buffer, lifetime in temporaries.items() if buffer not in lodged}
@@ -102,6 +102,7 @@ class Plan:
         places = {buffer: (len(self.external) + block, start) for buffer, (block, start) in places.items()}
         places |= {buffer: (block, 0) for block, buffer in enumerate(self.external)}
         places |= {buffer: (places[lender][0], start) for buffer, (lender, start) in lodged.items()}
+        places |= {heir: places[owner] for heir, owner in heirs.items()}
 
         self.parts = []
         for first, end in watchdog.submissions(costs, info):
@@ -179,6 +180,27 @@ def _lifetimes(steps: list[Step], states: tuple[int, ...]) -> dict[int, Lifetime
             if states[buffer := binding.view.buffer] >= 0:
                 first = found[buffer].first_level if buffer in found else step.level
                 found[buffer] = Lifetime(align(states[buffer]), first, step.level)
+    return found
+
+
+def _successions(nodes: list[Node]) -> list[tuple[int, int, int]]:
+    """The level, input buffer and output buffer wherever one could be stored over the other.
+
+    With `#pragma fusion in_place(input = x, output = y)`, a built-in shader promises that an element of x counts only
+    in the thread that stores the same element of y, and only until then.
+    """
+    found = []
+    for level, members in itertools.groupby(nodes, lambda node: node.level):
+        beside = list(members)
+        for node in beside:
+            shader, ports = node.call.shader, {port.slot.name: port for port in node.ports}
+            if not (shader.built_in and shader.declared and (roles := shader.declared.patterns.get("in_place"))):
+                continue
+            used = [view.buffer for each in beside for view in each.reads() + each.writes()]
+            for old, (new, _) in itertools.product(ports[roles["input"]].reads(), ports[roles["output"]].stores):
+                is_alike = (old.dtype.itemsize, old.offset, old.dims) == (new.dtype.itemsize, new.offset, new.dims)
+                if is_alike and used.count(old.buffer) == used.count(new.buffer) == 1:
+                    found.append((level, old.buffer, new.buffer))
     return found
 
 

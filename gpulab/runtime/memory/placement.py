@@ -22,6 +22,24 @@ class Vacancy(NamedTuple):
     until: int
 
 
+def inherit(
+    temporaries: dict[int, Lifetime], successions: list[tuple[int, int, int]]
+) -> tuple[dict[int, Lifetime], dict[int, int]]:
+    """Makes one temporary of two, where the first ends and the second begins at a level that can work in place.
+
+    It gives those that remain, and for each of the others whose memory it has. `successions` are in order of level.
+    """
+    remaining, owners = temporaries.copy(), dict[int, int]()
+    for level, old, new in successions:
+        owner = owners.get(old, old)
+        before, after = remaining.get(owner), remaining.get(new)
+        if before and after and before.last_level == level == after.first_level < after.last_level:
+            remaining[owner] = Lifetime(max(before.nbytes, after.nbytes), before.first_level, after.last_level)
+            owners[new] = owner
+            del remaining[new]
+    return remaining, owners
+
+
 def lodge(temporaries: dict[int, Lifetime], vacancies: list[Vacancy]) -> dict[int, tuple[int, int]]:
     """A buffer and a start for those of the temporaries at the peak that fit into vacancies."""
     change = np.zeros(max((each.last_level for each in temporaries.values()), default=0) + 2, np.int64)
@@ -29,8 +47,11 @@ def lodge(temporaries: dict[int, Lifetime], vacancies: list[Vacancy]) -> dict[in
         change[[first, last + 1]] += nbytes, -nbytes
     peak = change.cumsum().argmax()
     vacancies = sorted(each for each in vacancies if each.until > peak)
+    small = sum(each.end - each.start for each in vacancies) // 128
     places = {}
-    for temporary, (nbytes, first, last) in _longest_first(temporaries):
+    # Those that stay longest have the least choice. Small ones come last, to fill what is left without breaking runs.
+    order = sorted(temporaries.items(), key=lambda item: (item[1].nbytes < small, -item[1].last_level, -item[1].nbytes))
+    for temporary, (nbytes, first, last) in order:
         if first <= peak <= last and (found := _first_run(vacancies, nbytes, last)):
             buffer, start = places[temporary] = found
             vacancies = [
@@ -56,17 +77,13 @@ def _first_run(vacancies: list[Vacancy], nbytes: int, last_level: int) -> tuple[
     return None
 
 
-def _longest_first(temporaries: dict[int, Lifetime]) -> list[tuple[int, Lifetime]]:
-    return sorted(temporaries.items(), key=lambda item: (item[1].first_level - item[1].last_level, -item[1].nbytes))
-
-
 def place(temporaries: dict[int, Lifetime], block_bytes: int) -> tuple[list[int], dict[int, tuple[int, int]]]:
     """The sizes of the blocks, and each temporary's block and start.
 
     The longest-lived go first, each to the lowest gap that holds it. Activations then lie as on a stack, and what is
     short-lived goes on top and leaves no holes.
     """
-    order = _longest_first(temporaries)
+    order = sorted(temporaries.items(), key=lambda item: (item[1].first_level - item[1].last_level, -item[1].nbytes))
     firsts, lasts, starts, ends = np.zeros((4, len(order)), np.int64)
     block_bytes = max([block_bytes, *(each.nbytes for each in temporaries.values())])
     sizes: list[int] = []
