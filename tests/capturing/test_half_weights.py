@@ -9,7 +9,7 @@ import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab import nn, optim
 from gpulab.capturing import recording
-from tests.helpers import poison_free_memory, recorded_steps
+from tests.helpers import poison_free_memory, recorded_steps, weaker_device
 
 
 class Training:
@@ -140,3 +140,33 @@ def test_a_backward_after_the_update_has_the_weights_of_its_forward(monkeypatch)
         return gradients
 
     assert_as_with_casts(monkeypatch, run)
+
+
+def test_tied_sliced_transposed_and_frozen_weights_on_a_gpu(monkeypatch):
+    def run():
+        gl.manual_seed(0)
+        layers = nn.ModuleList([nn.Embedding(50, 32), nn.Conv1d(32, 32, 1), nn.MultiheadAttention(32, 2)])
+        embed, conv, attend = layers
+        attend.out_proj.weight.requires_grad_(False)
+        optimizer, tokens = optim.SGD(layers.parameters(), 0.1, momentum=0.9), gl.randint(50, (4, 16))
+
+        @gl.capture
+        def step(tokens):
+            optimizer.zero_grad()
+            with gl.autocast():
+                x = conv(embed(tokens).mT).mT
+                logits = attend(x, x * 2, x * 3)[0] @ embed.weight.T
+                loss = F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        losses = [step(tokens).item() for _ in range(4)]
+        ((made,),) = step._recordings.values()
+        kept.append(sum(len(half.starts) for half in made.half_weights))
+        return losses
+
+    kept = []
+    with weaker_device(kind="discrete", cores=132):
+        assert_as_with_casts(monkeypatch, run)
+    assert kept[0] >= 3
