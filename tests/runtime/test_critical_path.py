@@ -109,7 +109,8 @@ def levels(nodes):
 
 
 def longest_load(nodes, name):
-    return max(len(terms(node.ports[0].expressions())) for node in nodes if node.call.name == name)
+    ports = (port for node in nodes if node.call.name == name for port in node.ports if port.slot.name == "a")
+    return max(len(terms(port.expressions())) for port in ports)
 
 
 @pytest.fixture

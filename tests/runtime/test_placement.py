@@ -1,5 +1,7 @@
 """Where a plan's temporaries lie."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -100,6 +102,9 @@ def test_the_gradient_overwrites_logits_that_nothing_else_needs(use, dtype, monk
         captured = gl.capture(step)
         results = [each.float().numpy() for each in captured()]
         ((recording,),) = captured._recordings.values()
+        (loss,) = (each for part in recording.plan.parts for each in part.steps if each.name == "cross_entropy")
+        assert not re.search(r"restrict buffer \w+_(logits|gradient) ", loss.assembly.source)
+        assert re.search(r"restrict buffer \w+_losses ", loss.assembly.source)
         return results, sum(recording.plan.scratch_bytes)
 
     monkeypatch.setattr(plan, "lodge", lambda *arguments: {})

@@ -47,6 +47,7 @@ class Binding:
     reads: bool = False
     writes: bool = False
     coherent: bool = False
+    may_alias: bool = False  # the plan may lay another binding over the same memory
     is_handed_on: bool = False  # from one stage of a chain to another, within a workgroup
     sizes: tuple[int, ...] = ()  # as the shader indexes it
     arrays: dict[str, str] = field(default_factory=dict)

@@ -118,7 +118,7 @@ def _assemble_complete(node: Node) -> Assembly:
 def _alone(binding: Binding, bindings: list[Binding]) -> bool:
     """Whether no other binding shares memory with it that either of them writes."""
     others = (other for other in bindings if other is not binding and (other.writes or binding.writes))
-    return not (binding.coherent or binding.is_handed_on) and not any(
+    return not (binding.coherent or binding.may_alias or binding.is_handed_on) and not any(
         binding.view.overlaps(other.view) for other in others
     )
 
@@ -273,6 +273,7 @@ class Generator:
                 binding.reads |= view in loaded
                 binding.writes |= view in stored
                 binding.coherent |= "coherent" in port.slot.qualifiers
+                binding.may_alias |= port.slot.name in self.node.roles("in_place").values()
             groups = regroup(view.dims, port.sizes)
             assert groups is not None
             accessors[view] = Accessor(name, view, groups, binding, self.number, self.info.features)
