@@ -12,8 +12,8 @@ from gpulab import nn
 from gpulab.bench.case import Case, normal
 from gpulab.bench.cases import all_cases
 from gpulab.bench.cases.windows import sliding
+from gpulab.ops.conv import bilinear, direct, implicit, methods, winograd
 from gpulab.ops.conv import channels_last as gemm_on_pixels
-from gpulab.ops.conv import direct, implicit, methods, winograd
 from gpulab.ops.matmul import precision
 from gpulab.runtime.compiler.views import extent
 from tests.helpers import assert_close, recorded_steps, weaker_device
@@ -171,6 +171,39 @@ def test_depthwise_channels_last(case, device):
 )
 def test_pooling_and_norms_channels_last(case):
     check(channels_last(case))
+
+
+@pytest.mark.parametrize("groups", [1, 8], ids=["dense", "depthwise"])
+def test_large_images_that_lie_the_other_way_are_copied_once(groups, monkeypatch):
+    monkeypatch.setattr(bilinear, "TILED_COUNT", 1)
+    monkeypatch.setattr(bilinear, "_suits_channels_last", lambda *_: groups == 1)
+    case = conv((2, 8, 6, 5), (8, 8 // groups, 3, 3), stride=2, groups=groups)
+    check(case if groups == 1 else channels_last(case))
+    x, weight = gl.randn(2, 8, 6, 5), gl.randn(8, 8 // groups, 3, 3, requires_grad=True)
+    g = gl.randn(2, 8, 4, 3).contiguous(memory_format=None if groups == 1 else gl.channels_last)
+    with gl.fusion(False), recorded_steps() as steps:
+        F.conv2d(x, weight, groups=groups).backward(g)
+    names = [step.name for step in steps]
+    assert "channels_last" not in names
+    assert names.count("copy") == (2 if groups == 1 else 1)
+
+
+def test_a_strided_first_layer_gives_channels_last():
+    with gl.autocast(dtype=gl.float16):
+        strided, plain = (nn.Conv2d(3, 16, 2, stride)(gl.randn(2, 3, 8, 8)) for stride in (2, 1))
+    has_matrices = gl.device_info().matrix_shape("float16") is not None
+    assert plain.is_contiguous()
+    assert strided.is_contiguous(memory_format=gl.channels_last) == has_matrices
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["planar", "channels_last"])
+def test_a_norm_does_not_scatter_its_stores_for_a_change_of_layout(last):
+    x = gl.randn(16, 64, 32, 32).contiguous(memory_format=gl.channels_last if last else None)
+    gl.synchronize()
+    with gl.no_grad(), recorded_steps() as steps:
+        y = F.batch_norm(x, None, None, training=True).contiguous(memory_format=None if last else gl.channels_last)
+    assert steps[-1].shader == "elementwise/map"
+    assert_close(y, torch.nn.functional.batch_norm(torch.tensor(x.numpy()), None, None, training=True))
 
 
 def test_bias_activation_and_pooling_share_the_convolutions_dispatches():

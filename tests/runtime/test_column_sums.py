@@ -80,6 +80,29 @@ def test_the_producers_take_over_both_first_passes(name, most_read, monkeypatch)
         assert_close(ours, theirs.numpy(), 5e-5)
 
 
+def test_a_captured_step_learns_as_a_plain_one():
+    shape, *layers = NETWORKS["gemm"]
+    x, states = gl.randn(shape).contiguous(memory_format=gl.channels_last), []
+    for wrap in (gl.capture, lambda step: step):
+        gl.manual_seed(1)
+        net = two_layers(GPULAB, *layers)
+        optimizer = gl.optim.SGD(net.parameters(), 0.1)
+
+        def step(net=net, optimizer=optimizer):
+            optimizer.zero_grad()
+            net(x).sin().mean().backward()
+            optimizer.step()
+
+        step = wrap(step)
+        with recorded_steps() as steps:
+            for _ in range(3):
+                step()
+        assert not FIRST_PASSES & {each.shader for each in steps}
+        states.append(net.state_dict())
+    for name, value in states[0].items():
+        assert_close(value, states[1][name].numpy())
+
+
 def test_an_offset_costs_the_variance_no_accuracy():
     steps, pairs = both("gemm", offset=1000)
     assert not FIRST_PASSES & {step.shader for step in steps}

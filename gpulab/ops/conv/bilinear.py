@@ -10,13 +10,15 @@ from gpulab import dtypes
 from gpulab.arithmetic import ceil_div
 from gpulab.dtypes import DType
 from gpulab.graph import StandIn, matmul_operands, mode, needs_gradient, record
+from gpulab.ops.conv.channels_last import PACK
 from gpulab.ops.conv.direct import is_thin
 from gpulab.ops.conv.methods import convolve, correlate
+from gpulab.ops.conversion import contiguous
 from gpulab.ops.matmul.precision import matrix_form
 from gpulab.ops.reductions import record_sum, reduce
 from gpulab.ops.shapes import reshaped
 from gpulab.ops.windows import Axis, allocate_images, is_channels_last
-from gpulab.tensors.mapping import apply, copy, fill
+from gpulab.tensors.mapping import TILED_COUNT, apply, copy, fill
 from gpulab.tensors.tensor import Shape, Tensor, allocate, collapsed, dense_strides, narrowed, permuted, strided
 
 _PIXEL_AXES = 0, 2, 3
@@ -52,15 +54,25 @@ def _suits_channels_last(conv: Convolution, x: Tensor, weight: Tensor, has_bias:
         return False
     if is_channels_last(x) or not has_bias:
         return True
-    # With a bias it has no norm after it, but often a pooling, which can share the dispatch of an NCHW method.
-    slides = all(axis.stride == axis.dilation == 1 and axis.kernel > 1 for axis in conv.axes)
+    # With a bias and no stride it is often followed by a pooling, which can share the dispatch of an NCHW method.
+    if any(axis.stride > 1 for axis in conv.axes):
+        return True
+    slides = all(axis.dilation == 1 and axis.kernel > 1 for axis in conv.axes)
     flops = 2 * math.prod(conv.map_shape) * math.prod(conv.weight_shape[1:])
     return not (conv.is_thin or (slides and flops < _SHORT_FLOPS))
+
+
+def _laid_out(conv: Convolution, x: Tensor) -> Tensor:
+    """x, or if it is large and lies the other way, one copy for all the shaders that will read it."""
+    if x.numel() < TILED_COUNT or x.shape[1] % PACK or 0 in x.strides or is_channels_last(x) == conv.channels_last:
+        return x
+    return contiguous(x, "channels_last" if conv.channels_last else None)
 
 
 def convolved(conv: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """The feature maps of the images x or, `transposed`, the images that the feature maps x spread out to."""
     conv = conv._replace(channels_last=_suits_channels_last(conv, x, weight, bias is not None))
+    x = _laid_out(conv, x)
     if mode.autocast and (conv.is_depthwise if conv.channels_last else conv.is_thin):
         inputs, weights, dtype = x.detach(), weight.detach(), mode.autocast  # no tensor core would gain from casts
     else:
@@ -85,6 +97,7 @@ def _apply(
     wants_weight, wants_bias = needs_gradient(weight.input), needs_gradient(bias)
 
     def backward(g: Tensor, x: Tensor, weight: Tensor) -> tuple[Any, ...]:
+        g = _laid_out(conv, g)
         bias_grad = allocate(g.shape[1:2], dtypes.float32) if wants_bias else None
         weight_grad, sums_come_along = None, wants_weight and not transposed
         if wants_weight:

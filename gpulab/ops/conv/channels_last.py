@@ -11,7 +11,7 @@ from gpulab.ops.matmul.gemm import CONVOLUTION, Gemm, launch_gemm
 from gpulab.tensors.mapping import copy, fill
 from gpulab.tensors.tensor import Tensor, allocate, narrowed, permuted
 
-_PACK = 8  # channels of one load
+PACK = 8  # channels of one load
 
 
 def suits(geometry: Geometry, for_weights: bool) -> bool:
@@ -21,10 +21,10 @@ def suits(geometry: Geometry, for_weights: bool) -> bool:
 def _in_packs(x: Tensor, name: str) -> Tensor:
     """x, or a copy whose last axis lies in whole packs, padded with zeros."""
     size, steps = x.shape[-1], [stride for n, stride in zip(x.shape[:-1], x.strides, strict=False) if n > 1]
-    if x.strides[-1] == 1 and not any(n % _PACK for n in (size, x.offset, *steps)):
+    if x.strides[-1] == 1 and not any(n % PACK for n in (size, x.offset, *steps)):
         return x
-    packed = allocate((*x.shape[:-1], round_up(size, _PACK)), x.dtype)
-    if size % _PACK:
+    packed = allocate((*x.shape[:-1], round_up(size, PACK)), x.dtype)
+    if size % PACK:
         fill(packed, 0, name)
     copy(x, out=narrowed(packed, x.ndim - 1, 0, size), name=name)
     return packed
@@ -53,7 +53,7 @@ def convolve(name: str, geometry: Geometry, x: Tensor, weight: Tensor, out: Tens
     weight = filters_for(out, weight)
     last = weight.ndim - 1
     # The input's gradient exchanges channels and filters, so there the filters are the neighbours.
-    by_filter = weight.strides[-4] == 1 and not (weight.shape[-4] % _PACK or weight.shape[-1] % _PACK)
+    by_filter = weight.strides[-4] == 1 and not (weight.shape[-4] % PACK or weight.shape[-1] % PACK)
     if by_filter:
         weight = permuted(weight, (0, last - 2, last - 1, last, *range(1, last - 2)))
     else:

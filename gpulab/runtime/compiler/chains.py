@@ -19,7 +19,7 @@ from gpulab.runtime.compiler.variants import ByRows, Load, Stage, microseconds
 from gpulab.runtime.compiler.views import View, extent, regroup
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 
-_SHAPES = (8, 256), (16, 256), (32, 256), (64, 256), (128, 256)  # the rows and the threads of a workgroup
+_SHAPES = (8, 256), (16, 256), (32, 256), (64, 256)  # the rows and the threads of a workgroup
 _MOST_STAGES = 12
 _BARRIER_MICROSECONDS, _MICROSECONDS_A_STAGE = 2.6, 1.0  # the second is mostly fetching its code
 _LEAST_GAIN = 1.0

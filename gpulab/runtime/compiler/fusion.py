@@ -8,6 +8,7 @@ out what levels it can.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
@@ -17,7 +18,7 @@ from gpulab.runtime.compiler.expressions import Expression, as_stored, is_costly
 from gpulab.runtime.compiler.hazards import Access, Hazards
 from gpulab.runtime.compiler.inlining import formula_of, reindex, still_holds, stored_formula, with_formula, would_race
 from gpulab.runtime.compiler.norm_folding import fold_norm
-from gpulab.runtime.compiler.views import POSITIONS, View, positions_within
+from gpulab.runtime.compiler.views import POSITIONS, View, positions_within, select
 
 FLOPS_PER_BYTE = 16  # what a byte of memory traffic is worth
 _MAX_TERMS = 96  # of one port's formulas, to bound compile time and registers
@@ -255,8 +256,12 @@ def _stores_vec4(host: Access, order: View | None) -> bool:
 
 
 def _scatters(host: Access, target: View) -> bool:
-    """Whether many wide stores would become single elements far apart, which costs more than a second pass."""
-    return target.count > _SCATTERED_COUNT and host.view.dims[-1][1] == 1 and target.dims[-1][1] > 4
+    """Whether many stores that lie side by side would land far apart, which costs more than a second pass."""
+    sizes, strides = zip(*host.view.dims or [(1, 0)], strict=True)
+    if target.count <= _SCATTERED_COUNT or 1 not in strides:
+        return False
+    neighbours = select(target, 0, ((2, math.prod(sizes[strides.index(1) + 1 :])),))
+    return neighbours is not None and neighbours.dims[0][1] > 4
 
 
 def _widens(node: Node) -> bool:
