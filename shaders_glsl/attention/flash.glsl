@@ -27,9 +27,9 @@ const uint FIRST = 0, SECOND = 1, ANGLES = 2, RESULT = 3;  // what is loaded of 
 // Tiles lie in packs of 16 bytes. Each line is padded by one pack, which avoids bank conflicts.
 const uint PACK = COOPERATIVE_MATRIX != 0 ? 8 : 4, PACKS = PADDED_DIM / PACK, PITCH = PACKS + 1;
 const uint OWN_PACKS = (1 + BACKWARD) * TILE_M * PITCH, STAGE_SIZE = 2 * STAGE_TOKENS * PITCH;
-// With SCORES_IN_PLACE the owned operands stay in registers, which frees their room. The results leave through here
-// too, in as many PARTS as it takes to fit.
-const uint STREAM = SCORES_IN_PLACE != 0 ? 0 : OWN_PACKS;
+// With SCORES_IN_PLACE or OWNED_IN_REGISTERS the owned operands move on into registers, which frees their room. The
+// results leave through here too, in as many PARTS as it takes to fit.
+const uint STREAM = SCORES_IN_PLACE != 0 || OWNED_IN_REGISTERS != 0 ? 0 : OWN_PACKS;
 const uint RESULT_PITCH = PADDED_DIM / 4 + 1, PART_ROWS = TILE_M / PARTS;
 shared uvec4 tiles[max(max(STREAM + STAGES * STAGE_SIZE, OWN_PACKS), SLICES * PART_ROWS * RESULT_PITCH)];
 

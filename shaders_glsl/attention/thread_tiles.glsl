@@ -47,8 +47,6 @@ void row_barrier() {
 #endif
 }
 
-void load_owned_fragments() {}
-
 void clear_accumulators() {
   [[unroll]] for (uint sum = 0; sum <= BACKWARD; sum++)
     [[unroll]] for (uint n = 0; n < THREAD_M * VECTORS; n++) accumulators[sum][n / VECTORS][n % VECTORS] = vec4(0);
@@ -58,6 +56,11 @@ void rescale_accumulators(float factors[THREAD_M]) {
   [[unroll]] for (uint n = 0; n < THREAD_M * VECTORS; n++)
     accumulators[0][n / VECTORS][n % VECTORS] *= factors[n / VECTORS];
 }
+
+#if OWNED_IN_REGISTERS
+#include "attention/owned_registers.glsl"
+#else
+void load_owned_fragments() {}
 
 void compute_scores(uint side, uint at) {
   [[unroll]] for (uint n = 0; n < THREAD_M * THREAD_N; n++) scores[side][n / THREAD_N][n % THREAD_N] = 0;
@@ -72,6 +75,7 @@ void compute_scores(uint side, uint at) {
     }
   }
 }
+#endif
 
 void accumulate(uint sum, uint side, uint at) {
   row_barrier();

@@ -41,16 +41,26 @@ void clear_cells() {
   barrier();
 }
 
-void offer(uint cell, uint word, bool second_sweep) {
+// A thread reads four neighbouring elements at the end. Their cells lie far apart, which avoids bank conflicts.
+uint cell_of(uint element) { return element % 4 * (CELLS / 4) + element / 4; }
+
+void offer(uint element, uint word, bool second_sweep) {
+  uint cell = cell_of(element);
   if (!IS_SUM) atomicMax(cells[cell], word);
   else if (!FIXED_POINT) atomicAdd(cells[cell], word);
   else if (second_sweep) add_fixed(cell, uintBitsToFloat(word));
   else atomicMax(cells[cell], word & 0x7FFFFFFFu);
 }
 
-// One word for all that a cell was offered.
-uint word_in(uint cell) { return FIXED_POINT ? floatBitsToUint(fixed_sum(cell)) : cells[cell]; }
-uvec4 words_in(uint cell) { return uvec4(word_in(cell), word_in(cell + 1), word_in(cell + 2), word_in(cell + 3)); }
+// For each of four elements, one word for all that it was offered.
+uvec4 words_in(uint element) {
+  uvec4 words;
+  [[unroll]] for (uint k = 0; k < 4; k++) {
+    uint cell = cell_of(element) + k * (CELLS / 4);
+    words[k] = FIXED_POINT ? floatBitsToUint(fixed_sum(cell)) : cells[cell];
+  }
+  return words;
+}
 
 // Stores four elements of y: the base, changed by a word each.
 void finish(uint line, uint row, uvec4 words) {

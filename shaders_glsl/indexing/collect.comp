@@ -7,7 +7,7 @@
 layout(local_size_x = THREADS) in;
 
 constant uint lines, size, elements, chunks, bounds;
-input reused int starts[lines][chunks][bounds];
+input reused int starts[lines][bounds][chunks];
 input reused int64 entries[lines][elements];
 input reused int earlier[lines][bounds];  // how many entries the tiles before each have
 input reused int pieces[lines][chunks][CELLS];
@@ -24,8 +24,8 @@ shared uint shifts[RUNS];
 
 void find_runs(uint line, uint tile) {
   for (uint chunk = thread; chunk < RUNS; chunk += THREADS) {
-    uint start = chunk < chunks ? load_starts(line, chunk, tile) : 0;
-    offsets[chunk] = chunk < chunks ? load_starts(line, chunk, tile + 1) - start : 0;
+    uint start = chunk < chunks ? load_starts(line, tile, chunk) : 0;
+    offsets[chunk] = chunk < chunks ? load_starts(line, tile + 1, chunk) - start : 0;
     shifts[chunk] = chunk * CHUNK + start;
   }
   lengths_to_offsets();
@@ -42,12 +42,14 @@ uint piece_start(uint piece) {
   return piece * CHUNK >= offsets[RUNS] ? offsets[RUNS] : piece == 0 ? 0 : offsets[run_of(piece * CHUNK - 1) + 1];
 }
 
+int64 loaded[UNROLL];  // several loads in flight hide their latency
+
 void sweep(uint line, uint first, uint end, bool second) {
+  bool still_loaded = second && end - first <= UNROLL * THREADS;
   for (uint n = first + thread; n < end; n += UNROLL * THREADS) {
-    int64 loaded[UNROLL];  // several loads in flight hide their latency
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++) {
       uint own = n + ahead * THREADS;
-      if (own < end) loaded[ahead] = load_entries(line, own + shifts[run_of(own)]);
+      if (own < end && !still_loaded) loaded[ahead] = load_entries(line, own + shifts[run_of(own)]);
     }
     [[unroll]] for (uint ahead = 0; ahead < UNROLL; ahead++)
       if (n + ahead * THREADS < end) offer(loaded[ahead].x, loaded[ahead].y, second);

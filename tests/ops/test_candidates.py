@@ -126,5 +126,18 @@ def test_other_kernels(name, monkeypatch):
             check(case, dtype)
 
 
+@pytest.mark.parametrize("dim", [128 if INFO.shared_bytes >= 48 << 10 else 96, 84])
+def test_wide_heads_keep_their_own_tokens_in_registers(dim):
+    case = attention("", qkv(1, 2, 1, 70, 45, dim, dim - 4), is_causal=True, enable_gqa=True)
+    with chooser.questions() as asked:
+        check(case)
+    picks = {each: [tile for tile in chooser.ranked(*each, gl.device_info()) if tile.options] for each in asked}
+    picks = {each: tiles[0] for each, tiles in picks.items() if tiles}
+    with chooser.forced(picks), recorded_steps() as steps:
+        check(case)
+    used = {step.shader for step in steps if "#define OWNED_IN_REGISTERS 1" in step.assembly.source}
+    assert used == {"attention/forward", "attention/backward"}
+
+
 def test_every_kernel_is_here():
     assert {"gemm", *(kernel for kernel, _, _ in CASES.values())} == set(chooser.TUNABLES)

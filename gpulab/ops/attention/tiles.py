@@ -14,6 +14,8 @@ from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tuning.chooser import Needs, Tunable
 from gpulab.tuning.tile import Tile
 
+_FEWEST_OWNED_CHANNELS = 12  # of one thread
+
 
 class Problem(NamedTuple):
     heads: int  # of the whole batch
@@ -56,10 +58,12 @@ _NARROW = [
     _by_threads(2, 4, (1, 1)),
 ]
 _LARGE, _MIDDLE = _by_threads(64, 32, (2, 4)), [_by_threads(48, 16, (3, 2)), _by_threads(32, 16, (2, 2))]
+_WIDE_FORWARD = [_by_threads(64, 16, (4, 2), OWNED_IN_REGISTERS=1)]
+_WIDE_BACKWARD = [_by_threads(32, 16, (2, 2), OWNED_IN_REGISTERS=1)]
 THREAD_TILES = {
     "general": (
-        [_LARGE, _by_threads(64, 16, (4, 2)), *_MIDDLE, *_NARROW],
-        [_LARGE, *_MIDDLE, _by_threads(32, 8, (2, 1)), *_NARROW],
+        [*_WIDE_FORWARD, _LARGE, _by_threads(64, 16, (4, 2)), *_MIDDLE, *_NARROW],
+        [*_WIDE_BACKWARD, _LARGE, *_MIDDLE, _by_threads(32, 8, (2, 1)), *_NARROW],
     ),
     "long": ([_by_threads(128, 32, (4, 4))], []),
     "few": (_SMALL, _SMALL),
@@ -92,7 +96,16 @@ def streamed_tokens(tile: Tile) -> int:
 
 def defines(tile: Tile, info: DeviceInfo) -> dict[str, Any]:
     threads = tile.slices * max(tile.threads(info) // tile.slices, info.subgroup_size)  # a slice is whole subgroups
-    return {"TILES_PER_STAGE": 1, "PARTS": 1} | tile.defines(info) | {"THREADS": threads, "TEAM": threads_per_row(tile)}
+    defaults = {"TILES_PER_STAGE": 1, "PARTS": 1, "OWNED_IN_REGISTERS": 0}
+    return defaults | tile.defines(info) | {"THREADS": threads, "TEAM": threads_per_row(tile)}
+
+
+def _shares_out_channels(tile: Tile, width: int, info: DeviceInfo) -> bool:
+    """Whether each thread of a row gets whole vec4s: with OWNED_IN_REGISTERS, enough to pay for its shuffles."""
+    team = threads_per_row(tile)
+    can_shuffle = "subgroups" in info.features and info.subgroup_size >= team
+    pays = can_shuffle and width >= _FEWEST_OWNED_CHANNELS * team
+    return width % (4 * team) == 0 and (pays or not tile.option("OWNED_IN_REGISTERS"))
 
 
 class _AttentionTiles(Tunable[Problem, Tile]):
@@ -106,7 +119,7 @@ class _AttentionTiles(Tunable[Problem, Tile]):
             tiles = [tile for regime in (_regime(problem, info), *table) for tile in table[regime][problem.backward]]
         if side:
             return [tile for tile in tiles if tile.inner[0] % side == tile.n % side == 0]
-        return [tile for tile in tiles if width % (4 * threads_per_row(tile)) == 0]
+        return [tile for tile in tiles if _shares_out_channels(tile, width, info)]
 
     def needs(self, tile: Tile, problem: Problem, info: DeviceInfo) -> Needs:
         width, threads = padded_width(problem, info), defines(tile, info)["THREADS"]
@@ -117,7 +130,12 @@ class _AttentionTiles(Tunable[Problem, Tile]):
         shared_bytes = max(own, stream, results) + statistics
         registers = (1 + problem.backward) * rows * (width + tile.n) // threads
         if tile.thread:
-            shared_bytes = max(own + stream, results) + statistics + rows * (4 * tile.n + 16) + 8 * threads
+            operands = own + stream
+            if tile.option("OWNED_IN_REGISTERS"):
+                operands = max(own, stream)
+                registers += ((1 + problem.backward) * rows + 2 * streamed_tokens(tile)) * width // threads
+                registers += tile.thread[0] * threads_per_row(tile)  # the partial sums
+            shared_bytes = max(operands, results) + statistics + rows * (4 * tile.n + 16) + 8 * threads
         elif problem.in_place:
             owned = (1 + problem.backward) * rows * width // (2 * threads)
             registers += 0 if info.was_timed else owned

@@ -18,13 +18,13 @@ from gpulab.runtime import device as runtime
 from gpulab.tensors import fault
 from gpulab.tensors.launch import fits_binding, launch
 from gpulab.tensors.mapping import TILED_COUNT, apply, copy, fill
-from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed
+from gpulab.tensors.tensor import Tensor, allocate, dense_strides, expanded, narrowed, permuted
 
 MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, and that scatter.comp's sums can hold
 _CHUNK = MOST_SOURCES // 2  # of partition.comp at most: a piece of collect.comp may be nearly two chunks long
 _SHORTEST_CHUNK = 4096
 _NARROW = 8  # up to this width, taking rows apart costs less than sorting their indices
-_PARTITION_THREADS, _COLLECT_THREADS, _COLLECT_UNROLL = 512, 256, 2
+_PARTITION_THREADS, _COLLECT_THREADS, _COLLECT_UNROLL = 512, 256, 4
 
 
 def as_indices(op: str, indices: Any) -> Tensor:
@@ -36,17 +36,19 @@ def as_indices(op: str, indices: Any) -> Tensor:
 
 def checked(op: str, indices: Tensor, bound: int, from_end: bool = False) -> Tensor:
     """The indices counted from the front. One that is out of range raises IndexError at the next read."""
-    out, count = allocate(indices.shape, dtypes.int32), indices.numel()
-    launch_threads(
-        "indexing/check", op, count, indices=indices, checked=out, count=count, bound=bound, FROM_END=from_end
-    )
+    out = allocate(indices.shape, dtypes.int32)
+    _check(op, indices, checked=out, bound=bound, FROM_END=from_end)
     return out
+
+
+def _check(op: str, indices: Tensor, **arguments: Any) -> None:
+    count = indices.numel()
+    launch_threads("indexing/check", op, ceil_div(count, 4), indices=indices, count=count, **arguments)
 
 
 def require(op: str, holds: Tensor, rule: str) -> None:
     """Raises ValueError at the next read unless every element is true. Until then no weight is updated."""
-    count, site = holds.numel(), _rule_site(f"{op}: {rule}")
-    launch_threads("indexing/check", op, count, indices=~holds, count=count, bound=1, FROM_END=False, fault_site=site)
+    _check(op, ~holds, bound=1, FROM_END=False, fault_site=_rule_site(f"{op}: {rule}"))
 
 
 @functools.cache
@@ -227,6 +229,8 @@ def _partition(op: str, base: Tensor | None, indices: Tensor, source: Tensor, ou
 
     common |= {"earlier": starts.sum(1, dtype=dtypes.int32), "size": rows * width, "RUNS": power_of_two_above(chunks)}
     common |= {"THREADS": min(_COLLECT_THREADS, info.threads), "UNROLL": _COLLECT_UNROLL}
+    # Each workgroup of collect.comp reads one tile's start in every chunk, so those should be neighbours.
+    common["starts"] = copy(permuted(starts, (0, 2, 1)), name=f"{op}_starts")
     pieces = allocate((lines, chunks, cells), dtypes.int32)
     launch("indexing/collect", f"{op}_pieces", (lines * chunks,), new_pieces=pieces, LATER_PIECES=True, **common)
     common |= {"pieces": pieces, "base": base}

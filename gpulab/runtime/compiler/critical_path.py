@@ -126,6 +126,11 @@ def _work(port: Port) -> int:
     return len(terms(port.expressions())) + (_SCATTERED_WORK - 1) * scattered
 
 
+def _can_recompute(node: Node) -> bool:
+    """On cooperative matrices a formula would replace packed loads, which costs more than the barrier."""
+    return node.call.shader.name in _ELEMENTS_A_THREAD and not dict(node.call.values).get("COOPERATIVE_MATRIX")
+
+
 def _views(node: Node) -> int:
     return len({*node.reads(), *node.writes()})
 
@@ -142,7 +147,7 @@ class _Graph:
     def add(self, node: Node, floor: list[Node]) -> None:
         plain = last = self._option(node, floor)
         options = [plain]
-        for _ in range(_MAX_DEPTH if node.call.shader.name in _ELEMENTS_A_THREAD else 0):
+        for _ in range(_MAX_DEPTH if _can_recompute(node) else 0):
             if (recomputing := self._recomputing(last)) is None:
                 break
             last = self._option(recomputing, floor)
