@@ -23,7 +23,7 @@ def as_a_gpu():
 
 @pytest.fixture(autouse=True)
 def whatever_it_costs(monkeypatch):
-    monkeypatch.setattr(chains, "_LEAST_GAIN", 0.01)
+    monkeypatch.setattr(chains, "microseconds", lambda loads, cores: 10)
     monkeypatch.setattr(chains, "_SHAPES", [(32, 64 if ON_A_CPU else 256)])
     runtime.current().stream.forget_plans()
 

@@ -14,7 +14,7 @@ from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.tuning.chooser import Needs, Tunable
 from gpulab.tuning.tile import Tile
 
-_FEWEST_OWNED_CHANNELS = 12  # of one thread
+_FEWEST_OWNED_CHANNELS = 8  # of one thread
 
 
 class Problem(NamedTuple):
@@ -58,8 +58,9 @@ _NARROW = [
     _by_threads(2, 4, (1, 1)),
 ]
 _LARGE, _MIDDLE = _by_threads(64, 32, (2, 4)), [_by_threads(48, 16, (3, 2)), _by_threads(32, 16, (2, 2))]
-_WIDE_FORWARD = [_by_threads(64, 16, (4, 2), OWNED_IN_REGISTERS=1)]
-_WIDE_BACKWARD = [_by_threads(32, 16, (2, 2), OWNED_IN_REGISTERS=1)]
+# With OWNED_IN_REGISTERS more than two rows to a thread cost more in occupancy than they save in loads.
+_WIDE_FORWARD = [_by_threads(m, 16, (2, n), OWNED_IN_REGISTERS=1) for m, n in ((64, 2), (32, 1))]
+_WIDE_BACKWARD = [_by_threads(16, n, (2, 1), OWNED_IN_REGISTERS=1) for n in (8, 16)]
 THREAD_TILES = {
     "general": (
         [*_WIDE_FORWARD, _LARGE, _by_threads(64, 16, (4, 2)), *_MIDDLE, *_NARROW],

@@ -24,6 +24,7 @@ MOST_SOURCES = 1 << 15  # that one thread may have to add without block sums, an
 _CHUNK = MOST_SOURCES // 2  # of partition.comp at most: a piece of collect.comp may be nearly two chunks long
 _SHORTEST_CHUNK = 4096
 _NARROW = 8  # up to this width, taking rows apart costs less than sorting their indices
+_MOST_COLLECTED = 3072  # cells of one tile: larger tiles have longer runs
 _PARTITION_THREADS, _COLLECT_THREADS, _COLLECT_UNROLL = 512, 256, 4
 
 
@@ -158,9 +159,9 @@ def _has_atomics(out: Tensor, operation: str) -> bool:
     return out.dtype is not dtypes.int64 and operation != "prod"
 
 
-def _cells() -> int:
+def _cells(most: int = 2048) -> int:
     """How many elements a workgroup keeps in cells.glsl, at 12 bytes each."""
-    return min(runtime.current().info.shared_bytes // 16, 2048) // 4 * 4
+    return min(runtime.current().info.shared_bytes // 16, most) // 4 * 4
 
 
 def _along_memory(x: Tensor, axis: int) -> Tensor:
@@ -209,7 +210,7 @@ def _fits_partition(source: Tensor) -> bool:
 
 def _partition(op: str, base: Tensor | None, indices: Tensor, source: Tensor, out: Tensor, **defines: Any) -> Tensor:
     """Groups the sources by the tile of `out` that they land in, and then combines each tile's in shared memory."""
-    info, cells, lines = runtime.current().info, _cells(), math.prod(out.shape[:-2])
+    info, cells, lines = runtime.current().info, _cells(_MOST_COLLECTED), math.prod(out.shape[:-2])
     count, (rows, width) = indices.shape[-1], out.shape[-2:]
     indices, source = (_along_memory(x, out.ndim - 2) for x in (indices, source))
     base = None if base is None else _along_memory(base, out.ndim - 2)

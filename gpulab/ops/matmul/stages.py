@@ -16,7 +16,6 @@ from gpulab.tuning.tile import Tile
 _OPTIONS = (("ROLLED", True),)
 _MOST_REGISTERS = 96
 _NARROW_STORES = 16
-_F = 1
 _SHARED_LEFT = 4096  # bytes, for the other stages
 
 
@@ -58,7 +57,7 @@ def _stage(gemm: Gemm, tile: Tile, shared_bytes: int, info: DeviceInfo) -> Stage
     products, results = tile.m * tile.n * tile.k, tile.m * tile.n
     # Shared memory bounds the main loop: it is filled once, and read once for every subgroup tile or thread tile.
     filled, read = (tile.m + tile.n) * tile.k, products * (1 / m + 1 / n)
-    k_tile = (filled * 1.5e-5 + read * 1.5e-5) if tile.subgroup else (filled * 3e-5 + read * 1.6e-5) * _F
+    k_tile = (filled * 1.5e-5 + read * 1.5e-5) if tile.subgroup else (filled * 6e-5 + read * 3.2e-5)
     busy = results * tile.slices * 1e-4 * (1 + _NARROW_STORES / n if tile.subgroup else 1) + k_tiles * k_tile
     latency = 1.0 + results / tile.threads(info) * 0.03 + k_tiles * 0.45
     values = tile_defines(gemm, tile, k_tiles * tile.k, info) | {"k_per_split": k_tiles * tile.k}

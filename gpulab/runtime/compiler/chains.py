@@ -22,7 +22,6 @@ from gpulab.runtime.vulkan.adapters import DeviceInfo
 _SHAPES = (8, 256), (16, 256), (32, 256), (64, 256)  # the rows and the threads of a workgroup
 _MOST_STAGES = 12
 _BARRIER_MICROSECONDS, _MICROSECONDS_A_STAGE = 2.6, 1.0  # the second is mostly fetching its code
-_LEAST_GAIN = 1.0
 
 
 class _Choice(NamedTuple):
@@ -140,7 +139,7 @@ def _choices(nodes: list[Node], info: DeviceInfo) -> Iterator[_Choice]:
             continue
         start = _BARRIER_MICROSECONDS + _MICROSECONDS_A_STAGE * len(stages)
         load = Load(blocks, start, 0, sum(stage.busy for stage in stages), sum(stage.latency for stage in stages))
-        yield _Choice(apart - _LEAST_GAIN * microseconds([load], info.cores), blocks, stages)
+        yield _Choice(apart - microseconds([load], info.cores), blocks, stages)
 
 
 def _chain(nodes: list[Node], choice: _Choice) -> Node:
