@@ -126,7 +126,7 @@ def test_other_kernels(name, monkeypatch):
             check(case, dtype)
 
 
-@pytest.mark.parametrize("dim", [84, 64] + [128, 256] * (INFO.shared_bytes >= 48 << 10))
+@pytest.mark.parametrize("dim", [52, 64] + [84, 128, 256] * (INFO.shared_bytes >= 48 << 10))
 def test_wide_heads_keep_their_own_tokens_in_registers(dim):
     case = attention("", qkv(1, 2, 1, 70, 45, dim, dim - 4), is_causal=True, enable_gqa=True)
     with chooser.questions() as asked:
