@@ -132,3 +132,15 @@ def test_random_runs_of_layers(rows, names):
         return h
 
     chained_ops(run, [(rows, 40), (40, 40)])
+
+
+def test_the_profiler_knows_each_stage_and_its_buffers():
+    net, x = gl.nn.Sequential(gl.nn.LayerNorm(24), gl.nn.Linear(24, 40), gl.nn.Linear(40, 8)), gl.randn(64, 24)
+    gl.synchronize()
+    with gl.no_grad(), gl.profile() as profile:
+        gl.capture(net)(x)
+    (chain,) = (each for each in profile.dispatches if each.stages)
+    assert chain.label == "linear chain"
+    assert [(each.name, each.layer) for each in chain.stages] == [("layer_norm", "0"), ("linear", "1"), ("linear", "2")]
+    names = [use.name for use in chain.buffers]
+    assert names == [f"{part} of {layer}" for layer in "012" for part in ("input", "weight", "bias", "output")]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import gpulab as gl
 import gpulab.nn.functional as F
 from gpulab.runtime import device as runtime
-from gpulab.runtime.compiler import plan
+from gpulab.runtime.compiler import plan, reuse
 from gpulab.runtime.memory.placement import Lifetime, Vacancy, inherit, lodge, place
 from tests.helpers import assert_close
 
@@ -109,7 +109,7 @@ def test_the_gradient_overwrites_logits_that_nothing_else_needs(use, dtype, monk
 
     monkeypatch.setattr(plan, "lodge", lambda *arguments: {})
     results, scratch = run()
-    monkeypatch.setattr(plan, "_successions", lambda nodes: [])
+    monkeypatch.setattr(reuse, "successions", lambda nodes: [])
     expected, scratch_apart = run()
     for actual, wanted in zip(results, expected, strict=True):
         np.testing.assert_array_equal(actual, wanted)

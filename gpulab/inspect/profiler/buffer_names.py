@@ -15,8 +15,9 @@ _OPERANDS = {
     **{"x": "input", "y": "output", "dx": "input gradient", "row_sums": "bias gradient", "rstds": "inverse deviations"},
     **{"q": "queries", "k": "keys", "v": "values", "fault": "fault word", "faults": "fault word"},
     **{"q_grad": "query gradient", "k_grad": "key gradient", "v_grad": "value gradient"},
+    **dict.fromkeys(("part_counts", "part_firsts", "part_seconds"), "partial sums for a norm"),
 }
-_RESULTS = ("y", "c", "o", "result", "blocks", "pixels")
+_RESULTS = ("y", "c", "o", "result", "blocks", "pixels", "vectors")
 # The left and the right factor of a matmul, by the end of the dispatch's name.
 _FACTORS = {
     "linear": ("input", "weight"),

@@ -64,7 +64,7 @@ class TimedDispatch:
     @property
     def label(self) -> str:
         """Its name in tables and charts: work that no op of the user's stands for is called by what it is for."""
-        return _PLAIN_NAMES.get(self.name, self.name)
+        return f"{self.name} chain" if self.step.stages else _PLAIN_NAMES.get(self.name, self.name)
 
     @property
     def fused(self) -> tuple[str, ...]:
@@ -139,8 +139,15 @@ class TimedDispatch:
         return 1e6 * self.bytes / self.gpu_us if self.gpu_us else None
 
     @property
+    def stages(self) -> list[TimedDispatch]:
+        """Of a chain, in order. Each has its own ops, origin and buffers, but no time."""
+        return [TimedDispatch(step, self.execution, None) for step in self.step.stages]
+
+    @property
     def buffers(self) -> list[BufferUse]:
-        uses = []
+        uses = [use for stage in self.stages for use in stage.buffers]
+        if uses:
+            return uses
         for binding in self.step.assembly.bindings:
             view = binding.view
             access = " and ".join(["read"] * binding.reads + ["write"] * binding.writes)
@@ -163,9 +170,10 @@ class TimedDispatch:
         return f"operand of {piece}"
 
     def writer_of(self, buffer: int) -> TimedDispatch | None:
-        """The dispatch that last wrote one of its `buffers`, if that was in the same submission."""
-        for step in reversed(self.execution.steps):
-            if step.level < self.level and any(b.writes and b.view.buffer == buffer for b in step.assembly.bindings):
+        """The dispatch or stage that last wrote one of its `buffers`, if that was in the same submission."""
+        earlier = [each for step in self.execution.steps if step.level < self.level for each in step.stages or [step]]
+        for step in reversed(earlier):
+            if any(b.writes and b.view.buffer == buffer for b in step.assembly.bindings):
                 return TimedDispatch(step, self.execution, None)
         return None
 

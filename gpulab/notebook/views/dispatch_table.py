@@ -99,7 +99,7 @@ class _Writers:
     """Finds the dispatch that made a buffer's values, among those that were submitted with its reader."""
 
     def __init__(self, rows: Sequence[DispatchRow], shown: list[int]) -> None:
-        self.numbers = {work_key(rows[number].step, rows[number].origin): number for number in shown}
+        self.numbers = {work_key(each.step, each.origin): n for n in shown for each in rows[n].stages or [rows[n]]}
 
     def link(self, row: DispatchRow, buffer: int) -> Markup:
         writer = row.writer_of(buffer)

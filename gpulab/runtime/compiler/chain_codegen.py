@@ -11,7 +11,7 @@ import re
 import sys
 
 from gpulab.runtime.compiler import frame, scanning
-from gpulab.runtime.compiler.accessors import HANDED_ON
+from gpulab.runtime.compiler.accessors import HANDED_ON, Binding
 from gpulab.runtime.compiler.codegen import Assembly, Generator, push_block
 from gpulab.runtime.compiler.dispatch import Node
 from gpulab.runtime.compiler.lowering import GENERATED
@@ -30,7 +30,8 @@ _BRACKETS = re.compile(r"\([^(){}]*\)|\{[^{}]*\}|\[[^][]*\]")
 _WORD = re.compile(r'//[^\n]*|"[^"\n]*"|(?<![\w.])\w+')
 
 
-def assemble_chain(chain: Node, info: DeviceInfo) -> Assembly:
+def assemble_chain(chain: Node, info: DeviceInfo) -> tuple[Assembly, list[list[Binding]]]:
+    """With the assembly come the bindings of each stage."""
     generators = [Generator(node, info, specialise=True) for node, _ in chain.stages]
     bindings = [generator.define() for generator in generators]
     for earlier, later in itertools.combinations(bindings, 2):
@@ -65,9 +66,8 @@ def assemble_chain(chain: Node, info: DeviceInfo) -> Assembly:
         "}",
     ]
     push = [value.bits for _, value in pushed]
-    return Assembly(
-        sys.intern("\n".join(lines)), [*itertools.chain(*bindings)], push, chain.call.grid, subgroup_size, True
-    )
+    source = sys.intern("\n".join(lines))
+    return Assembly(source, [*itertools.chain(*bindings)], push, chain.call.grid, subgroup_size, True), bindings
 
 
 def _stage_text(generator: Generator, prefix: str, first_binding: int) -> str:

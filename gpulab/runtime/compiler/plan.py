@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpulab.errors import LimitError
 from gpulab.runtime import _native
-from gpulab.runtime.compiler import frame, fusion, shaders, variants, watchdog
+from gpulab.runtime.compiler import frame, fusion, reuse, shaders, variants, watchdog
 from gpulab.runtime.compiler.chain_codegen import assemble_chain
 from gpulab.runtime.compiler.chains import join_chains
 from gpulab.runtime.compiler.codegen import Assembly, assemble
@@ -18,8 +17,8 @@ from gpulab.runtime.compiler.column_sums import fuse_column_sums
 from gpulab.runtime.compiler.dispatch import Call, Dispatch, Node, make_node
 from gpulab.runtime.compiler.expressions import Apply, terms
 from gpulab.runtime.compiler.shaders import Shader
-from gpulab.runtime.memory.placement import Lifetime, Vacancy, inherit, lodge, place
-from gpulab.runtime.memory.pool import ALIGNMENT, Buffer, align, format_bytes
+from gpulab.runtime.memory.placement import Lifetime, inherit, lodge, place
+from gpulab.runtime.memory.pool import Buffer, align, format_bytes
 from gpulab.runtime.vulkan.adapters import DeviceInfo
 from gpulab.runtime.vulkan.pipelines import Pipelines, Wanted
 
@@ -58,6 +57,7 @@ class Step:
     assembly: Assembly
     made_from: Shader
     device: DeviceInfo
+    stages: tuple[Step, ...] = ()  # of a chain, each with its own ops and bindings
 
 
 @dataclass(eq=False)
@@ -102,9 +102,9 @@ class Plan:
         bindings = [binding for step in steps for binding in step.assembly.bindings]
         self.external = sorted({binding.view.buffer for binding in bindings} & kept)
         self.written = {binding.view.buffer for binding in bindings if binding.writes} & kept
-        temporaries, heirs = inherit(_lifetimes(steps, states), _successions(nodes))
+        temporaries, heirs = inherit(_lifetimes(steps, states), reuse.successions(nodes))
         # An interrupt leaves no temporary in a tensor, since the queue first submits the rest of the plan.
-        lodged = lodge(temporaries, _vacancies(nodes, states)) if signature.specialise else {}
+        lodged = lodge(temporaries, reuse.vacancies(nodes, kept - on_host)) if signature.specialise else {}
         homeless = {buffer: lifetime for buffer, lifetime in temporaries.items() if buffer not in lodged}
         self.scratch_bytes, places = place(homeless, info.allocation_bytes)
         places = {buffer: (len(self.external) + block, start) for buffer, (block, start) in places.items()}
@@ -164,7 +164,17 @@ def _epilogue_terms(node: Node) -> int:
 
 
 def _make_step(node: Node, signature: Signature, info: DeviceInfo) -> Step:
-    assembly = assemble_chain(node, info) if node.stages else assemble(node, info, signature.specialise)
+    if not node.stages:
+        return _step_of(node, assemble(node, info, signature.specialise), signature, info)
+    assembly, bindings = assemble_chain(node, info)
+    stages = (
+        _step_of(replace(stage, level=node.level), replace(assembly, bindings=own), signature, info)
+        for (stage, _), own in zip(node.stages, bindings, strict=True)
+    )
+    return replace(_step_of(node, assembly, signature, info), stages=tuple(stages))
+
+
+def _step_of(node: Node, assembly: Assembly, signature: Signature, info: DeviceInfo) -> Step:
     name, sources = node.call.name, tuple(node.sources)
     if len(assembly.bindings) > info.bindings:
         raise LimitError(f"{name}: needs {len(assembly.bindings)} buffers, and {info.name} binds {info.bindings}")
@@ -188,46 +198,4 @@ def _lifetimes(steps: list[Step], states: Sequence[int]) -> dict[int, Lifetime]:
             if states[buffer := binding.view.buffer] >= 0:
                 first = found[buffer].first_level if buffer in found else step.level
                 found[buffer] = Lifetime(align(states[buffer]), first, step.level)
-    return found
-
-
-def _successions(nodes: list[Node]) -> list[tuple[int, int, int]]:
-    """The level, input buffer and output buffer wherever one could be stored over the other.
-
-    With `#pragma fusion in_place(input = x, output = y)`, a built-in shader promises that an element of x counts only
-    in the thread that stores the same element of y, and only until then.
-    """
-    found = []
-    for level, members in itertools.groupby(nodes, lambda node: node.level):
-        beside = list(members)
-        for node in beside:
-            if node.stages or not (ports := node.players("in_place")):
-                continue
-            used = [view.buffer for each in beside for view in each.reads() + each.writes()]
-            for old, (new, _) in itertools.product(ports["input"].reads(), ports["output"].stores):
-                is_alike = (old.dtype.itemsize, old.offset, old.dims) == (new.dtype.itemsize, new.offset, new.dims)
-                if is_alike and used.count(old.buffer) == used.count(new.buffer) == 1:
-                    found.append((level, old.buffer, new.buffer))
-    return found
-
-
-def _vacancies(nodes: list[Node], states: Sequence[int]) -> list[Vacancy]:
-    """What a built-in shader overwrites whole in a kept buffer, once, and before anything reads that buffer."""
-    first_reads = {view.buffer: node.level for node in reversed(nodes) for view in node.reads()}
-    writes = [
-        (store.view, node, port.fusible and node.call.shader.built_in)
-        for node in nodes
-        for port in node.ports
-        for store in port.stores
-        if states[store.view.buffer] == KEPT
-    ]
-    writes.sort(key=lambda write: (write[0].buffer, write[0].span))
-    starts = [(view.buffer, view.span[0]) for view, _, _ in writes] + [(len(states), 0)]
-    found, reached = [], (0, 0)
-    for i, (view, node, is_whole) in enumerate(writes):
-        end = view.buffer, view.span[1]
-        is_alone, reached = reached <= starts[i] and end <= starts[i + 1], max(reached, end)
-        if is_alone and is_whole and view.is_contiguous and node.level < first_reads.get(view.buffer, math.inf):
-            inner = align(view.offset * view.dtype.itemsize), view.end // ALIGNMENT * ALIGNMENT
-            found.append(Vacancy(view.buffer, *inner, node.level))
     return found
