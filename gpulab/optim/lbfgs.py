@@ -87,7 +87,7 @@ class LBFGS(Optimizer):
                     break
                 along = functools.partial(at, origin := parameters_to_vector(params).float(), direction)
                 if group["line_search_fn"]:
-                    t, loss, _, gradient = strong_wolfe(along, start, t, largest)
+                    t, loss, _, gradient = strong_wolfe(along, start, t, largest, last_evaluation - state["func_evals"])
                 elif left:
                     t, loss, _, gradient = along(t)
                 state["t"] = t

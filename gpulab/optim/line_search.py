@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpulab.tensors.tensor import Tensor
 
-_DECREASE, _CURVATURE, _MOST_TRIALS, _SMALLEST_MOVE = 1e-4, 0.9, 25, 1e-9
+_DECREASE, _CURVATURE, _SMALLEST_MOVE = 1e-4, 0.9, 1e-9
 
 
 class Point(NamedTuple):
@@ -20,8 +20,10 @@ class Point(NamedTuple):
     gradient: Tensor
 
 
-def strong_wolfe(evaluate: Callable[[float], Point], start: Point, t: float, largest_element: float) -> Point:
-    """A point that is enough lower and flatter than the start, or the best that was found. The first try is t."""
+def strong_wolfe(
+    evaluate: Callable[[float], Point], start: Point, t: float, largest_element: float, most_trials: int
+) -> Point:
+    """A point that is enough lower and flatter than the start, or the best of t and so many further trials."""
 
     def too_high(point: Point) -> bool:
         return point.loss > start.loss + _DECREASE * point.t * start.slope
@@ -31,18 +33,18 @@ def strong_wolfe(evaluate: Callable[[float], Point], start: Point, t: float, lar
 
     # Go outwards until a minimum lies between the last two points.
     last, point, trials = start, evaluate(t), 0
-    while not (too_high(point) or (trials > 1 and point.loss >= last.loss)):
+    while trials < most_trials and not (too_high(point) or (trials > 1 and point.loss >= last.loss)):
         if is_flat(point):
             return point
         if point.slope >= 0:
             break
         further = _cubic_minimum(last, point, point.t + 0.01 * (point.t - last.t), 10 * point.t)
         last, point, trials = point, evaluate(further), trials + 1
-        if trials == _MOST_TRIALS:
-            return min(start, point, key=_loss)
+    if trials >= most_trials:
+        return min(start, point, key=_loss)
 
     (low, high), was_near_end = sorted((last, point), key=_loss), False
-    for _ in range(trials, _MOST_TRIALS):
+    for _ in range(trials, most_trials):
         left, right = sorted((low.t, high.t))
         if (right - left) * largest_element < _SMALLEST_MOVE:
             break

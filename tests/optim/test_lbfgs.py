@@ -27,8 +27,16 @@ def descent(lib, options, steps=3):
 
 @pytest.mark.parametrize(("search", "lr"), [(None, 0.01), (None, 1), ("strong_wolfe", 1), ("strong_wolfe", 30)])
 def test_takes_pytorchs_path(search, lr):
-    options = {"lr": lr, "max_iter": 3, "max_eval": 6, "history_size": 4}
+    """Versions of PyTorch differ in whether `max_eval` can end a line search."""
+    options = {"lr": lr, "max_iter": 3, "max_eval": 60 if search else 6, "history_size": 4}
     assert_same_facts(descent, options | {"line_search_fn": search}, tolerance=2e-3)
+
+
+def test_a_line_search_keeps_to_the_evaluations_that_are_left():
+    options = {"lr": 30, "max_iter": 3, "max_eval": 6, "history_size": 4, "line_search_fn": "strong_wolfe"}
+    ((_, x, evaluations, _),) = descent(gl, options, 1)
+    assert evaluations <= 7
+    assert x.tolist() == pytest.approx([-0.6268, -0.1926, 0.7284], abs=2e-3)  # PyTorch 2.11's
 
 
 def test_finds_the_minimum_and_stops():
@@ -36,7 +44,8 @@ def test_finds_the_minimum_and_stops():
     assert x.tolist() == pytest.approx([1, 1, 1], abs=1e-3) and evaluations < 100
 
 
-def test_the_line_search_tries_pytorchs_steps():
+@pytest.mark.parametrize("most", [0, 1, 3, 25])
+def test_the_line_search_tries_pytorchs_steps(most):
     """In float64 on the host: in float32, the cubic through two close points is mostly rounding."""
     for curve, wave, pace, first in 10 ** np.random.default_rng(0).uniform(-2, 1.5, (200, 4)):
         tried = []
@@ -47,7 +56,7 @@ def test_the_line_search_tries_pytorchs_steps():
             return Point(t, curve * t**4 - t - wave * np.sin(pace * t), slope, torch.tensor([slope]))
 
         start = at(0)
-        ours, count = strong_wolfe(at, start, first, 1).t, len(tried)
+        ours, count = strong_wolfe(at, start, first, 1, most).t, len(tried)
         line = torch.zeros(1), float(first), torch.ones(1).double(), start.loss, start.gradient, start.gradient[0]
-        theirs = _strong_wolfe(lambda x, t, d, at=at: at(t)[1::2], *line)[2]
+        theirs = _strong_wolfe(lambda x, t, d, at=at: at(t)[1::2], *line, max_ls=most)[2]
         assert [ours, *tried[1:count]] == pytest.approx([float(theirs), *tried[count:]], rel=1e-6)
