@@ -45,6 +45,12 @@ def tools():
     depthwise.weight.grad.numpy()
 
 
+def separable():
+    """On a large GPU its convolution makes more partial sums than its norm can merge."""
+    net, x = nn.Sequential(nn.Conv2d(32, 32, 3, groups=32), nn.BatchNorm2d(32)), gl.zeros(64, 66, 66, 32)
+    return lambda: net(x.permute(0, 3, 1, 2))
+
+
 @pytest.fixture(scope="module")
 def pipelines():
     found, get = [], Pipelines.get
@@ -54,6 +60,8 @@ def pipelines():
                 # Some rows read a value or outgrow this device. The first test says if a shader is missed by that.
                 with contextlib.suppress(gl.CaptureError, gl.LimitError):
                     found += pipelines_of(build)
+    with weaker_device(without=["cooperative_matrix"], kind="integrated", cores=256):
+        found += pipelines_of(separable)
     with weaker_device(without=["cooperative_matrix"]), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Pipelines, "get", lambda self, wanted: found.extend(wanted) or get(self, wanted))
         tools()
