@@ -77,7 +77,7 @@ class Examples:
         self.wanted = list(inspect.signature(inputs).parameters) if inputs else []
         if not (inputs or kernel.declared.operands or fixed.keys() & kernel.roles.keys()):
             self.inputs, self.wanted = self._vectors, [self._length_name(fixed)]
-        self.names = list(dict.fromkeys([*self.wanted, *kernel.declared.sizes]))
+        self.names = list(dict.fromkeys([*self.wanted, *_sizes_to_choose(kernel, fixed)]))
         with arguments.blamed_on(kernel.name):
             arguments.refuse_unknown(fixed, list(dict.fromkeys([*kernel.names, *self.names])))
             fixed = {name: size for name, size in kernel.declared.defaults.items() if name in self.names} | dict(fixed)
@@ -154,7 +154,7 @@ class Examples:
         told |= {name: sizes[name] for name in self.chosen}
         with arguments.blamed_on(kernel.name):
             infer_sizes(kernel.declared.operands, {name: x.shape for name, x in tensors.items()}, told)
-        sizes = sizes | {name: told[name] for name in kernel.declared.sizes if name in told}
+        sizes = sizes | {name: told[name] for name in self.names if name in told and name in kernel.declared.sizes}
         for name, shape in self._shapes(sizes).items():
             if min(shape, default=1) < min([1, *sizes.values()]):
                 return None
@@ -205,6 +205,13 @@ class Examples:
 
 def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple, range, np.ndarray)) else [value]
+
+
+def _sizes_to_choose(kernel: Kernel, fixed: Mapping[str, Any]) -> list[str]:
+    """A size that only absent operands have may keep a default of 0, and still leave work to do."""
+    declared = kernel.declared
+    used = {name for operand in declared.operands.values() for dim in operand.dims for name in dim.names}
+    return [name for name in declared.sizes if name in used or name in fixed or declared.defaults.get(name) != 0]
 
 
 def _awkward_sizes(count: int) -> list[tuple[int, ...]]:

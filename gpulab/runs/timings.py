@@ -21,6 +21,7 @@ _ROW_FIELDS = (
     "line",
     "shader",
     "fused",
+    "is_chain",
     "grid",
     "level",
     "calls",
@@ -79,6 +80,7 @@ def _known_fields(kind: Any, stored: dict[str, Any]) -> Any:
 def _row(stored: dict[str, Any]) -> DispatchRow:
     file, _, line = stored["line"].rpartition(":")
     assembly = SimpleNamespace(grid=tuple(stored["grid"]))
-    step: Any = SimpleNamespace(**stored | {"fused": tuple(stored["fused"])}, sources=(0,), assembly=assembly)
+    facts = {"is_chain": False} | stored | {"fused": tuple(stored["fused"])}
+    step: Any = SimpleNamespace(**facts, sources=(0,), assembly=assembly, stages=())
     execution: Any = SimpleNamespace(origins=[Origin(file, int(line), stored["layer"], stored["phase"])])
     return DispatchRow(step, execution, stored["gpu_us"], stored["calls"])

@@ -64,7 +64,7 @@ def test_large_scores_do_not_overflow():
     compare(*[(2, 2, 19, 8)] * 3, spread=12.0, tolerance=2e-4, is_causal=True)
 
 
-@pytest.mark.parametrize("tile", [tiles.THREAD_TILES["few"][1][1], *tiles.THREAD_TILES["general"][1][1:4]], ids=str)
+@pytest.mark.parametrize("tile", [tiles.THREAD_TILES["few"][1][1], *tiles.THREAD_TILES["general"][1][3:6]], ids=str)
 def test_a_gpus_tile_with_rows_that_are_masked_out(tile):
     mask = np.random.default_rng(1).random((101, 75)) < 0.6
     mask[4], mask[90, :64] = False, False

@@ -28,10 +28,6 @@ def whatever_it_costs(monkeypatch):
     runtime.current().stream.forget_plans()
 
 
-def is_chain(step):
-    return "stage_group" in step.assembly.source
-
-
 def chained_ops(run, shapes, dtype=gl.float32):
     """Checks a captured function and its gradients against PyTorch, and gives the ops of each chain."""
     rng = np.random.default_rng(0)
@@ -47,7 +43,7 @@ def chained_ops(run, shapes, dtype=gl.float32):
         results = gl.capture(lambda: with_gradients(GPULAB, *ours))()
     for result, expected in zip(results, with_gradients(Library(torch), *theirs), strict=True):
         assert_close(result, expected.detach().numpy(), TOLERANCE[dtype])
-    return [sorted([step.name, *step.fused]) for step in steps if is_chain(step)]
+    return [sorted([step.name, *step.fused]) for step in steps if step.is_chain]
 
 
 def mlp(lib, x, first, bias, second, third):
@@ -105,7 +101,7 @@ def test_a_bad_label_in_a_chain_is_reported():
     loss = gl.capture(lambda labels: gl.nn.functional.cross_entropy((x @ first.T).relu() @ second.T, labels))
     with recorded_steps() as steps:
         good = loss(gl.arange(70) % 5)
-    assert any(is_chain(step) and "cross_entropy" in step.fused for step in steps)
+    assert any(step.is_chain and "cross_entropy" in step.fused for step in steps)
     logits = torch.tensor(np.maximum(x.numpy() @ first.numpy().T, 0) @ second.numpy().T)
     assert_close(good, torch.nn.functional.cross_entropy(logits, torch.arange(70) % 5).numpy())
     with pytest.raises(IndexError, match="cross_entropy"):

@@ -64,7 +64,7 @@ class TimedDispatch:
     @property
     def label(self) -> str:
         """Its name in tables and charts: work that no op of the user's stands for is called by what it is for."""
-        return f"{self.name} chain" if self.step.stages else _PLAIN_NAMES.get(self.name, self.name)
+        return f"{self.name} chain" if self.is_chain else _PLAIN_NAMES.get(self.name, self.name)
 
     @property
     def fused(self) -> tuple[str, ...]:
@@ -137,6 +137,10 @@ class TimedDispatch:
     @property
     def bytes_per_second(self) -> float | None:
         return 1e6 * self.bytes / self.gpu_us if self.gpu_us else None
+
+    @property
+    def is_chain(self) -> bool:
+        return self.step.is_chain
 
     @property
     def stages(self) -> list[TimedDispatch]:

@@ -59,6 +59,10 @@ class Step:
     device: DeviceInfo
     stages: tuple[Step, ...] = ()  # of a chain, each with its own ops and bindings
 
+    @property
+    def is_chain(self) -> bool:
+        return bool(self.stages)
+
 
 @dataclass(eq=False)
 class Part:
