@@ -72,6 +72,10 @@ def captured(workload: Workload, peer: Any) -> Iterator[Row]:
         peer.reset_peak_bytes()  # compiling takes memory that a step does not need
         expected += [peer_step().item() for _ in range(_CHECKED_STEPS - 1)]
         peer_peak = (peer.peak_bytes() - peer_baseline) / 2**20 if peer.HAS_CUDA else None
+        if not workload.mixed:  # AdamW magnifies TF32's rounding until a deep network's third loss is 0.1% off
+            with peer.like_for_like():
+                exact_step = peer.training_step(workload, weights, False)
+                expected = [exact_step().item() for _ in range(_CHECKED_STEPS)]
     else:
         expected = _unfused_losses(workload)
     check(f"{workload.name}'s losses", losses, expected, 1e-2 if workload.mixed else 1e-3)

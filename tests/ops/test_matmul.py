@@ -107,3 +107,15 @@ def test_float32_is_exact_unless_asked():
     assert problem.half is None
     with pytest.raises(ValueError, match="expected 'highest', 'high' or 'medium', got 'tf32'"):
         gl.set_float32_convolution_precision("tf32")
+
+
+@pytest.mark.parametrize("most", [37 * 21 * 45, 37 * 21 * 45 - 1])
+def test_only_small_half_products_sum_their_own_rows(most, monkeypatch):
+    monkeypatch.setattr("gpulab.ops.matmul.linear._MOST_FOLDED", most)
+    a, b, sums = gl.randn(37, 45, dtype=gl.float16), gl.randn(45, 21, dtype=gl.float16), gl.zeros(37)
+    gl.runtime.device.renew_captures()
+    with recorded_steps() as steps:
+        multiply(a, b, gl.float32, row_sums=sums)
+    is_apart = most < 37 * 21 * 45 and gl.device_info().matrix_shape("float16") is not None
+    assert ("matmul_bias" in [step.name for step in steps]) == is_apart
+    assert_close(sums, a.float().numpy().sum(1))

@@ -24,6 +24,7 @@ from gpulab.tensors.tensor import Tensor, allocate, expanded, narrowed, span_byt
 _FEW_ROWS = 4
 _FEW_ROWS_ON_A_CPU, _LARGE_MATRIX = 16, 1 << 18  # against so many elements, a mostly empty tile costs more
 _WORTH_ALIGNING = 1 << 28  # multiplications
+_MOST_FOLDED = 1 << 31  # multiplications on cooperative matrices, above which row sums are faster apart
 _WORTH_COLUMNS = 1 << 16  # elements of a matrix for each core, from which a team of gemv.comp takes four columns
 
 
@@ -62,7 +63,7 @@ def multiply_into(a: Tensor, b: Tensor, out: Tensor, name: str, row_sums: Tensor
     one_line = 1 in (m, n) and m * k * n >= _LARGE_MATRIX
     tiled = whole and k and out.numel() and not (few_rows or few_columns or one_line)
     half, in_parts = matrix_form("matmul", a.dtype, b.dtype)
-    if row_sums is not None and not (tiled and (half or _worth_folding(batches * m, n, k))):
+    if row_sums is not None and not (tiled and _worth_folding(batches * m, n, k, half)):
         reduce("sum", a, [a.ndim - 1], row_sums, f"{name}_bias")
         row_sums = None
 
@@ -107,9 +108,9 @@ def _aligned(x: Tensor, name: str) -> Tensor:
     return padded
 
 
-def _worth_folding(m: int, n: int, k: int) -> bool:
-    """A thread tile's column of ones costs up to its width; a reduction costs a dispatch and a second read."""
-    return n % 64 != 0 or m * k <= 1 << 20
+def _worth_folding(m: int, n: int, k: int, half: DType | None) -> bool:
+    """A reduction costs a dispatch and a second read. Folded in, it holds up a column of workgroups or adds one."""
+    return m * n * k <= _MOST_FOLDED if half else n % 64 != 0 or m * k <= 1 << 20
 
 
 def _multiply_halves(a: Tensor, b: Tensor, out: Tensor, name: str) -> None:
