@@ -14,7 +14,7 @@ NATIVE := CMakeLists.txt $(wildcard gpulab/runtime/vulkan/native/*)
 # Those that `wheel` and `wheel-windows` build for. 3.12's wheel uses the stable ABI, and so serves every later Python.
 PYTHONS := 3.12
 
-.PHONY: lab demo test test-pretrained test-programs test-drivers test-wheels test-windows lint
+.PHONY: lab demo test test-slow test-pretrained test-programs test-drivers test-wheels test-windows lint
 .PHONY: wheel wheel-windows wheels install conda chromium wine
 .NOTPARALLEL:
 
@@ -25,7 +25,10 @@ demo: install
 	$(RUN) gpulab demo
 
 test: install chromium
-	$(RUN) pytest -n 2 $(ARGS)
+	$(RUN) pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: install chromium
+	$(RUN) pytest -n 2 -m slow $(ARGS)
 
 test-pretrained: install
 	$(RUN) pytest -s $(wildcard tests/*/check_pretrained.py) $(ARGS)

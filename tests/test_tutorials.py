@@ -65,7 +65,11 @@ def test_a_bare_environment_hides_what_is_not_declared(extras, found, tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == found
 
 
-@pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "tutorial",
+    [pytest.param(path, marks=[pytest.mark.slow] * path.name.startswith(("06", "07", "10"))) for path in TUTORIALS],
+    ids=lambda path: path.stem,
+)
 def test_runs_headless(tutorial, tmp_path):
     cells = [cell for cell in json.loads(tutorial.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
     assert not any(cell["outputs"] for cell in cells), "tutorials are committed without outputs"

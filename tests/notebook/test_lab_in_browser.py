@@ -76,6 +76,7 @@ def test_the_dashboard_changes_while_its_cell_runs_and_stays_without_a_kernel(la
         lab.set_theme("light")
 
 
+@pytest.mark.slow
 def test_a_reload_loses_neither_the_live_view_nor_the_final_one(lab):
     slowly = "import time\ndef slowly():\n    while not time.sleep(0.05):\n        yield x[:8], y[:8]"
     watched = "%%gpulab watch\nfor batch, _ in slowly():\n    net(gl.tensor(batch)).numpy()"

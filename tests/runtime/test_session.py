@@ -155,6 +155,7 @@ def growth(work, warm_up, repeats):
     return (marks[1] - marks[0]).tolist()
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_steps():
     weight = nn.Parameter(gl.ones(4))
     weight.grad = gl.ones(4)
@@ -165,6 +166,7 @@ def test_memory_is_flat_over_100_000_steps():
     assert weight.tolist() == [1 - 101_000 / 1024] * 4
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_1000_shapes():
     live, reserved, host = growth(lambda i: (gl.ones(100 + i, 8) * 2).sum(1).numpy(), 1400, 1000)
     assert (live, reserved) == (0, 0)

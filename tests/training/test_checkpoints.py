@@ -45,6 +45,7 @@ def saved_step(folder):
     return gl.load(folder / FILE, numpy=True)["position"]["step"] if (folder / FILE).exists() else 0
 
 
+@pytest.mark.slow
 def test_a_process_killed_at_random_moments_ends_with_the_same_weights(tmp_path):
     expected = train_everything(unbroken := classifier(0.3))
     chance = random.Random(0)
